@@ -1,0 +1,136 @@
+// The card's side of mlx5 rings: reading entries and writing completions.
+#pragma once
+
+#include <endian.h>
+#include <gpunetio_verbs_open/mlx5/layout.h>
+
+#include <cstring>
+
+namespace gpunetio::mlx5 {
+
+inline uint32_t read32(const uint8_t* at) {
+    uint32_t value;
+    memcpy(&value, at, sizeof value);
+    return be32toh(value);
+}
+
+inline uint64_t read64(const uint8_t* at) {
+    uint64_t value;
+    memcpy(&value, at, sizeof value);
+    return be64toh(value);
+}
+
+struct DataSegment {
+    uint64_t address = 0;
+    uint32_t key = 0;
+    uint32_t bytes = 0;
+    bool is_inline = false;  // then `address` is the payload's place in the ring
+
+    static DataSegment read(const uint8_t* at) {
+        constexpr uint32_t kInline = 0x80000000;
+        uint32_t length = read32(at);
+        if (length & kInline) return {reinterpret_cast<uint64_t>(at + 4), 0, length & ~kInline, true};
+        uint32_t key = read32(at + 4);
+        if (key == GPUNETIO_MLX5_END_OF_LIST_KEY) return {};
+        return {read64(at + 8), key, length ? length : kInline};  // to a card, a length of 0 means 2 GiB
+    }
+};
+
+struct SendEntry {
+    uint8_t opcode;
+    uint32_t remote_key = 0;
+    uint64_t remote = 0;
+    uint64_t operand = 0;  // what an atomic adds or swaps in
+    uint64_t compare = 0;
+    DataSegment data;
+};
+
+inline bool is_atomic(uint32_t opcode) {
+    return opcode == GPUNETIO_MLX5_FETCH_ADD || opcode == GPUNETIO_MLX5_COMPARE_SWAP;
+}
+
+// Whether data flows back to the requester.
+inline bool fetches(uint32_t opcode) { return opcode == GPUNETIO_MLX5_READ || is_atomic(opcode); }
+
+// One direction of a queue pair.
+class Rings {
+public:
+    Rings(const gpunetio_mlx5_rings& rings, uint32_t depth, uint32_t number)
+        : entries_(reinterpret_cast<const uint8_t*>(rings.entries)),
+          completions_(reinterpret_cast<uint8_t*>(rings.completions)),
+          record_(reinterpret_cast<const uint32_t*>(rings.record)),
+          depth_(depth),
+          number_(number) {}
+
+    // False if the slot does not hold entry `index` of this queue, in a form that our kernels post.
+    bool read_send(uint64_t index, SendEntry& entry) const {
+        const uint8_t* block = send_slot(index);
+        uint32_t first = read32(block), second = read32(block + 4);
+        uint32_t segments = second & 0x3f, used = 1;
+        entry = {uint8_t(first)};
+        if (first >> 8 != (index & 0xffff) || second >> 8 != number_) return false;
+        if (entry.opcode != GPUNETIO_MLX5_SEND) {
+            if (entry.opcode != GPUNETIO_MLX5_WRITE && !fetches(entry.opcode)) return false;
+            entry.remote = read64(block + 16);
+            entry.remote_key = read32(block + 24);
+            ++used;
+        }
+        if (is_atomic(entry.opcode)) {
+            entry.operand = read64(block + 32);
+            entry.compare = read64(block + 40);
+            ++used;
+        }
+        if (segments == used) return !is_atomic(entry.opcode);
+        if (segments < used || segments > 4) return false;
+        entry.data = DataSegment::read(block + used * GPUNETIO_MLX5_SEGMENT_BYTES);
+        if (entry.data.is_inline)
+            return !fetches(entry.opcode) && entry.data.bytes + 4 <= (segments - used) * GPUNETIO_MLX5_SEGMENT_BYTES;
+        return segments == used + 1 && (!is_atomic(entry.opcode) || entry.data.bytes == sizeof(uint64_t));
+    }
+
+    uint8_t send_opcode(uint64_t index) const { return send_slot(index)[3]; }
+
+    // Acquires the receive entries that the record announces.
+    bool has_receive(uint64_t index) const {
+        return uint16_t(be32toh(__atomic_load_n(record_, __ATOMIC_ACQUIRE)) - index) != 0;
+    }
+    DataSegment read_receive(uint64_t index) const {
+        return DataSegment::read(entries_ + slot(index) * GPUNETIO_MLX5_SEGMENT_BYTES);
+    }
+
+    // Both lines were last touched from across the bus.
+    void prefetch(uint64_t index) const {
+        __builtin_prefetch(send_slot(index));
+        __builtin_prefetch(completion_slot(index), 1);
+    }
+
+    void set_length(uint64_t index, uint32_t bytes) const { write32(index, GPUNETIO_MLX5_COMPLETION_LENGTH, bytes); }
+    void set_syndrome(uint64_t index, uint32_t code) const { write32(index, GPUNETIO_MLX5_COMPLETION_SYNDROMES, code); }
+
+    // Releases the entry's data and the fields set above to the kernel that polls.
+    void complete(uint64_t index, gpunetio_mlx5_completion_kind kind, uint8_t opcode) const {
+        uint64_t tail = uint64_t(opcode) << 56 | uint64_t(number_) << 32 | (index & 0xffff) << 16 | kind << 4 |
+                        bool(index & depth_);
+        __atomic_store_n(reinterpret_cast<uint64_t*>(completion_slot(index) + GPUNETIO_MLX5_COMPLETION_TAIL),
+                         htobe64(tail), __ATOMIC_RELEASE);
+    }
+
+private:
+    uint64_t slot(uint64_t index) const { return index & (depth_ - 1); }
+    const uint8_t* send_slot(uint64_t index) const { return entries_ + slot(index) * GPUNETIO_MLX5_ENTRY_BYTES; }
+    uint8_t* completion_slot(uint64_t index) const {
+        return completions_ + slot(index) * GPUNETIO_MLX5_COMPLETION_BYTES;
+    }
+    void write32(uint64_t index, unsigned offset, uint32_t value) const {
+        value = htobe32(value);
+        memcpy(completion_slot(index) + offset, &value, sizeof value);
+    }
+
+    const uint8_t* entries_;
+    uint8_t* completions_;
+    const uint32_t* record_;
+    uint32_t depth_;
+    uint32_t number_;
+};
+
+}  // namespace gpunetio::mlx5

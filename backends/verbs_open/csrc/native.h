@@ -1,0 +1,59 @@
+/* What Python calls in verbs_open's extension. cffi parses this file too: keep it plain C.
+ * The core's objects arrive as void pointers: each extension has its own cffi types. */
+#ifndef GPUNETIO_VERBS_OPEN_NATIVE_H
+#define GPUNETIO_VERBS_OPEN_NATIVE_H
+
+#include <gpunetio_verbs_open/mlx5/layout.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { GPUNETIO_SOFT_VERSION = 1 }; /* of the packets that processes exchange */
+
+enum gpunetio_soft_access {
+    GPUNETIO_SOFT_LOCAL_WRITE = 1,
+    GPUNETIO_SOFT_REMOTE_READ = 2,
+    GPUNETIO_SOFT_REMOTE_WRITE = 4 /* atomics too */
+};
+
+typedef struct gpunetio_soft_queue {
+    gpunetio_mlx5_constants rings;
+    uint64_t domain; /* a queue may use only keys of its own domain */
+    uint64_t first_index;
+    uint32_t depth;
+    void* report;
+} gpunetio_soft_queue;
+
+typedef struct gpunetio_soft_fault {
+    uint64_t after; /* entries that still run normally */
+    uint64_t delay_ns;
+    uint32_t syndrome;
+    uint32_t stall;
+} gpunetio_soft_fault;
+
+/* One software NIC serves a whole process. Calls that return int give 0 or an errno. */
+typedef struct gpunetio_soft_nic gpunetio_soft_nic;
+int gpunetio_soft_open(void* thread, uint64_t id, gpunetio_soft_nic** nic);
+void gpunetio_soft_close(gpunetio_soft_nic*);
+/* Call the first before a fork and the second after it. A child closes its copies of the sockets. */
+void gpunetio_soft_before_fork(gpunetio_soft_nic*);
+void gpunetio_soft_after_fork(gpunetio_soft_nic*, int in_child);
+
+/* `copier` is null for host memory. */
+int gpunetio_soft_register(gpunetio_soft_nic*, uint64_t domain, uint64_t address, uint64_t bytes, uint32_t access,
+                           void* copier, uint32_t* key);
+void gpunetio_soft_deregister(gpunetio_soft_nic*, uint32_t key);
+
+int gpunetio_soft_create(gpunetio_soft_nic*, const gpunetio_soft_queue*);
+int gpunetio_soft_connect(gpunetio_soft_nic*, uint32_t number, uint64_t peer_nic, uint32_t peer_number);
+void gpunetio_soft_inject(gpunetio_soft_nic*, uint32_t number, const gpunetio_soft_fault*);
+/* Starts no more entries, and returns how many requests another process has yet to answer. */
+uint32_t gpunetio_soft_quiesce(gpunetio_soft_nic*, uint32_t number);
+void gpunetio_soft_destroy(gpunetio_soft_nic*, uint32_t number);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,78 @@
+// The C interface of the software NIC. Each call holds the host thread for its own length, never Python's.
+#include <cerrno>
+#include <system_error>
+
+#include "nic.hpp"
+
+using namespace gpunetio::soft;
+
+struct gpunetio_soft_nic : Nic {
+    using Nic::Nic;
+};
+
+namespace {
+
+template <class Call>
+int errno_of(Call call) try {
+    call();
+    return 0;
+} catch (const std::system_error& error) {
+    return error.code().value();
+} catch (const std::bad_alloc&) {
+    return ENOMEM;
+}
+
+}  // namespace
+
+int gpunetio_soft_open(void* thread, uint64_t id, gpunetio_soft_nic** nic) {
+    return errno_of([&] { *nic = new gpunetio_soft_nic(*static_cast<gpunetio_thread*>(thread), id); });
+}
+
+void gpunetio_soft_close(gpunetio_soft_nic* nic) { delete nic; }
+
+void gpunetio_soft_before_fork(gpunetio_soft_nic* nic) { nic->thread.pause(&nic->thread); }
+
+void gpunetio_soft_after_fork(gpunetio_soft_nic* nic, int in_child) {
+    if (in_child) nic->close_descriptors();
+    else nic->thread.resume(&nic->thread);
+}
+
+int gpunetio_soft_register(gpunetio_soft_nic* nic, uint64_t domain, uint64_t address, uint64_t bytes, uint32_t access,
+                           void* copier, uint32_t* key) {
+    Paused paused(nic->thread);
+    return errno_of(
+        [&] { *key = nic->regions.add({domain, address, bytes, static_cast<gpunetio_copier*>(copier), access}); });
+}
+
+void gpunetio_soft_deregister(gpunetio_soft_nic* nic, uint32_t key) {
+    Paused paused(nic->thread);
+    nic->regions.remove(key);
+}
+
+int gpunetio_soft_create(gpunetio_soft_nic* nic, const gpunetio_soft_queue* spec) {
+    Paused paused(nic->thread);
+    return errno_of([&] { nic->create(*spec); });
+}
+
+int gpunetio_soft_connect(gpunetio_soft_nic* nic, uint32_t number, uint64_t peer_nic, uint32_t peer_number) {
+    Paused paused(nic->thread);
+    QueuePair* queue = nic->find(number);
+    if (!queue || (peer_nic == nic->id && !nic->find(peer_number))) return ENOENT;
+    return errno_of([&] { queue->connect({peer_nic, peer_number}, peer_nic == nic->id ? nullptr : nic->link_to(peer_nic)); });
+}
+
+void gpunetio_soft_inject(gpunetio_soft_nic* nic, uint32_t number, const gpunetio_soft_fault* fault) {
+    Paused paused(nic->thread);
+    if (QueuePair* queue = nic->find(number)) queue->inject(*fault);
+}
+
+uint32_t gpunetio_soft_quiesce(gpunetio_soft_nic* nic, uint32_t number) {
+    Paused paused(nic->thread);
+    QueuePair* queue = nic->find(number);
+    return queue ? queue->quiesce() : 0;
+}
+
+void gpunetio_soft_destroy(gpunetio_soft_nic* nic, uint32_t number) {
+    Paused paused(nic->thread);
+    nic->destroy(number);
+}

@@ -1,0 +1,153 @@
+#include "nic.hpp"
+
+#include <sys/epoll.h>
+#include <sys/socket.h>
+
+#include <system_error>
+#include <utility>
+
+#include "responder.hpp"
+
+namespace gpunetio::soft {
+
+namespace {
+
+// With no link, a system call on every pass would only add to the latency of this process's own queues.
+constexpr std::chrono::milliseconds kListenInterval{1};
+
+void check(int error) {
+    if (error) throw std::system_error(error, std::generic_category());
+}
+
+void add_to(int epoll, int fd, Link* link) {
+    epoll_event event{EPOLLIN, {link}};
+    check(epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event) ? errno : 0);
+}
+
+}  // namespace
+
+Nic::Nic(gpunetio_thread& thread, uint64_t id)
+    : thread(thread),
+      id(id),
+      listener_(listen_as(id)),
+      epoll_(epoll_create1(EPOLL_CLOEXEC)),
+      drain_{this, nullptr, [](void* self) -> int { return static_cast<Nic*>(self)->poll(); }, nullptr, nullptr, 0, epoll_} {
+    add_to(epoll_, listener_, nullptr);
+    Paused paused(thread);
+    check(thread.add(&thread, &drain_));
+}
+
+Nic::~Nic() {
+    Paused paused(thread);
+    for (auto& [number, queue] : queues_) thread.remove(&thread, queue->drain());
+    thread.remove(&thread, &drain_);
+    for (auto& link : links_) link->flush();  // replies that a peer still waits for
+}
+
+void Nic::create(const gpunetio_soft_queue& spec) {
+    auto [entry, is_new] = queues_.emplace(spec.rings.number, std::make_unique<QueuePair>(*this, spec));
+    if (!is_new) check(EEXIST);
+    if (int error = thread.add(&thread, entry->second->drain())) {
+        queues_.erase(entry);
+        check(error);
+    }
+}
+
+void Nic::destroy(uint32_t number) {
+    if (QueuePair* queue = find(number)) thread.remove(&thread, queue->drain());
+    queues_.erase(number);
+}
+
+QueuePair* Nic::find(uint32_t number) const {
+    auto entry = queues_.find(number);
+    return entry == queues_.end() ? nullptr : entry->second.get();
+}
+
+std::shared_ptr<Link> Nic::link_to(uint64_t peer_nic) {
+    for (auto& link : links_)
+        if (link->peer_nic == peer_nic && link->alive()) return link;
+    auto link = std::make_shared<Link>(connect_to(peer_nic), peer_nic);
+    watch(link);
+    return link;
+}
+
+void Nic::close_descriptors() {
+    epoll_.close();
+    listener_.close();
+    for (auto& link : links_) link->close();
+}
+
+void Nic::watch(const std::shared_ptr<Link>& link) {
+    add_to(epoll_, link->fd(), link.get());
+    links_.push_back(link);
+}
+
+bool Nic::poll() {
+    if (links_.empty()) {
+        Clock::time_point now = Clock::now();
+        if (now < next_look_) return std::exchange(worked, false);
+        next_look_ = now + kListenInterval;
+    }
+    epoll_event events[32];
+    int ready = epoll_wait(epoll_, events, std::size(events), 0);
+    for (int i = 0; i < ready; ++i) {
+        if (auto* link = static_cast<Link*>(events[i].data.ptr)) read(*link);
+        else accept_links();
+    }
+    for (auto& link : links_) worked |= link->flush();
+    links_.erase(std::remove_if(links_.begin(), links_.end(), [](auto& link) { return !link->alive(); }), links_.end());
+    return std::exchange(worked, false);
+}
+
+// A failure here costs one peer its link, which its queues then report.
+void Nic::accept_links() try {
+    for (int fd; (fd = accept4(listener_, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)) >= 0;) {
+        Descriptor socket(fd);
+        if (is_same_user(socket)) watch(std::make_shared<Link>(std::move(socket), 0));
+    }
+} catch (const std::system_error&) {
+}
+
+void Nic::read(Link& link) {
+    worked |= link.receive();
+    Packet packet;
+    uint8_t* payload;
+    while (link.take(packet, payload)) {
+        if (!link.peer_nic) {
+            answer(link, packet, payload);
+            continue;
+        }
+        link.unanswered_bytes -= sizeof packet + packet.request.bytes;
+        if (QueuePair* requester = find(packet.from.number)) requester->take_reply(packet, payload);
+    }
+    if (link.has_ended()) {
+        // Closing is not enough: a child that has not reached its exec yet may share the socket.
+        epoll_ctl(epoll_, EPOLL_CTL_DEL, link.fd(), nullptr);
+        link.close();
+    }
+}
+
+void Nic::answer(Link& link, Packet packet, uint8_t* payload) {
+    const Request& request = packet.request;
+    bool fetches = mlx5::fetches(request.opcode);
+    auto stopped = link.stopped_attempts.find(packet.from.number);
+    QueuePair* responder = find(packet.to);
+
+    if (stopped != link.stopped_attempts.end() && stopped->second == packet.attempt)
+        packet.outcome = kSkipped;
+    else if (packet.payload != (fetches ? 0 : request.bytes) || uint64_t(request.offset) + request.bytes > request.total)
+        packet.outcome = GPUNETIO_MLX5_REMOTE_INVALID_REQUEST;
+    else
+        packet.outcome = responder ? responder->accepts(packet.from) : Outcome(GPUNETIO_MLX5_RETRIES_EXCEEDED);
+    if (packet.outcome == kDone) {
+        packet.outcome = responder->respond(request, {fetches ? link.next_payload(request.bytes) : payload});
+        if (!mover.settle()) packet.outcome = GPUNETIO_MLX5_REMOTE_OPERATION;
+    }
+
+    if (packet.outcome != kDone) link.stopped_attempts[packet.from.number] = packet.attempt;
+    else if (stopped != link.stopped_attempts.end()) link.stopped_attempts.erase(stopped);
+    packet.payload = fetches && packet.outcome == kDone ? request.bytes : 0;
+    link.add(packet);
+}
+
+}  // namespace gpunetio::soft

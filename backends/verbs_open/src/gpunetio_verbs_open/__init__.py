@@ -1,0 +1,5 @@
+"""The verbs_open backend: kernels write real mlx5 entries, and a driver executes them."""
+
+from gpunetio_verbs_open.backend import VerbsOpen
+
+__all__ = ["VerbsOpen"]

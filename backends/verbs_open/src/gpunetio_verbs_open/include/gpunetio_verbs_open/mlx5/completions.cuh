@@ -1,0 +1,70 @@
+// Reads completions. Every entry asks for one, so entry i's is in slot i and any of them can be read directly.
+#pragma once
+
+#include <gpunetio/ring.cuh>
+#include <gpunetio_verbs_open/mlx5/layout.h>
+
+namespace gpunetio::mlx5 {
+
+class Completions {
+public:
+    GPUNETIO_DEVICE Completions(uint64_t ring, uint32_t depth, gpunetio_mlx5_completion_kind success)
+        : ring_(ring), depth_(depth), success_(success) {}
+
+    template <class Load>
+    GPUNETIO_DEVICE Entry probe(uint64_t index, Load load) const {
+        uint32_t last_word = platform::swap_bytes(load(word(index, GPUNETIO_MLX5_COMPLETION_BYTES - 4)));
+        uint32_t counter = last_word >> 16, kind = last_word >> 4 & 15, format = last_word & 0x0c;
+        bool owner = last_word & 1;
+        // The owner bit alone repeats every second lap, which a slow reader can be behind by.
+        if (kind == GPUNETIO_MLX5_INVALID || owner != bool(index & depth_) || counter != (index & 0xffff))
+            return Entry::pending;
+        return kind == success_ && !format ? Entry::done : Entry::failed;
+    }
+
+    GPUNETIO_DEVICE Entry probe(uint64_t index) const {
+        return probe(index, [](const uint32_t* at) { return platform::load_acquire<platform::system>(at); });
+    }
+
+    // These two need a probe that acquired the completion.
+    GPUNETIO_DEVICE uint32_t length(uint64_t index) const { return field(index, GPUNETIO_MLX5_COMPLETION_LENGTH); }
+    GPUNETIO_DEVICE uint32_t code(uint64_t index) const {
+        uint32_t kind = field(index, GPUNETIO_MLX5_COMPLETION_BYTES - 4) >> 4 & 15;
+        bool is_error = kind == GPUNETIO_MLX5_REQUESTER_ERROR || kind == GPUNETIO_MLX5_RESPONDER_ERROR;
+        return is_error ? field(index, GPUNETIO_MLX5_COMPLETION_SYNDROMES) & 0xffff
+                        : uint32_t(GPUNETIO_MLX5_UNEXPECTED_COMPLETION);
+    }
+
+    // All that follows an error is flushed, so the cause is in the first failed entry, from `oldest` on.
+    static GPUNETIO_OUTLINED uint32_t first_code(Completions completions, uint64_t oldest, uint64_t failed) {
+        while (oldest < failed) {
+            uint64_t middle = oldest + (failed - oldest) / 2;
+            if (completions.probe(middle) == Entry::failed) failed = middle;
+            else oldest = middle + 1;
+        }
+        completions.probe(failed);
+        return completions.code(failed);
+    }
+
+    // Ring::reap on these completions.
+    template <class Doorbell>
+    GPUNETIO_DEVICE bool reap(Ring& ring, Control control, Ticket ticket, const Doorbell& doorbell) const {
+        return ring.reap(
+            ticket, doorbell, [self = *this](uint64_t index, auto load) { return self.probe(index, load); },
+            [self = *this, control](uint64_t failed, uint64_t oldest) { control.fail(first_code(self, oldest, failed)); });
+    }
+
+private:
+    GPUNETIO_DEVICE const uint32_t* word(uint64_t index, unsigned offset) const {
+        return platform::pointer<const uint32_t>(ring_ + (uint32_t(index) & (depth_ - 1)) * GPUNETIO_MLX5_COMPLETION_BYTES + offset);
+    }
+    GPUNETIO_DEVICE uint32_t field(uint64_t index, unsigned offset) const {
+        return platform::swap_bytes(platform::load<platform::system>(word(index, offset)));
+    }
+
+    uint64_t ring_;
+    uint32_t depth_;
+    uint32_t success_;
+};
+
+}  // namespace gpunetio::mlx5

@@ -1,0 +1,48 @@
+// How mlx5 rings are rung. gpunetio/doorbell.cuh says what each must order.
+#pragma once
+
+#include <gpunetio/doorbell.cuh>
+#include <gpunetio_verbs_open/mlx5/layout.h>
+
+namespace gpunetio::mlx5 {
+
+// The doorbell record alone, which is all that a receive ring has.
+struct RecordDoorbell {
+    uint32_t* record;
+
+    GPUNETIO_DEVICE void ring(uint32_t end) const { HostDoorbell{record}.ring(platform::swap_bytes(end & 0xffff)); }
+};
+
+// A card's own sequence: the record, then the first 8 bytes of the last entry to its register.
+struct RegisterDoorbell {
+    uint32_t* record;
+    uint64_t* doorbell;
+    uint64_t entries;
+    uint32_t depth;
+
+    GPUNETIO_DEVICE void ring(uint32_t end) const {
+        using namespace platform;
+        uint64_t last = load<gpu>(pointer<uint64_t>(entries + ((end - 1) & (depth - 1)) * GPUNETIO_MLX5_ENTRY_BYTES));
+        // Its closing fence also puts the record before the register, so a card that is rung finds it new.
+        RecordDoorbell{record}.ring(end);
+        store_register(doorbell, last);
+    }
+};
+
+// Whichever of them the queue was made with.
+struct SendDoorbell {
+    RegisterDoorbell card;
+    uint32_t kind;
+
+    GPUNETIO_DEVICE SendDoorbell(const gpunetio_mlx5_constants& queue, uint32_t depth)
+        : card{platform::pointer<uint32_t>(queue.send.record), platform::pointer<uint64_t>(queue.doorbell),
+               queue.send.entries, depth},
+          kind(queue.doorbell_kind) {}
+
+    GPUNETIO_DEVICE void ring(uint32_t end) const {
+        if (kind == GPUNETIO_MLX5_DOORBELL_HOST) HostDoorbell{reinterpret_cast<uint32_t*>(card.doorbell)}.ring(end);
+        else card.ring(end);
+    }
+};
+
+}  // namespace gpunetio::mlx5

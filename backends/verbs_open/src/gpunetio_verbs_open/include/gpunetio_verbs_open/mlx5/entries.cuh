@@ -1,0 +1,99 @@
+// Builds send and receive entries, segment by segment, as libmlx5 does.
+#pragma once
+
+#include <gpunetio/core/platform.cuh>
+#include <gpunetio_verbs_open/mlx5/layout.h>
+
+namespace gpunetio::mlx5 {
+
+using Segment = platform::Words4;
+
+// A send entry, less the index and queue number that stamp() adds once it has a slot.
+struct SendEntry {
+    uint32_t opcode;
+    uint32_t segments;  // the control segment included
+    Segment body[3];
+};
+
+namespace segment {
+
+GPUNETIO_DEVICE uint32_t high(uint64_t value) { return platform::swap_bytes(uint32_t(value >> 32)); }
+GPUNETIO_DEVICE uint32_t low(uint64_t value) { return platform::swap_bytes(uint32_t(value)); }
+
+GPUNETIO_DEVICE Segment control(const SendEntry& entry, uint64_t index, uint32_t queue_number) {
+    return {{low((index & 0xffff) << 8 | entry.opcode), low(queue_number << 8 | entry.segments),
+             low(GPUNETIO_MLX5_WANT_COMPLETION), 0}};
+}
+GPUNETIO_DEVICE Segment remote(uint64_t address, uint32_t key) { return {{high(address), low(address), low(key), 0}}; }
+GPUNETIO_DEVICE Segment data(uint64_t address, uint32_t key, uint32_t bytes) {
+    return {{low(bytes), low(key), high(address), low(address)}};
+}
+GPUNETIO_DEVICE Segment inline_data(uint64_t bits, uint32_t bytes) {
+    return {{low(0x80000000u | bytes), uint32_t(bits), uint32_t(bits >> 32), 0}};
+}
+GPUNETIO_DEVICE Segment atomic(uint64_t swap_or_add, uint64_t compare) {
+    return {{high(swap_or_add), low(swap_or_add), high(compare), low(compare)}};
+}
+
+}  // namespace segment
+
+// A length of 0 would mean 2 GiB to a card, so an empty transfer has no data segment.
+GPUNETIO_DEVICE SendEntry transfer_entry(gpunetio_mlx5_opcode opcode, uint64_t remote, uint32_t remote_key,
+                                         uint64_t local, uint32_t local_key, uint32_t bytes) {
+    return {uint32_t(opcode), bytes ? 3u : 2u,
+            {segment::remote(remote, remote_key), segment::data(local, local_key, bytes)}};
+}
+
+GPUNETIO_DEVICE SendEntry inline_write_entry(uint64_t remote, uint32_t remote_key, uint64_t bits, uint32_t bytes) {
+    return {GPUNETIO_MLX5_WRITE, 3, {segment::remote(remote, remote_key), segment::inline_data(bits, bytes)}};
+}
+
+GPUNETIO_DEVICE SendEntry atomic_entry(gpunetio_mlx5_opcode opcode, uint64_t remote, uint32_t remote_key,
+                                       uint64_t swap_or_add, uint64_t compare, uint64_t old, uint32_t old_key) {
+    return {uint32_t(opcode), 4,
+            {segment::remote(remote, remote_key), segment::atomic(swap_or_add, compare),
+             segment::data(old, old_key, sizeof(uint64_t))}};
+}
+
+GPUNETIO_DEVICE SendEntry message_entry(uint64_t local, uint32_t local_key, uint32_t bytes) {
+    return {GPUNETIO_MLX5_SEND, bytes ? 2u : 1u, {segment::data(local, local_key, bytes)}};
+}
+
+GPUNETIO_DEVICE Segment receive_entry(uint64_t local, uint32_t local_key, uint32_t capacity) {
+    return capacity ? segment::data(local, local_key, capacity) : segment::data(0, GPUNETIO_MLX5_END_OF_LIST_KEY, 0);
+}
+
+GPUNETIO_DEVICE void write_entry(Segment* slot, const SendEntry& entry, uint64_t index, uint32_t queue_number) {
+    platform::store_words(slot, segment::control(entry, index, queue_number));
+#pragma unroll
+    for (int i = 0; i < 3; ++i) platform::store_words(slot + 1 + i, entry.body[i]);
+}
+
+// A whole warp writes consecutive entries, lane i holding entry `first + i`. Four lanes swap segments so
+// that each store instruction fills whole entries: the bus then carries full cache lines, not quarters.
+GPUNETIO_DEVICE void write_warp_entries(Segment* ring, uint32_t slot_mask, const SendEntry& entry, uint64_t first,
+                                        uint32_t queue_number) {
+    unsigned lane = platform::lane();
+    Segment held[4] = {segment::control(entry, first + lane, queue_number), entry.body[0], entry.body[1],
+                       entry.body[2]};
+#pragma unroll
+    for (int distance = 1; distance <= 2; distance *= 2) {
+        bool upper = lane & distance;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            if (i & distance) continue;
+#pragma unroll
+            for (int w = 0; w < 4; ++w) {
+                uint32_t &near = held[i].word[w], &far = held[i + distance].word[w];
+                uint32_t taken = __shfl_xor_sync(~0u, upper ? near : far, distance);
+                near = upper ? taken : near;
+                far = upper ? far : taken;
+            }
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+        platform::store_words(ring + ((uint32_t(first) + (lane & ~3u) + i) & slot_mask) * 4 + lane % 4, held[i]);
+}
+
+}  // namespace gpunetio::mlx5

@@ -1,0 +1,88 @@
+/* mlx5 queue formats, after rdma-core's providers/mlx5/mlx5dv.h, and the state of one of our queues.
+ * Every field of an entry or completion is big-endian. cffi parses this file too: keep it plain C. */
+#ifndef GPUNETIO_MLX5_LAYOUT_H
+#define GPUNETIO_MLX5_LAYOUT_H
+
+#include <gpunetio/core/abi.h>
+
+enum {
+    GPUNETIO_MLX5_ENTRY_BYTES = 64, /* a send entry: we post only those that fit one basic block */
+    GPUNETIO_MLX5_SEGMENT_BYTES = 16, /* also the stride of the receive ring */
+    GPUNETIO_MLX5_COMPLETION_BYTES = 64,
+    GPUNETIO_MLX5_MIN_DEPTH = 64,
+    GPUNETIO_MLX5_MAX_DEPTH = 32768, /* half the range of the 16-bit counters */
+    GPUNETIO_MLX5_MAX_ENTRY_PAYLOAD = 1073741824,
+    GPUNETIO_MLX5_WANT_COMPLETION = 0x08,
+    GPUNETIO_MLX5_END_OF_LIST_KEY = 0x100
+};
+
+enum gpunetio_mlx5_opcode {
+    GPUNETIO_MLX5_WRITE = 0x08,
+    GPUNETIO_MLX5_SEND = 0x0a,
+    GPUNETIO_MLX5_READ = 0x10,
+    GPUNETIO_MLX5_COMPARE_SWAP = 0x11,
+    GPUNETIO_MLX5_FETCH_ADD = 0x12
+};
+
+/* The top four bits of a completion's last byte. */
+enum gpunetio_mlx5_completion_kind {
+    GPUNETIO_MLX5_REQUESTER = 0,
+    GPUNETIO_MLX5_RESPONDER_SEND = 2,
+    GPUNETIO_MLX5_REQUESTER_ERROR = 13,
+    GPUNETIO_MLX5_RESPONDER_ERROR = 14,
+    GPUNETIO_MLX5_INVALID = 15
+};
+
+/* Byte offsets in a completion. Its tail holds the opcode, queue number, counter, kind and owner bit. */
+enum {
+    GPUNETIO_MLX5_COMPLETION_LENGTH = 44,
+    GPUNETIO_MLX5_COMPLETION_SYNDROMES = 52, /* the word whose last two bytes are the vendor's and the syndrome */
+    GPUNETIO_MLX5_COMPLETION_TAIL = 56
+};
+
+/* A failure's code is a syndrome, with the vendor's syndrome in the byte above it. */
+enum gpunetio_mlx5_syndrome {
+    GPUNETIO_MLX5_LOCAL_LENGTH = 0x01,
+    GPUNETIO_MLX5_LOCAL_OPERATION = 0x02,
+    GPUNETIO_MLX5_LOCAL_PROTECTION = 0x04,
+    GPUNETIO_MLX5_FLUSHED = 0x05,
+    GPUNETIO_MLX5_BAD_RESPONSE = 0x10,
+    GPUNETIO_MLX5_LOCAL_ACCESS = 0x11,
+    GPUNETIO_MLX5_REMOTE_INVALID_REQUEST = 0x12,
+    GPUNETIO_MLX5_REMOTE_ACCESS = 0x13,
+    GPUNETIO_MLX5_REMOTE_OPERATION = 0x14,
+    GPUNETIO_MLX5_RETRIES_EXCEEDED = 0x15,
+    GPUNETIO_MLX5_RNR_RETRIES_EXCEEDED = 0x16,
+    GPUNETIO_MLX5_UNEXPECTED_COMPLETION = 0xff /* ours: a kind or format that we never ask for */
+};
+
+enum gpunetio_mlx5_doorbell { GPUNETIO_MLX5_DOORBELL_HOST, GPUNETIO_MLX5_DOORBELL_REGISTER };
+
+/* Addresses of one direction's rings. Entry i completes in slot i of `completions`. */
+typedef struct gpunetio_mlx5_rings {
+    uint64_t entries;
+    uint64_t completions;
+    uint64_t record; /* the doorbell record's word for this direction */
+} gpunetio_mlx5_rings;
+
+typedef struct gpunetio_mlx5_constants {
+    gpunetio_mlx5_rings send;
+    gpunetio_mlx5_rings receive;
+    uint64_t doorbell; /* a host word or a card's register */
+    uint64_t discard;  /* a registered word for the old values that signals fetch */
+    uint64_t claimed;  /* for each receive slot, the low 32 bits of the last receipt that was read */
+    uint32_t discard_key;
+    uint32_t number;
+    uint32_t doorbell_kind;
+} gpunetio_mlx5_constants;
+
+/* Constants stay off the cache lines that producers fight over. */
+typedef struct gpunetio_mlx5_state {
+    gpunetio_mlx5_constants constants;
+    uint8_t unused_1[40];
+    gpunetio_ring sends;
+    uint8_t unused_2[88];
+    gpunetio_ring receives;
+} gpunetio_mlx5_state;
+
+#endif

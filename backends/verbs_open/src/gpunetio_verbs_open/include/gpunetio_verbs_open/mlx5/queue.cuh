@@ -1,0 +1,159 @@
+// The rdma backend contract on an mlx5 queue pair, whoever executes its entries.
+#pragma once
+
+#include <gpunetio/rdma/backend.cuh>
+#include <gpunetio_verbs_open/mlx5/completions.cuh>
+#include <gpunetio_verbs_open/mlx5/doorbells.cuh>
+#include <gpunetio_verbs_open/mlx5/entries.cuh>
+
+namespace gpunetio::mlx5 {
+
+using rdma::Local;
+using rdma::Receipt;
+using rdma::Target;
+
+class QueuePair {
+public:
+    GPUNETIO_DEVICE Ticket put(Control control, Target dst, Local src, uint64_t bytes, Post when) {
+        return transfer(control, GPUNETIO_MLX5_WRITE, dst, src, bytes, when);
+    }
+
+    GPUNETIO_DEVICE Ticket get(Control control, Local dst, Target src, uint64_t bytes, Post when) {
+        return transfer(control, GPUNETIO_MLX5_READ, src, dst, bytes, when);
+    }
+
+    // A reliable connection executes in order, so the add needs no fence flag to follow earlier writes.
+    GPUNETIO_DEVICE Ticket signal(Control control, Target word, uint64_t add, Post when) {
+        return post(control, {signal_entry(word, add)}, when);
+    }
+
+    GPUNETIO_DEVICE Ticket put_signal(Control control, Target dst, Local src, uint64_t bytes, Target word,
+                                      uint64_t add, Post when) {
+        // One entry takes the tail; all before it goes as a put of its own.
+        uint64_t head = bytes > kMaxPayload ? bytes - kMaxPayload : 0;
+        if (head && put(control, dst, src, head, Post::defer).was_refused()) return Ticket::refused();
+        SendEntry data = transfer_entry(GPUNETIO_MLX5_WRITE, dst.address + head, dst.key, src.address + head, src.key,
+                                        bytes - head);
+        return post(control, {data, signal_entry(word, add)}, when);
+    }
+
+    GPUNETIO_DEVICE Ticket put_value(Control control, Target dst, uint64_t bits, uint32_t bytes, Post when) {
+        return post(control, {inline_write_entry(dst.address, dst.key, bits, bytes)}, when);
+    }
+
+    GPUNETIO_DEVICE Ticket fetch_add(Control control, Local old, Target word, uint64_t add, Post when) {
+        SendEntry entry = atomic_entry(GPUNETIO_MLX5_FETCH_ADD, word.address, word.key, add, 0, old.address, old.key);
+        return post(control, {entry}, when);
+    }
+
+    GPUNETIO_DEVICE Ticket compare_swap(Control control, Local old, Target word, uint64_t expected, uint64_t desired,
+                                        Post when) {
+        SendEntry entry =
+            atomic_entry(GPUNETIO_MLX5_COMPARE_SWAP, word.address, word.key, desired, expected, old.address, old.key);
+        return post(control, {entry}, when);
+    }
+
+    GPUNETIO_DEVICE Ticket send(Control control, Local src, uint64_t bytes, Post when) {
+        return post(control, {message_entry(src.address, src.key, bytes)}, when);
+    }
+
+    GPUNETIO_DEVICE Ticket last(Control) { return sends_.last(); }
+
+    GPUNETIO_DEVICE void ring(Control) { sends_.ring(SendDoorbell{constants_, sends_.depth()}); }
+
+    GPUNETIO_DEVICE bool test(Control control, Ticket ticket) {
+        Completions completions(constants_.send.completions, sends_.depth(), GPUNETIO_MLX5_REQUESTER);
+        return completions.reap(sends_, control, ticket, SendDoorbell{constants_, sends_.depth()});
+    }
+
+    // A receive keeps its slot until its receipt has been read: the length is in that slot's completion.
+    GPUNETIO_DEVICE Receipt recv(Control control, Local dst, uint64_t capacity) {
+        Claim claim = receives_.reserve();
+        uint32_t previous = uint32_t(claim.mine + 1) - receives_.depth();
+        Status room = control.during(GPUNETIO_CALL_WAIT_RECEIVE_ROOM).wait_until([&] {
+            ring(control);
+            // Acquires the last owner's read of the completion that our receive will replace.
+            return platform::load_acquire<platform::gpu>(claimed(claim.mine)) == previous;
+        });
+        if (!claim.lanes.all(room == Status::ok)) return Receipt::refused();
+        platform::store_words(platform::pointer<Segment>(constants_.receive.entries) + receives_.slot(claim.mine),
+                              receive_entry(dst.address, dst.key, capacity));
+        receives_.publish(claim, Post::now, receive_doorbell());
+        return {claim.mine + 1};
+    }
+
+    GPUNETIO_DEVICE bool test_receipt(Control control, Receipt receipt, uint64_t* bytes) {
+        using namespace platform;
+        uint64_t index = receipt.value - 1;
+        Completions completions(constants_.receive.completions, receives_.depth(), GPUNETIO_MLX5_RESPONDER_SEND);
+        uint32_t mine = uint32_t(receipt.value), previous = mine - receives_.depth();
+        bool unread = load<gpu>(claimed(index)) == previous;
+        if (unread && !completions.reap(receives_, control, Ticket{receipt.value}, receive_doorbell())) return false;
+
+        *bytes = completions.length(index);
+        fence<gpu>();  // the length is read before the slot is given up, or found to have been reused
+        if (compare_exchange(claimed(index), previous, mine) == previous) return true;
+        if (receives_.last().value <= index + receives_.depth() && completions.probe(index) == Entry::done) return true;
+        control.refuse(GPUNETIO_CAUSE_STALE_RECEIPT, receives_.depth());
+        return false;
+    }
+
+private:
+    static constexpr uint64_t kMaxPayload = GPUNETIO_MLX5_MAX_ENTRY_PAYLOAD;
+
+    GPUNETIO_DEVICE SendEntry signal_entry(Target word, uint64_t add) const {
+        return atomic_entry(GPUNETIO_MLX5_FETCH_ADD, word.address, word.key, add, 0, constants_.discard,
+                            constants_.discard_key);
+    }
+
+    GPUNETIO_DEVICE RecordDoorbell receive_doorbell() const {
+        return {platform::pointer<uint32_t>(constants_.receive.record)};
+    }
+
+    GPUNETIO_DEVICE uint32_t* claimed(uint64_t index) const {
+        return platform::pointer<uint32_t>(constants_.claimed) + receives_.slot(index);
+    }
+
+    GPUNETIO_DEVICE Ticket transfer(Control control, gpunetio_mlx5_opcode opcode, Target remote, Local local,
+                                    uint64_t bytes, Post when) {
+        for (uint64_t done = 0;;) {
+            uint32_t part = bytes - done < kMaxPayload ? bytes - done : kMaxPayload;
+            SendEntry entry =
+                transfer_entry(opcode, remote.address + done, remote.key, local.address + done, local.key, part);
+            Ticket ticket = post(control, {entry}, when);
+            done += part;
+            if (done == bytes || ticket.was_refused()) return ticket;
+        }
+    }
+
+    template <unsigned count>
+    GPUNETIO_DEVICE Ticket post(Control control, const SendEntry (&entries)[count], Post when) {
+        // Read before the reservation, so that they share its trip to memory.
+        const gpunetio_mlx5_constants queue = constants_;
+        const uint32_t depth = sends_.depth();
+        Claim claim = sends_.reserve<count>();
+        if (!sends_.make_room(control, claim, [&](Ticket oldest) { return test(control, oldest); }))
+            return Ticket::refused();
+
+        Segment* ring = platform::pointer<Segment>(queue.send.entries);
+#if !defined(GPUNETIO_CPU) && !defined(NO_TRANSPOSE)
+        if (count == 1 && claim.lanes.is_whole_warp()) write_warp_entries(ring, depth - 1, entries[0], claim.first, queue.number);
+        else
+#endif
+#pragma unroll
+        for (unsigned i = 0; i < count; ++i)
+            write_entry(ring + (uint32_t(claim.mine + i) & (depth - 1)) * 4, entries[i], claim.mine + i, queue.number);
+        sends_.publish(claim, when, SendDoorbell{queue, depth});
+        return {claim.mine + count};
+    }
+
+    // The same layout as gpunetio_mlx5_state, which Python fills.
+    gpunetio_mlx5_constants constants_;
+    alignas(128) Ring sends_;
+    alignas(128) Ring receives_;
+};
+
+static_assert(sizeof(gpunetio_mlx5_state) == 256 + sizeof(Ring) && sizeof(gpunetio_mlx5_constants) <= 128,
+              "QueuePair must match gpunetio_mlx5_state");
+
+}  // namespace gpunetio::mlx5

@@ -1,0 +1,100 @@
+import contextlib
+import errno
+import time
+from collections.abc import Callable
+
+from gpunetio import QueueError, UsageError, WireError
+from gpunetio.backend import Access, Buffer, Fault, HostDoorbell, Memory, Queue, QueueRequest
+from gpunetio_verbs_open._native import ffi, lib
+from gpunetio_verbs_open.mlx5 import syndromes
+from gpunetio_verbs_open.mlx5.rings import Rings
+from gpunetio_verbs_open.soft import wire
+from gpunetio_verbs_open.soft.nic import Nic, check
+
+QUIESCE_SECONDS = 1.0  # only a peer process that is frozen takes longer to answer
+
+
+class SoftQueue(Queue):
+    def __init__(
+        self, nic: Nic, domain: int, request: QueueRequest, register: Callable[[Memory, Access], Buffer]
+    ) -> None:
+        self._nic = nic
+        self._number = nic.next_queue_number()
+        self._rings = Rings(request, "host")
+        self._doorbell = HostDoorbell(request)
+        self.depth = self._rings.depth
+        with contextlib.ExitStack() as undo:
+            self._discard = undo.enter_context(contextlib.closing(register(self._rings.memory, "none")))
+            self._constants = self._rings.constants(
+                self._number, self._doorbell, lib.GPUNETIO_MLX5_DOORBELL_HOST, self._discard.key
+            )
+            self._spec = {
+                "rings": self._constants,
+                "domain": domain,
+                "first_index": request.first_index,
+                "depth": self.depth,
+                "report": ffi.cast("void*", request.report),
+            }
+            self._start()
+            undo.pop_all()
+
+    def state(self) -> bytes:
+        return self._rings.state(self._constants)
+
+    def address(self) -> wire.Address:
+        return wire.Address(version=lib.GPUNETIO_SOFT_VERSION, nic=f"{self._nic.id:016x}", number=self._number)
+
+    def connect(self, peer: wire.Address) -> None:
+        if peer.version != lib.GPUNETIO_SOFT_VERSION:
+            raise WireError(
+                f"The peer's soft driver has version {peer.version}, and this one version "
+                f"{lib.GPUNETIO_SOFT_VERSION}. Install the same gpunetio at both ends."
+            )
+        error = lib.gpunetio_soft_connect(self._nic.native, self._number, int(peer.nic, 16), peer.number)
+        if error in (errno.ECONNREFUSED, errno.ENOENT):
+            raise QueueError(
+                "Nothing answers at that address: the peer's queue is closed, or its process has exited, or is on "
+                "another host or in another network namespace, which the soft driver cannot reach."
+            )
+        if error == errno.EACCES:
+            raise QueueError("The peer's process belongs to another user. The soft driver joins only one user's.")
+        check(error, "reach the peer")
+
+    def reset(self) -> None:
+        if not self._quiesce():
+            raise QueueError("The peer's process has yet to answer this queue's posts. Resume or end it, then reset.")
+        lib.gpunetio_soft_destroy(self._nic.native, self._number)
+        self._rings.reset()
+        self._doorbell.reset()
+        self._start()
+
+    def close(self) -> None:
+        self._quiesce()
+        lib.gpunetio_soft_destroy(self._nic.native, self._number)
+        self._discard.close()
+
+    def describe(self, code: int) -> str:
+        return syndromes.describe(code)
+
+    def inject(self, fault: Fault) -> None:
+        if fault.error is not None and fault.error not in syndromes.BY_NAME:
+            raise UsageError(f"There is no error {fault.error!r} to inject. Valid: {', '.join(syndromes.BY_NAME)}.")
+        fields = {
+            "after": fault.after,
+            "delay_ns": int(fault.delay * 1e9),
+            "syndrome": syndromes.BY_NAME.get(fault.error or "", 0),
+            "stall": bool(fault.stall),
+        }
+        lib.gpunetio_soft_inject(self._nic.native, self._number, ffi.new("gpunetio_soft_fault*", fields))
+
+    def _start(self) -> None:
+        check(lib.gpunetio_soft_create(self._nic.native, ffi.new("gpunetio_soft_queue*", self._spec)), "make a queue")
+
+    def _quiesce(self) -> bool:
+        """Waits for the requests that are already with another process."""
+        deadline = time.monotonic() + QUIESCE_SECONDS
+        while lib.gpunetio_soft_quiesce(self._nic.native, self._number):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.0005)
+        return True

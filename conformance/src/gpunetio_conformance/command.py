@@ -1,0 +1,1 @@
+"""Adds `gpunetio conformance`."""

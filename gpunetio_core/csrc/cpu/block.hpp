@@ -1,0 +1,85 @@
+// Runs blocks on one OS thread, with a fiber for each CUDA thread.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <random>
+#include <vector>
+
+#include "context.hpp"
+#include "launch.hpp"
+
+namespace gpunetio::cpu {
+
+class Block {
+public:
+    // Takes blocks from the launch and runs each to its end, until none is left.
+    static void serve(Launch& launch);
+
+    static Block* running_here() { return current_; }
+
+    // The calls below are for a running fiber.
+    static Block& current() { return *current_; }
+    const gpunetio_cpu_indices& indices() const { return running_->indices; }
+    void tick() {
+        if (--ticks_left_ <= 0) yield();
+    }
+    void sleep(unsigned ns);
+    unsigned active_mask(const void* call_site);
+    uint64_t meet_lanes(gpunetio_cpu_collective kind, unsigned mask, uint64_t value, unsigned source);
+    gpunetio_cpu_votes barrier(bool vote);
+    [[noreturn]] void trap(const std::string& what);
+
+private:
+    struct Fiber {
+        gpunetio_cpu_indices indices;
+        unsigned warp;
+        void* context;
+        std::unique_ptr<Stack> stack;
+        // While it waits for other lanes:
+        const void* call_site;
+        gpunetio_cpu_collective kind;
+        unsigned mask, source;
+        uint64_t value, result;
+    };
+
+    struct Warp {
+        unsigned live;      // lanes that have not returned
+        unsigned meeting;   // lanes blocked in meet_lanes
+        unsigned gathering; // lanes in active_mask that have no group yet
+    };
+
+    explicit Block(Launch& launch);
+    static void start_fiber();
+    void begin(uint64_t block);
+    void run();
+    void resume(Fiber& fiber);
+    void finish(Fiber& fiber);
+    void yield();
+    void suspend() { gpunetio_switch_context(&running_->context, scheduler_); }
+    void release_lanes_if_met(unsigned warp, unsigned mask);
+    void release_barrier_if_met();
+    void rest();
+    Fiber& lane(unsigned warp, unsigned index) { return fibers_[warp * 32 + index]; }
+
+    static thread_local Block* current_;
+
+    Launch& launch_;
+    std::vector<Fiber> fibers_;
+    std::vector<Warp> warps_;
+    std::deque<Fiber*> runnable_;
+    std::vector<Fiber*> at_barrier_;
+    std::vector<std::unique_ptr<Stack>> spare_stacks_;
+    Fiber* running_ = nullptr;
+    void* scheduler_ = nullptr;
+    bool returned_ = false;  // the fiber that just stopped has ended
+    unsigned live_ = 0, barrier_votes_ = 0;
+    gpunetio_cpu_votes barrier_result_{};
+    int ticks_left_ = 0;
+    bool slept_ = false;           // the fiber that just stopped asked to sleep
+    size_t sleepers_in_a_row_ = 0;
+    unsigned shortest_sleep_ns_ = ~0u;
+    std::minstd_rand random_;
+};
+
+}  // namespace gpunetio::cpu

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <gpunetio/cpu/runtime.h>
+
+#include <atomic>
+#include <mutex>
+#include <string>
+#include <vector>
+
+namespace gpunetio::cpu {
+
+// One kernel launch, shared by the OS threads that run its blocks.
+struct Launch {
+    struct alignas(64) Chunk {
+        char bytes[64];
+    };
+
+    uint64_t number;
+    void (*entry)(const char* parameters);
+    uint3 grid, block;
+    std::vector<Chunk> parameters;  // aligned for any parameter type
+    uint64_t seed;
+
+    std::atomic<uint64_t> next_block{0};
+    std::atomic<bool> stopped{false};
+    std::mutex mutex;
+    std::string error;
+
+    uint64_t blocks() const { return uint64_t(grid.x) * grid.y * grid.z; }
+    unsigned threads() const { return block.x * block.y * block.z; }
+
+    void fail(const std::string& why) {
+        std::lock_guard lock(mutex);
+        if (error.empty()) error = why;
+        stopped = true;
+    }
+};
+
+}  // namespace gpunetio::cpu

@@ -1,0 +1,55 @@
+/* What Python calls in the core's extension. cffi parses this file too: keep it plain C. */
+#ifndef GPUNETIO_NATIVE_H
+#define GPUNETIO_NATIVE_H
+
+#include <gpunetio/host.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Null, with errno set, if it cannot start. */
+gpunetio_thread* gpunetio_thread_start(void);
+void gpunetio_thread_stop(gpunetio_thread*);
+int gpunetio_thread_add(gpunetio_thread*, gpunetio_drain*);
+void gpunetio_thread_remove(gpunetio_thread*, gpunetio_drain*);
+/* While any kernel is known to run, host threads stay awake. */
+void gpunetio_set_kernels_running(int running);
+
+void gpunetio_fail_from_host(gpunetio_report*, enum gpunetio_cause, uint32_t code);
+uint64_t gpunetio_load_acquire(const uint64_t*);
+void gpunetio_fence(void);
+/* The baseline of the bandwidth benchmark: `rounds` times, one memcpy for each of `count` messages. */
+void gpunetio_copy_messages(char* dst, const char* src, size_t bytes, size_t count, size_t rounds);
+
+/* The CUDA driver's functions arrive as addresses, so that nothing here links against it. */
+typedef struct gpunetio_cuda_copier {
+    gpunetio_copier copier;
+    int (*set_context)(void* context);
+    int (*copy_async)(void* dst, const void* src, size_t bytes, void* stream);
+    int (*synchronize)(void* stream);
+    void* context;
+    void* stream;
+} gpunetio_cuda_copier;
+void gpunetio_cuda_copier_init(gpunetio_cuda_copier*);
+
+/* A stream of the cpu executor. Its launches run in order and are numbered from 1. */
+typedef struct gpunetio_cpu_stream gpunetio_cpu_stream;
+gpunetio_cpu_stream* gpunetio_cpu_stream_create(void);
+/* Returns at once; launches that are queued still run. */
+void gpunetio_cpu_stream_release(gpunetio_cpu_stream*);
+/* `shape` is the grid's x, y and z, then the block's. Returns 0, with errno set, if it cannot start. */
+uint64_t gpunetio_cpu_launch(gpunetio_cpu_stream*, void* entry, const uint32_t* shape, const char* parameters,
+                             size_t bytes, uint64_t seed);
+/* Whether the launch ended within the time given. */
+int gpunetio_cpu_wait(gpunetio_cpu_stream*, uint64_t launch, uint64_t timeout_ns);
+/* Drops the launch's threads wherever they are. */
+void gpunetio_cpu_kill(gpunetio_cpu_stream*, uint64_t launch);
+/* Moves an ended launch's error into `text` and returns its length, or 0. */
+size_t gpunetio_cpu_take_error(gpunetio_cpu_stream*, uint64_t launch, char* text, size_t capacity);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,54 @@
+"""The keys of gpunetio.toml."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+
+LONGEST_TIMEOUT = 1e9  # seconds; its nanoseconds fit 64 bits
+
+
+class Section(BaseModel):
+    """A table of the config. A backend's `config_model` derives from it."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_typed_by_people(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        options = (annotation, *get_args(annotation))
+        if isinstance(value, bool) and bool not in options:
+            raise ValueError("it takes no true or false")  # pydantic would make a number of it
+        if isinstance(value, str) and any(get_origin(option) is Literal for option in options):
+            return value.strip().lower()
+        return value
+
+
+def _names(value: Any) -> Any:
+    """One name, a list, or a list as a variable spells it: `a,b` or `["a", "b"]`."""
+    if isinstance(value, str):
+        value = [name for name in value.strip("[] ").split(",") if name.strip()]
+    if isinstance(value, list | tuple | set | frozenset):
+        return tuple(name.strip(" \"'").lower() if isinstance(name, str) else name for name in value)
+    return value
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+
+
+class FamilyConfig(Section):
+    backend: Names = Field(default=("auto",), min_length=1)
+    also: Names = ()
+    require: Names = ()
+    nic: str = Field(default="auto", min_length=1)
+
+
+class Config(Section):
+    executor: Literal["auto", "cuda", "cpu"] = "auto"
+    timeout: float = Field(default=30, gt=0, le=LONGEST_TIMEOUT, allow_inf_nan=False)
+    gpu: int | None = Field(default=None, ge=0)
+    seed: int = Field(default=0, ge=0, lt=2**64)
+    cache_dir: Path | None = None
+    rdma: FamilyConfig = FamilyConfig()
+    backends: dict[str, dict[str, Any]] = {}

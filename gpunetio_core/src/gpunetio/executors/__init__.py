@@ -1,0 +1,1 @@
+"""Where kernels run: on a GPU, or on the CPU from the same source."""

@@ -1,0 +1,119 @@
+"""Which of our kernels are running, and the releases that must wait until none is.
+
+Freeing memory blocks until every kernel has ended, and stalls other threads' CUDA calls meanwhile. Beside
+a kernel that waits for this process, that is a deadlock. So finalisers only queue their work here."""
+
+from __future__ import annotations
+
+import collections
+import os
+import threading
+import time
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+
+from gpunetio._native import lib
+
+WATCH_INTERVAL = 0.02  # seconds between looks at launches that nobody waits for
+
+
+class Running(ABC):
+    """One launch, as its executor tracks it."""
+
+    on_gpu = False
+    users: frozenset[object] = frozenset()  # the devices and queues that it involves
+    kept: object = None  # its arguments, which live until it ends
+    inherited: Exception | None = None  # the failure of a queue that was reset under it
+
+    @abstractmethod
+    def wait(self, seconds: float) -> bool:
+        """Whether it has ended, after waiting about this long at most. Ctrl-C is held back meanwhile."""
+
+    @abstractmethod
+    def failure(self) -> str | None:
+        """Once it has ended: what went wrong in the kernel itself."""
+
+    @abstractmethod
+    def kill(self) -> None:
+        """Stops it where it is, if the executor can."""
+
+
+class Activity:
+    def __init__(self) -> None:
+        self._start_afresh()
+        os.register_at_fork(after_in_child=self._start_afresh)
+
+    def _start_afresh(self) -> None:
+        # Held across "none is running" and whatever relies on it, and across each launch.
+        self.lock = threading.RLock()
+        self._running: collections.deque[Running] = collections.deque()
+        self._deferred: collections.deque[Callable[[], object]] = collections.deque()
+        self._busy = threading.Event()
+        self._watcher: threading.Thread | None = None
+        lib.gpunetio_set_kernels_running(False)
+
+    def defer(self, release: Callable[[], object]) -> None:
+        """Takes no lock, so a finaliser may call it anywhere."""
+        self._deferred.append(release)
+
+    def using(self, user: object) -> list[Running]:
+        return [launch for launch in self.running() if user in launch.users]
+
+    def start(self, launch: Callable[[], Running]) -> Running:
+        with self.lock:
+            if not self._busy.is_set():
+                lib.gpunetio_set_kernels_running(True)  # first, in case the launch itself blocks
+                self._busy.set()
+            if self._watcher is None:
+                self._watcher = threading.Thread(target=self._watch, name="gpunetio-watcher", daemon=True)
+                self._watcher.start()
+            self._running.append(launch())
+            return self._running[-1]
+
+    def running(self) -> list[Running]:
+        with self.lock:
+            self._running = collections.deque(launch for launch in self._running if not launch.wait(0))
+            return list(self._running)
+
+    def tidy(self) -> None:
+        """Runs deferred releases, unless a kernel is running."""
+        with self.lock:
+            while self._running and self._running[0].wait(0):
+                self._running.popleft()
+            while self._deferred and not self._running:
+                try:
+                    self._deferred.popleft()()
+                except Exception as error:  # one failed release must not fail an unrelated call
+                    warnings.warn(f"Something could not be released: {error}", ResourceWarning, stacklevel=1)
+
+    def _watch(self) -> None:
+        while self._busy.wait():
+            time.sleep(WATCH_INTERVAL)
+            with self.lock:
+                if not self.running():
+                    lib.gpunetio_set_kernels_running(False)
+                    self._busy.clear()
+                    self.tidy()
+
+
+def wait_for(launches: Iterable[Running], seconds: float) -> bool:
+    """Whether they all ended in time. Ctrl-C works meanwhile."""
+    deadline = time.monotonic() + seconds
+    for launch in launches:
+        while not launch.wait(min(WATCH_INTERVAL, max(deadline - time.monotonic(), 0))):
+            if time.monotonic() >= deadline:
+                return False
+    return True
+
+
+def stop(launches: Sequence[Running]) -> bool:
+    """Gives aborted kernels a moment to end by themselves, then stops those that can be stopped."""
+    if wait_for(launches, 1):
+        return True
+    for launch in launches:
+        launch.kill()
+    return wait_for(launches, 1)
+
+
+ACTIVITY = Activity()

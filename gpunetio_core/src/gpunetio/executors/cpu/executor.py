@@ -1,0 +1,120 @@
+"""Memory, streams and launches on the CPU."""
+
+import ctypes
+import mmap
+import os
+import re
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+from gpunetio._native import ffi, lib
+from gpunetio.errors import CompileError, KernelError, Unavailable
+from gpunetio.executors.activity import Running
+from gpunetio.executors.arrays import ArrayView
+from gpunetio.executors.base import Copier, Dimensions, Executor, Memory, MemoryKind, Stream
+from gpunetio.executors.cpu.compiler import HostCompiler
+from gpunetio.executors.program import Compiler, Signature
+
+NO_GPU_MEMORY = "The cpu executor has no GPU memory. Use host memory, or open the device with executor='cuda'."
+
+
+def processor_name() -> str:
+    found = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return f"{found[1] if found else os.uname().machine}, {len(os.sched_getaffinity(0))} cores"
+
+
+class CpuExecutor(Executor):
+    name = "cpu"
+    gpu = None
+    own_memory = "host"
+    xp = numpy
+
+    def __init__(self) -> None:
+        self.hardware = processor_name()
+
+    def allocate(self, nbytes: int, kind: MemoryKind) -> Memory:
+        if kind == "gpu":
+            raise Unavailable(NO_GPU_MEMORY)
+        try:
+            pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
+        except (OSError, OverflowError) as error:
+            raise Unavailable(f"{nbytes} bytes of host memory cannot be had: {error}. Ask for less.") from None
+        return Memory(self, ctypes.addressof(ctypes.c_char.from_buffer(pages)), nbytes, "host", pages.close)
+
+    def adopt(self, array: ArrayView) -> Memory:
+        if array.gpu is not None:
+            raise Unavailable(NO_GPU_MEMORY)
+        return Memory(self, array.address, array.nbytes, "host", lambda: array, array.readonly)
+
+    def check_reachable(self, array: ArrayView) -> None:
+        if array.gpu is not None:
+            raise TypeError("it is in GPU memory, which the cpu executor cannot reach; pass a NumPy array")
+
+    def view(self, memory: Memory, shape: tuple[int, ...], dtype: numpy.dtype[Any]) -> Any:
+        return memory.host_bytes().view(dtype).reshape(shape)
+
+    def copy(self, dst: int, src: int, nbytes: int) -> None:
+        ctypes.memmove(dst, src, nbytes)
+
+    def copier(self) -> Copier:
+        raise Unavailable(NO_GPU_MEMORY)
+
+    def await_caller(self, timeout: float) -> None:
+        """NumPy has no streams."""
+
+    def compiler(self) -> Compiler:
+        return HostCompiler()
+
+    def load(self, binary: Path, signatures: Mapping[str, Signature]) -> dict[str, Any]:
+        try:
+            library = ctypes.CDLL(str(binary))
+        except OSError as error:
+            raise CompileError(f"{error}. Set cache_dir to a folder from which programs may run.") from None
+        entries = {name: ctypes.cast(library[f"gpunetio_entry_{name}"], ctypes.c_void_p) for name in signatures}
+        return {name: ffi.cast("void*", entry.value) for name, entry in entries.items()}
+
+    def stream(self) -> Stream:
+        process = os.getpid()
+
+        def release(native: Any) -> None:
+            if os.getpid() == process:  # in a forked child, its lock may be held for ever
+                lib.gpunetio_cpu_stream_release(native)
+
+        return Stream(self, ffi.gc(lib.gpunetio_cpu_stream_create(), release))
+
+    def launch(
+        self, function: Any, grid: Dimensions, block: Dimensions, parameters: bytes, stream: object, seed: int
+    ) -> Running:
+        if not isinstance(stream, Stream) or stream.executor is not self:
+            raise TypeError(f"Under the cpu executor, stream= takes a dev.stream(), not {type(stream).__name__}.")
+        number = lib.gpunetio_cpu_launch(stream.native, function, [*grid, *block], parameters, len(parameters), seed)
+        if not number:
+            raise KernelError(f"The kernel could not start: {os.strerror(ffi.errno)}. Raise ulimit -u.")
+        return _CpuLaunch(stream, number)
+
+
+class _CpuLaunch(Running):
+    _taking_error = threading.Lock()
+
+    def __init__(self, stream: Stream, number: int) -> None:
+        self._stream = stream
+        self._number = number
+        self._error: str | None = None
+
+    def wait(self, seconds: float) -> bool:
+        return bool(lib.gpunetio_cpu_wait(self._stream.native, self._number, int(seconds * 1e9)))
+
+    def failure(self) -> str | None:
+        with self._taking_error:
+            if self._error is None:
+                text = ffi.new("char[1024]")
+                length = lib.gpunetio_cpu_take_error(self._stream.native, self._number, text, len(text))
+                self._error = ffi.unpack(text, length).decode(errors="replace")
+        return self._error or None
+
+    def kill(self) -> None:
+        lib.gpunetio_cpu_kill(self._stream.native, self._number)

@@ -1,0 +1,202 @@
+"""Memory, modules and launches on one GPU."""
+
+import ctypes
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy
+from cuda.bindings import driver
+
+from gpunetio._native import ffi, lib
+from gpunetio.errors import CompileError, KernelError, Unavailable, WaitTimeout
+from gpunetio.executors.activity import ACTIVITY, Running, wait_for
+from gpunetio.executors.arrays import ArrayView
+from gpunetio.executors.base import Copier, Dimensions, Executor, Memory, MemoryKind, Stream
+from gpunetio.executors.choice import CUDA_REMEDY
+from gpunetio.executors.cuda import pinning
+from gpunetio.executors.cuda.context import Context, CudaError, call, resolve_gpu
+from gpunetio.executors.cuda.nvrtc import WARM_PRINTF, Nvrtc
+from gpunetio.executors.cuda.streams import CudaStream, Streams, foreign_stream, gpu_is_busy
+from gpunetio.executors.program import Compiler, Signature
+
+STAGING_BYTES = 4 << 20
+LOAD_PATIENCE = 2.0  # seconds that a load waits for running kernels before it refuses
+
+
+@dataclass(frozen=True)
+class _Function:
+    handle: Any
+    offsets: tuple[int, ...]
+
+
+def executor_for(gpu: int | None) -> Executor:
+    try:
+        return _executor(resolve_gpu(gpu))
+    except CudaError as error:
+        raise Unavailable(f"The GPU cannot be used: {error} Check nvidia-smi, or use executor='cpu'.") from None
+
+
+class CudaExecutor(Executor):
+    name = "cuda"
+    own_memory = "gpu"
+
+    def __init__(self, gpu: int) -> None:
+        try:
+            import cupy
+        except ImportError as error:
+            raise Unavailable(f"The cuda executor needs CuPy: {error}. {CUDA_REMEDY}") from None
+        self.xp = cupy
+        self.gpu = gpu
+        self.context = Context(gpu)
+        self.hardware = self.context.name
+        self._compiler = Nvrtc(f"sm_{self.context.architecture}")
+        self._streams = Streams(self, self.context)
+        self._transfers = self._streams.take()
+
+    def allocate(self, nbytes: int, kind: MemoryKind) -> Memory:
+        size = max(nbytes, 1)
+        try:
+            if kind == "gpu":
+                address = int(self.context.call(driver.cuMemAlloc, size))
+            else:
+                flags = driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP
+                address = int(self.context.call(driver.cuMemHostAlloc, size, flags))
+        except (CudaError, OverflowError) as error:
+            raise Unavailable(
+                f"{nbytes} bytes of {kind} memory cannot be had: {error} Ask for less. "
+                "Closed buffers are freed only once no kernel is running."
+            ) from None
+        free = driver.cuMemFree if kind == "gpu" else driver.cuMemFreeHost
+        memory = Memory(self, address, nbytes, kind, functools.partial(self.context.call, free, address))
+        if kind == "host":
+            ctypes.memset(address, 0, nbytes)
+        else:
+            self._zero(address, nbytes)
+        return memory
+
+    def _zero(self, address: int, nbytes: int) -> None:
+        with ACTIVITY.lock:
+            if nbytes > STAGING_BYTES and not gpu_is_busy():
+                self.context.call(driver.cuMemsetD8Async, address, 0, nbytes, self._transfers.native)
+                self.context.call(driver.cuStreamSynchronize, self._transfers.native)
+                return
+        # A large memset needs multiprocessors, which waiting kernels may hold. A copy does not.
+        zeros = numpy.zeros(min(nbytes, STAGING_BYTES), numpy.uint8)
+        for done in range(0, nbytes, STAGING_BYTES):
+            self.copy(address + done, zeros.ctypes.data, min(zeros.size, nbytes - done))
+
+    def adopt(self, array: ArrayView) -> Memory:
+        if array.gpu is not None:
+            if array.gpu != self.gpu:
+                raise Unavailable(f"The array is on GPU {array.gpu}. Open a device with gpu={array.gpu} for it.")
+            return Memory(self, array.address, array.nbytes, "gpu", lambda: array, array.readonly)
+        if not self.context.attribute("CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM"):
+            raise Unavailable("This GPU cannot use a host array at its own address. Copy it into dev.alloc's memory.")
+        unpin = pinning.pin(self.context, array)
+        return Memory(self, array.address, array.nbytes, "host", lambda: (unpin(), array), array.readonly)
+
+    def check_reachable(self, array: ArrayView) -> None:
+        if array.gpu is None and array.nbytes and not pinning.is_pinned(self.context, array.address):
+            raise TypeError("it is in host memory that the GPU cannot reach; pass dev.register(it) or a dev.xp array")
+        if array.gpu not in (None, self.gpu):
+            raise TypeError(f"it is on GPU {array.gpu}, and the kernel runs on GPU {self.gpu}")
+
+    def view(self, memory: Memory, shape: tuple[int, ...], dtype: numpy.dtype[Any]) -> Any:
+        unowned = self.xp.cuda.UnownedMemory(memory.address, memory.nbytes, memory, self.gpu)
+        return self.xp.ndarray(shape, dtype, self.xp.cuda.MemoryPointer(unowned, 0))
+
+    def copy(self, dst: int, src: int, nbytes: int) -> None:
+        with self.context:
+            call(driver.cuMemcpyAsync, dst, src, nbytes, self._transfers.native)
+            call(driver.cuStreamSynchronize, self._transfers.native)
+
+    def copier(self) -> Copier:
+        staging, stream = self.allocate(STAGING_BYTES, "host"), self._streams.take()
+        native = ffi.new("gpunetio_cuda_copier*")
+        lib.gpunetio_cuda_copier_init(native)
+        library = ctypes.CDLL("libcuda.so.1")
+        addresses = {
+            "set_context": ctypes.cast(library.cuCtxSetCurrent, ctypes.c_void_p).value,
+            "copy_async": ctypes.cast(library.cuMemcpyAsync, ctypes.c_void_p).value,
+            "synchronize": ctypes.cast(library.cuStreamSynchronize, ctypes.c_void_p).value,
+            "context": int(self.context.handle),
+            "stream": stream.ptr,
+        }
+        for field, address in addresses.items():
+            setattr(native, field, ffi.cast(ffi.typeof(getattr(native, field)), address))
+        native.copier.staging = ffi.cast("uint8_t*", staging.address)
+        native.copier.staging_bytes = staging.nbytes
+        return Copier(int(ffi.cast("uintptr_t", native)), (native, staging, stream))
+
+    def await_caller(self, timeout: float) -> None:
+        with self.context:
+            marks = [self._streams.mark(stream) for stream in self._streams.busy_caller_streams()]
+        if not wait_for(marks, timeout):
+            raise WaitTimeout(
+                f"The current CuPy or PyTorch stream is still busy after {timeout:g} s. "
+                "If a kernel on it waits for this program, launch that kernel on a dev.stream()."
+            )
+
+    def compiler(self) -> Compiler:
+        return self._compiler
+
+    def load(self, binary: Path, signatures: Mapping[str, Signature]) -> dict[str, Any]:
+        image = binary.read_bytes()
+        wait_for([launch for launch in ACTIVITY.running() if launch.on_gpu], LOAD_PATIENCE)
+        with ACTIVITY.lock, self.context:
+            if gpu_is_busy():
+                raise CompileError(
+                    "A kernel is still running, and CUDA would freeze this process until it ends before loading "
+                    "another module. Compile everything before you launch a kernel that waits."
+                )
+            try:
+                return self._load_whole(image, signatures)
+            except CudaError as error:
+                raise CompileError(f"The module does not load: {error} Is the driver older than NVRTC?") from None
+
+    def _load_whole(self, image: bytes, signatures: Mapping[str, Signature]) -> dict[str, Any]:
+        """Does now all that CUDA would put off until a first launch, when it could stall behind another kernel."""
+        module = call(driver.cuModuleLoadData, image)
+        functions = {}
+        for name, signature in signatures.items():
+            handle = call(driver.cuModuleGetFunction, module, name.encode())
+            functions[name] = _Function(handle, tuple(parameter.offset for parameter in signature))
+            local = call(
+                driver.cuFuncGetAttribute, driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, handle
+            )
+            if local > call(driver.cuCtxGetLimit, driver.CUlimit.CU_LIMIT_STACK_SIZE):
+                call(driver.cuCtxSetLimit, driver.CUlimit.CU_LIMIT_STACK_SIZE, local)
+        if WARM_PRINTF in functions:
+            self._launch(functions.pop(WARM_PRINTF), (1, 1, 1), (1, 1, 1), bytes(4), self._transfers.native)
+            call(driver.cuStreamSynchronize, self._transfers.native)
+        return functions
+
+    def stream(self) -> Stream:
+        return self._streams.take()
+
+    def launch(
+        self, function: Any, grid: Dimensions, block: Dimensions, parameters: bytes, stream: object, seed: int
+    ) -> Running:
+        ours = isinstance(stream, CudaStream) and stream.executor is self
+        target = stream.native if isinstance(stream, CudaStream) else foreign_stream(stream)
+        try:
+            with self.context:
+                for current in self._streams.busy_caller_streams() if ours else ():
+                    call(driver.cuStreamWaitEvent, target, self._streams.mark(current).event, 0)
+                self._launch(function, grid, block, parameters, target)
+                return self._streams.mark(target)
+        except CudaError as error:
+            remedy = " Use smaller blocks, or add __launch_bounds__." if "RESOURCES" in error.status.name else ""
+            raise KernelError(f"The kernel could not start: {error}{remedy}") from None
+
+    @staticmethod
+    def _launch(function: _Function, grid: Dimensions, block: Dimensions, parameters: bytes, stream: Any) -> None:
+        block_of_parameters = ffi.from_buffer(parameters)
+        pointers = ffi.new("void*[]", [block_of_parameters + offset for offset in function.offsets])
+        call(driver.cuLaunchKernel, function.handle, *grid, *block, 0, stream, int(ffi.cast("uintptr_t", pointers)), 0)
+
+
+_executor = functools.cache(CudaExecutor)

@@ -1,0 +1,149 @@
+"""Registered memory with a shape and a type."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy
+from numpy.typing import NDArray
+
+from gpunetio.backend.device import Access
+from gpunetio.errors import UsageError
+from gpunetio.executors import arrays
+from gpunetio.executors.activity import ACTIVITY
+from gpunetio.executors.base import Memory, MemoryKind
+from gpunetio.handles.base import Handle, pack
+from gpunetio.handles.registration import Registration
+
+if TYPE_CHECKING:
+    from gpunetio.handles.device import Device
+
+
+class Buffer(Handle):
+    """From `dev.alloc` or `dev.register`. Kernels take it as `Buffer` or as `T*`."""
+
+    _kernel_type = "@Buffer"
+
+    def __init__(
+        self,
+        device: Device,
+        memory: Memory,
+        shape: tuple[int, ...],
+        dtype: numpy.dtype[Any],
+        access: Access,
+        foreign: tuple[str, Any] | None = None,
+    ) -> None:
+        self.device = device
+        self.shape = shape
+        self.dtype = dtype  # unsigned integers of the same width, for a type that NumPy lacks
+        self.nbytes = memory.nbytes
+        self.memory: MemoryKind = memory.kind
+        self._foreign = foreign  # that type's name, and the array that has it
+        self._registration = Registration(device, memory, access, "buffer")
+        self._handle = pack(
+            "gpunetio_buffer", base=memory.address, bytes=memory.nbytes, device=device._id, keys=self._registration.keys
+        )
+
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else f"in {self.memory} memory"
+        return f"<gpunetio.Buffer {self.shape} {self._foreign[0] if self._foreign else self.dtype}, {state}>"
+
+    @property
+    def handle(self) -> bytes:
+        self._resources()
+        return self._handle
+
+    @property
+    def descriptor(self) -> bytes:
+        """For a peer's `dev.attach`."""
+        return self._registration.descriptor
+
+    @property
+    def closed(self) -> bool:
+        return self._registration.closed
+
+    @property
+    def array(self) -> Any:
+        """A `dev.xp` view. It stays valid after `close()`."""
+        return self.device._executor.view(self._resources(), self.shape, self.dtype)
+
+    def read(self) -> NDArray[Any]:
+        """A NumPy copy, taken after the work on your current CuPy or PyTorch stream. It waits for no launch."""
+        memory = self._resources()
+        self.device._await_caller()
+        return memory.read().view(self.dtype).reshape(self.shape)
+
+    def write(self, values: Any) -> None:
+        """Fills the whole buffer from an array or list of its size, from raw bytes, or with one scalar."""
+        memory = self._resources()
+        if memory.readonly:
+            raise UsageError("The buffer's array is read-only. Register a writable one.")
+        self.device._await_caller()
+        memory.write(self._as_bytes(values))
+
+    def close(self) -> None:
+        """Peers lose access at once. The memory is freed when no kernel is running and no view is left."""
+        self._registration.close()
+        self._foreign = None
+        ACTIVITY.tidy()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __dlpack__(self, **keywords: Any) -> Any:
+        return self._exporter().__dlpack__(**keywords)
+
+    def __dlpack_device__(self) -> Any:
+        return self._exporter().__dlpack_device__()
+
+    def _exporter(self) -> Any:
+        memory = self._resources()
+        if self._foreign:
+            array = self._foreign[1]
+            return array.detach() if getattr(array, "requires_grad", False) else array
+        return self.array if memory.kind == "gpu" else memory.host_bytes().view(self.dtype).reshape(self.shape)
+
+    def _resources(self) -> Memory:
+        return self._registration.memory
+
+    def _view(self) -> arrays.ArrayView:
+        memory = self._resources()
+        foreign_type = self._foreign[0] if self._foreign else None
+        return arrays.ArrayView(memory.address, self.shape, self.dtype, foreign_type, None, memory.readonly, memory)
+
+    def _as_bytes(self, values: Any) -> NDArray[numpy.uint8]:
+        if isinstance(values, bytes | bytearray | memoryview):
+            converted = numpy.frombuffer(values, numpy.uint8)
+        else:
+            converted = self._convert(values)
+        if converted.nbytes != self.nbytes:
+            raise UsageError(
+                f"write() fills the whole buffer, {self.nbytes} bytes of shape {self.shape}, but was given "
+                f"{converted.nbytes} bytes. To fill a part, assign to a slice of .array."
+            )
+        return converted.reshape(-1).view(numpy.uint8)
+
+    def _convert(self, values: Any) -> NDArray[Any]:
+        given_type = None
+        if arrays.is_array(values) and not isinstance(values, numpy.ndarray):
+            view = arrays.inspect(values)
+            given_type = view.foreign_type
+            values = numpy.empty(view.shape, view.dtype)
+            self.device._executor.fetch(view, values)
+        values = numpy.asarray(values)
+        own_type = self._foreign[0] if self._foreign else None
+        if given_type != own_type and (given_type or values.dtype != self.dtype):
+            raise UsageError(
+                f"NumPy cannot convert {given_type or values.dtype} to {own_type or self.dtype}. Convert it first."
+            )
+        try:
+            with numpy.errstate(invalid="ignore"):
+                converted = values.astype(self.dtype, order="C", copy=False)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise UsageError(f"The values do not convert to {self.dtype}: {error}.") from None
+        if converted is not values and self.dtype.kind in "iub" and not numpy.array_equal(converted, values):
+            raise UsageError(f"Some of the values do not fit {self.dtype}. If that is meant, use astype() first.")
+        return numpy.full(self.shape, converted) if converted.ndim == 0 else converted

@@ -1,0 +1,280 @@
+"""What a device does in every family: memory, tables, streams, errors and closing."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import itertools
+import math
+import os
+import secrets
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Literal, Protocol, Self, get_args
+
+import numpy
+from numpy.typing import DTypeLike
+
+from gpunetio._native import lib
+from gpunetio.backend import Access, Candidate, DeviceCode, Tier
+from gpunetio.backend import Device as Driver
+from gpunetio.config import Config
+from gpunetio.errors import UsageError, suggest
+from gpunetio.executors import arrays
+from gpunetio.executors.activity import ACTIVITY, stop
+from gpunetio.executors.base import Executor, MemoryKind, Stream
+from gpunetio.handles.base import Handle, whole_number
+from gpunetio.handles.buffer import Buffer
+from gpunetio.handles.queue import Queue
+from gpunetio.handles.signals import Signals
+from gpunetio.handles.table import Table
+
+MemoryChoice = Literal["auto", "gpu", "host"]
+
+
+@dataclass(frozen=True)
+class Port:
+    """One opened backend of a device."""
+
+    candidate: Candidate
+    driver: Driver
+    code: DeviceCode
+    tag: int
+    slot: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceInfo:
+    family: str
+    backend: str
+    driver: str
+    tier: Tier
+    nic: str | None
+    protocol: str
+    capabilities: frozenset[str]
+    limits: Mapping[str, int]
+    details: Mapping[str, str]
+    executor: str
+    executor_reason: str  # why `auto` did not take cuda
+    hardware: str  # what runs the kernels
+    gpu: int | None
+    candidates: tuple[Candidate, ...]  # best first; each that was passed over has its reason
+    also: tuple[Candidate, ...]
+
+
+class _Closeable(Protocol):
+    def close(self) -> None: ...
+
+
+class Device:
+    """From `gpunetio.open`. Close it, or use it in a `with` block; otherwise it stays open until exit."""
+
+    def __init__(self, info: DeviceInfo, ports: Sequence[Port], executor: Executor, config: Config) -> None:
+        self.info = info
+        self.timeout = config.timeout
+        self._config = config
+        self._ports = tuple(ports)
+        self._executor = executor
+        self._id = secrets.randbelow(2**64 - 1) + 1
+        self._lock = threading.RLock()
+        self._closed = False
+        self._aborts = 0
+        self._queues: dict[Queue, None] = {}
+        self._queue_numbers = itertools.count()
+        self._ailing: weakref.WeakSet[Queue] = weakref.WeakSet()  # failed from the host since the last launch
+        self._closeables: weakref.WeakSet[_Closeable] = weakref.WeakSet()
+        self._releases: dict[object, Callable[[], object]] = {}
+        self._release_lock = threading.RLock()
+        self._stream: Stream | None = executor.stream()
+        _OPEN.add(self)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed else f"{self.info.executor} executor"
+        return f"<gpunetio.Device {self.info.family} on {self._ports[0].candidate.label}, {state}>"
+
+    @property
+    def xp(self) -> ModuleType:
+        """CuPy under the cuda executor, NumPy under cpu."""
+        return self._executor.xp
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def alloc(
+        self,
+        shape: int | Sequence[int],
+        dtype: DTypeLike = "uint8",
+        *,
+        memory: MemoryChoice = "auto",
+        access: Access = "write",
+    ) -> Buffer:
+        """Zeroed memory. `access` is what peers may do to it."""
+        sizes = tuple(whole_number(size, "shape") for size in (shape if isinstance(shape, Iterable) else [shape]))
+        element = numpy.dtype(dtype)
+        if element.hasobject or not element.itemsize or element.subdtype:
+            raise TypeError(f"A buffer cannot hold {element}. Use a plain type of fixed size.")
+        if any(size < 0 for size in sizes):
+            raise UsageError(f"The shape {sizes} has a negative size.")
+        _check_choice("access", access, get_args(Access))
+        allocated = self._executor.allocate(math.prod(sizes) * element.itemsize, self._memory_kind(memory))
+        return Buffer(self, allocated, sizes, element, access)
+
+    def register(self, array: Any, *, access: Access | None = None) -> Buffer:
+        """Shares a contiguous array in place, and keeps it alive. Peers may write it unless it is read-only."""
+        self._check_open()
+        view = arrays.inspect(array)
+        access = access or ("read" if view.readonly else "write")
+        _check_choice("access", access, get_args(Access))
+        if view.readonly and access == "write":
+            raise UsageError("The array is read-only, so peers cannot be allowed to write it. Pass access='read'.")
+        ACTIVITY.tidy()
+        self._await_caller()  # once the descriptor exists, nothing queued earlier may overwrite what peers put
+        foreign = (view.foreign_type, array) if view.foreign_type else None
+        return Buffer(self, self._executor.adopt(view), view.shape, view.dtype, access, foreign)
+
+    def signals(self, n: int = 1, *, memory: MemoryChoice = "auto") -> Signals:
+        if (count := whole_number(n, "n")) < 1:
+            raise UsageError(f"signals() needs a count of 1 or more, not {count}.")
+        return Signals(self, count, self._memory_kind(memory))
+
+    def table(self, handles: Iterable[Handle | None]) -> Table:
+        self._check_open()
+        return Table(self, handles)
+
+    def stream(self) -> Stream:
+        self._check_open()
+        return self._executor.stream()
+
+    def check(self) -> None:
+        """Raises the first failure that any open queue keeps. It goes on doing so until that queue is reset."""
+        for queue in list(self._queues):
+            if queue.error:
+                queue._take_error()
+                raise queue.error.with_traceback(None)
+
+    def abort(self) -> None:
+        """Ends every wait, and fails every queue until it is reset. Any thread may call it, at any time."""
+        self._fail_queues(lib.GPUNETIO_CAUSE_ABORTED)
+
+    def close(self) -> None:
+        """Aborts running kernels and frees everything. Closing twice does nothing."""
+        if self._closed:
+            return
+        self._fail_queues(lib.GPUNETIO_CAUSE_CLOSED)
+        with self._lock, contextlib.ExitStack() as steps:
+            if self._closed:
+                return
+            self._closed = True
+            _OPEN.discard(self)
+            # These run last to first, and all of them whatever one raises.
+            steps.callback(ACTIVITY.tidy)
+            steps.callback(setattr, self, "_stream", None)
+            for port in self._ports:
+                steps.callback(port.driver.close)
+            steps.callback(self._run_releases)
+            for item in (*self._closeables, *self._queues):
+                steps.callback(item.close)
+            self._fail_queues(lib.GPUNETIO_CAUSE_CLOSED)
+            stop(ACTIVITY.using(self))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UsageError(
+                "The device is closed, or belongs to the process that this one was forked from. Open another."
+            )
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[None]:
+        """Keeps the device from closing meanwhile."""
+        with self._lock:
+            self._check_open()
+            yield
+
+    def _until_closed(self, release: Callable[[], object]) -> Callable[[], None]:
+        """`release`, made to run once: when it is called, or else before the drivers close."""
+        token, releases, lock = object(), self._releases, self._release_lock
+        releases[token] = release
+
+        def once() -> None:
+            with lock:
+                releases.pop(token, lambda: None)()
+
+        return once
+
+    def _run_releases(self) -> None:
+        with self._release_lock:
+            while self._releases:
+                self._releases.popitem()[1]()
+
+    def _memory_kind(self, memory: MemoryChoice) -> MemoryKind:
+        self._check_open()
+        _check_choice("memory", memory, get_args(MemoryChoice))
+        ACTIVITY.tidy()
+        if memory != "auto":
+            return memory
+        reached = all("gpu_memory" in port.candidate.capabilities for port in self._ports)
+        return self._executor.own_memory if reached else "host"
+
+    def _timeout(self, timeout: float | None) -> float:
+        if timeout is not None and not timeout >= 0:
+            raise UsageError(f"A timeout is 0 or more seconds, not {timeout}.")
+        return self.timeout if timeout is None else timeout
+
+    def _await_caller(self) -> None:
+        self._executor.await_caller(self.timeout + SLOW_WORK)
+
+    def _fail_queues(self, cause: int) -> None:
+        self._aborts += 1
+        for queue in list(self._queues):
+            queue._fail(cause)
+            self._ailing.add(queue)
+
+    def _prepare_launch(self) -> None:
+        self._check_open()
+        while self._ailing:
+            with contextlib.suppress(KeyError):  # another thread took the last one
+                self._ailing.pop()._warn_kernels()
+
+
+SLOW_WORK = 10.0  # seconds that host waits allow beyond the timeout, for work that is slow rather than stuck
+_OPEN: set[Device] = set()
+
+
+def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise UsageError(f"{name} cannot be {value!r}. {suggest(str(value), choices)}")
+
+
+@atexit.register
+def _close_all() -> None:
+    """CUDA's own exit handler waits for running kernels, so they must be aborted first."""
+    devices = list(_OPEN)
+    for device in devices:
+        device._fail_queues(lib.GPUNETIO_CAUSE_CLOSED)
+    for device in devices:
+        device.close()
+
+
+def _disown_all() -> None:
+    """A forked child has none of the threads behind its parent's devices."""
+    while _OPEN:
+        device = _OPEN.pop()
+        device._closed = True
+        device._lock = threading.RLock()
+        device._releases.clear()
+        for queue in device._queues:
+            queue._closed = True
+        device._queues.clear()
+
+
+os.register_at_fork(after_in_child=_disown_all)

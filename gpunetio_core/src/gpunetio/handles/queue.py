@@ -1,0 +1,180 @@
+"""A queue's state, failure and lifetime, whatever its family."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
+from gpunetio._native import ffi, lib
+from gpunetio.backend.device import Fault, QueueRequest
+from gpunetio.errors import QueueError, Unavailable, UsageError
+from gpunetio.executors.activity import ACTIVITY, stop
+from gpunetio.handles import failures
+from gpunetio.handles.base import Handle, pack, whole_number
+
+if TYPE_CHECKING:
+    from gpunetio.handles.device import Device, Port
+
+LONGEST_DELAY = 3600  # seconds
+
+
+class Queue(Handle):
+    """From `dev.queue`. It lives until it or its device is closed, since a peer may depend on it."""
+
+    def __init__(self, device: Device, port: Port, depth: int, first_index: int) -> None:
+        executor = device._executor
+        self.device = device
+        self.backend = port.candidate.backend
+        self._port = port
+        self._number = next(device._queue_numbers)
+        self._error: QueueError | None = None
+        self._raised = False
+        self._closed = False
+
+        self._report_memory = executor.allocate(ffi.sizeof("gpunetio_report"), "host")
+        self._report = ffi.cast("gpunetio_report*", self._report_memory.address)
+        request = QueueRequest(
+            executor=executor, depth=depth, first_index=first_index, report=self._report_memory.address
+        )
+        self._memory = request.memory
+        with contextlib.ExitStack() as undo:
+            self._driver = undo.enter_context(contextlib.closing(port.driver.queue(request)))
+            self.depth = self._driver.depth
+            self._describe = self._driver.describe
+            self._state = request.allocate(lib.GPUNETIO_STATE_BYTES + len(self._driver.state()))
+            self._scratch = (0, 0)
+            if not port.driver.has_put_value:
+                word = request.allocate(8, "host")
+                self._scratch = (
+                    word.address,
+                    undo.enter_context(contextlib.closing(port.driver.register(word, "none"))).key,
+                )
+            self._write_state()
+            self._release = undo.pop_all().close
+        self._handle = pack("gpunetio_queue", state=self._state.address, tag=port.tag, slot=port.slot)
+
+    def __repr__(self) -> str:
+        return f"<gpunetio.Queue {self._number} on {self._port.candidate.label}{', closed' if self._closed else ''}>"
+
+    @property
+    def handle(self) -> bytes:
+        self._check_open()
+        return self._handle
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    @property
+    def error(self) -> QueueError | None:
+        """The queue's first failure, kept until `reset()`."""
+        if self._error is None:
+            failure = lib.gpunetio_load_acquire(ffi.addressof(self._report, "kernel_failure"))
+            from_host = self._report.host_failure
+            # Closing is no failure, unless it got in a kernel's way.
+            if failure or failures.cause_of(from_host) not in (lib.GPUNETIO_CAUSE_NONE, lib.GPUNETIO_CAUSE_CLOSED):
+                status, words = failures.explain(
+                    failure or from_host, list(self._report.details), self.device.timeout, self._describe
+                )
+                self._error = QueueError(f"{self._name} failed{words}.", status, self)
+        return self._error
+
+    def inject(self, *, error: str | None = None, delay: float = 0, stall: bool = False, after: int = 0) -> None:
+        """Makes the driver misbehave once `after` more entries have run, so that you can test your kernels.
+
+        It fails that entry with the named `error`, holds each entry back by `delay` seconds, or stalls. Each
+        call replaces the last: with no arguments, it ends the fault. Needs the capability "fault_injection".
+        """
+        if "fault_injection" not in self._port.candidate.capabilities:
+            raise Unavailable(
+                f"{self._port.candidate.label} cannot inject faults. Open with require=['fault_injection']."
+            )
+        if math.isnan(delay) or not 0 <= delay <= LONGEST_DELAY or not 0 <= whole_number(after, "after") < 2**62:
+            raise UsageError(f"delay must be 0 to {LONGEST_DELAY} seconds, and after must not be negative.")
+        with self.device._lock:
+            self._check_open()
+            self._driver.inject(Fault(error=error, delay=delay, stall=stall, after=after))
+
+    def reset(self) -> None:
+        """Aborts kernels that use the queue, drops what was posted, disconnects, and clears `error`."""
+        with self.device._lock:
+            self._check_open()
+            users = ACTIVITY.using(self)
+            self._fail(lib.GPUNETIO_CAUSE_ABORTED)
+            if not stop(users):
+                raise UsageError(f"{self._name} cannot be reset: a kernel that uses it goes on after the abort.")
+            if users and (error := self._take_error()):
+                users[0].inherited = error
+            self._driver.reset()
+            self._report_memory.write(bytes(self._report_memory.nbytes))
+            self._error, self._raised = None, False
+            self._write_state()
+
+    def close(self) -> None:
+        """Ends the waits of kernels that use the queue. No byte moves afterwards."""
+        with self.device._lock:
+            if self._closed:
+                return
+            self._closed = True
+            self._fail(lib.GPUNETIO_CAUSE_CLOSED)
+            self.device._queues.pop(self, None)
+            self.device._ailing.add(self)
+            self._release()
+            self._memory = []
+        ACTIVITY.tidy()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _name(self) -> str:
+        return f"Queue {self._number} on {self._port.candidate.label}"
+
+    def _check_open(self) -> None:
+        if self._closed or self.device.closed:
+            raise QueueError(f"{self._name} is closed. Make a new one with dev.queue().", "error", self)
+
+    def _write_state(self, peer: int = 0) -> None:
+        # The backend's part goes first: a running kernel may post as soon as it sees a peer.
+        self._state.write(self._driver.state(), lib.GPUNETIO_STATE_BYTES)
+        header = pack(
+            "gpunetio_state",
+            relay_due=1,
+            device=self.device._id,
+            peer=peer,
+            timeout_ns=int(self.device.timeout * 1e9),
+            report=self._report_memory.address,
+            max_send_bytes=self._port.driver.limits.get("max_send_bytes", 0),
+            scratch=self._scratch[0],
+            scratch_key=self._scratch[1],
+        )
+        # Connecting leaves alone the failure of a kernel that is already running.
+        skipped = ffi.offsetof("gpunetio_state", "device") if peer else 0
+        self._state.write(header[skipped:], skipped)
+
+    def _fail(self, cause: int) -> None:
+        """A plain store: it takes no lock and makes no CUDA call, so nothing can hold it up."""
+        lib.gpunetio_fail_from_host(self._report, cause, 0)
+
+    def _warn_kernels(self) -> None:
+        """Has the very first call of the next kernel look at a failure from the host, not one within 1 ms."""
+        if self._report.host_failure and not self._report.kernel_failure:
+            self._state.write(bytes(8), ffi.offsetof("gpunetio_state", "relay_due"))
+
+    def _take_error(self) -> QueueError | None:
+        """The failure, if it has not been raised yet."""
+        if self._raised or not (self._report.kernel_failure or self._report.host_failure) or self.error is None:
+            return None
+        self._raised = True
+        return self.error
+
+    def _queues(self) -> Sequence[Queue]:
+        return (self,)
+
+    def _resources(self) -> object:
+        return self._report_memory, tuple(self._memory)

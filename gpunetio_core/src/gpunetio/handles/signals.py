@@ -1,0 +1,96 @@
+"""Counters that peers raise, to say that their earlier puts have landed."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+import numpy
+from numpy.typing import NDArray
+
+from gpunetio._native import ffi, lib
+from gpunetio.errors import QueueError, UsageError, WaitTimeout
+from gpunetio.executors.activity import ACTIVITY
+from gpunetio.executors.base import Memory, MemoryKind
+from gpunetio.handles.base import Handle, pack, whole_number
+from gpunetio.handles.registration import Registration
+
+if TYPE_CHECKING:
+    from gpunetio.handles.device import Device
+
+WORD = 8
+
+
+class Signals(Handle):
+    """From `dev.signals`. 64-bit counters that start at 0 and only rise. Kernels take them as `Signal`."""
+
+    _kernel_type = "@Signal"
+
+    def __init__(self, device: Device, count: int, memory: MemoryKind) -> None:
+        executor = device._executor
+        self.device = device
+        self._count = count
+        words = executor.allocate(count * WORD, memory)
+        self._mirrors = executor.allocate(count * ffi.sizeof("gpunetio_mirror"), executor.own_memory)
+        self._registration = Registration(device, words, "write", "signals")
+        self._handle = pack(
+            "gpunetio_signal", words=words.address, mirrors=self._mirrors.address, count=count, device=device._id
+        )
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __repr__(self) -> str:
+        return f"<gpunetio.Signals, {self._count}{', closed' if self._registration.closed else ''}>"
+
+    @property
+    def handle(self) -> bytes:
+        self._resources()
+        return self._handle
+
+    @property
+    def descriptor(self) -> bytes:
+        """For a peer's `dev.attach`."""
+        return self._registration.descriptor
+
+    def read(self) -> NDArray[numpy.uint64]:
+        """Every counter. As after `wait`, the puts before each value read have landed."""
+        words = self._registration.memory
+        if words.kind == "gpu":
+            return words.read().view(numpy.uint64)
+        values = words.host_bytes().view(numpy.uint64).copy()
+        lib.gpunetio_fence()  # the caller's next reads are of those puts
+        return values
+
+    def wait(self, index: int, at_least: int, *, timeout: float | None = None) -> int:
+        """Blocks the calling thread until counter `index` has reached `at_least`, and returns its value."""
+        index = whole_number(index, "index")
+        if not 0 <= index < self._count:
+            raise UsageError(f"There is no signal {index}: these are 0 to {self._count - 1}.")
+        words, aborts = self._registration.memory, self.device._aborts
+        limit = self.device._timeout(timeout)
+        start = time.monotonic()
+        while (value := _load(words, index)) < at_least:
+            waited = time.monotonic() - start
+            if self.device._aborts != aborts or self._registration.closed:
+                raise QueueError(f"The wait for signal {index} was aborted, at {value} of {at_least}.", "aborted")
+            if waited >= limit:
+                raise WaitTimeout(
+                    f"Signal {index} reached only {value} of {at_least} in {limit:g} s. "
+                    "Check the sender for a failed queue, or pass a longer timeout."
+                )
+            time.sleep(min(waited / 32, 0.001))
+        return value
+
+    def close(self) -> None:
+        self._registration.close()
+        ACTIVITY.tidy()
+
+    def _resources(self) -> object:
+        return self._registration.memory, self._mirrors
+
+
+def _load(words: Memory, index: int) -> int:
+    if words.kind == "gpu":
+        return int(words.read(index * WORD, WORD).view(numpy.uint64)[0])
+    return int(lib.gpunetio_load_acquire(ffi.cast("uint64_t*", words.address + index * WORD)))

@@ -1,0 +1,137 @@
+/* The structs that Python fills and kernels read. cffi parses this file too: keep it plain C. */
+#ifndef GPUNETIO_ABI_H
+#define GPUNETIO_ABI_H
+
+#include <gpunetio/core/integers.h>
+
+enum {
+    GPUNETIO_ABI_VERSION = 1, /* raise it whenever a layout below changes */
+    GPUNETIO_MAX_BACKENDS = 3, /* on one device: the chosen one and those from also= */
+    GPUNETIO_STATE_BYTES = 128 /* a backend's state starts this far into a queue's state */
+};
+
+/* Why a queue failed. A failure word is cause | call << 8 | the backend's code << 32. */
+enum gpunetio_cause {
+    GPUNETIO_CAUSE_NONE,
+    GPUNETIO_CAUSE_ABORTED,
+    GPUNETIO_CAUSE_CLOSED,
+    GPUNETIO_CAUSE_DEADLINE,
+    GPUNETIO_CAUSE_BACKEND,
+    GPUNETIO_CAUSE_UNCONNECTED,
+    GPUNETIO_CAUSE_LOCAL_RANGE,
+    GPUNETIO_CAUSE_REMOTE_RANGE,
+    GPUNETIO_CAUSE_SIGNAL_RANGE,
+    GPUNETIO_CAUSE_FOREIGN_HANDLE,
+    GPUNETIO_CAUSE_WRONG_PEER,
+    GPUNETIO_CAUSE_NO_ROUTE,
+    GPUNETIO_CAUSE_MISALIGNED,
+    GPUNETIO_CAUSE_TOO_LONG,
+    GPUNETIO_CAUSE_UNSUPPORTED,
+    GPUNETIO_CAUSE_UNKNOWN_BACKEND,
+    GPUNETIO_CAUSE_STALE_RECEIPT
+};
+
+/* What the kernel was doing when it failed. */
+enum gpunetio_call {
+    GPUNETIO_CALL_NONE,
+    GPUNETIO_CALL_PUT,
+    GPUNETIO_CALL_PUT_SIGNAL,
+    GPUNETIO_CALL_SIGNAL,
+    GPUNETIO_CALL_PUT_VALUE,
+    GPUNETIO_CALL_GET,
+    GPUNETIO_CALL_FETCH_ADD,
+    GPUNETIO_CALL_COMPARE_SWAP,
+    GPUNETIO_CALL_SEND,
+    GPUNETIO_CALL_RECV,
+    GPUNETIO_CALL_TEST,
+    GPUNETIO_CALL_WAIT,
+    GPUNETIO_CALL_WAIT_RECEIPT,
+    GPUNETIO_CALL_FLUSH,
+    GPUNETIO_CALL_READ_SIGNAL,
+    GPUNETIO_CALL_WAIT_SIGNAL,
+    GPUNETIO_CALL_WAIT_ROOM,
+    GPUNETIO_CALL_WAIT_RECEIVE_ROOM
+};
+
+/* In host memory. Each half has one writing side, and a cache line of its own. */
+typedef struct gpunetio_report {
+    uint64_t host_failure; /* from abort, close or a host thread; kernels relay it */
+    uint64_t unused[7];
+    uint64_t kernel_failure; /* stored after its details */
+    uint64_t details[3];
+    uint64_t pulse; /* changes while kernels are making calls on the queue */
+} gpunetio_report;
+
+/* In the executor's memory; the backend's own state follows at GPUNETIO_STATE_BYTES. */
+typedef struct gpunetio_state {
+    uint64_t failure;
+    uint64_t relay_due; /* when to read host_failure next; 0 makes every call read it */
+    uint64_t device;
+    uint64_t peer; /* the connected peer's device, or 0 */
+    uint64_t timeout_ns;
+    uint64_t report;
+    uint64_t max_send_bytes;
+    uint64_t scratch; /* a registered word that stands in for a missing put_value */
+    uint64_t scratch_key;
+    uint32_t scratch_lock;
+} gpunetio_state;
+
+typedef struct gpunetio_queue {
+    uint64_t state;
+    uint32_t tag;  /* names the backend */
+    uint32_t slot; /* that backend's place in keys[] and routes[] */
+} gpunetio_queue;
+
+typedef struct gpunetio_buffer {
+    uint64_t base;
+    uint64_t offset;
+    uint64_t bytes;
+    uint64_t device;
+    uint64_t keys[GPUNETIO_MAX_BACKENDS];
+} gpunetio_buffer;
+
+typedef struct gpunetio_route {
+    uint64_t base;
+    uint64_t key;
+} gpunetio_route;
+
+typedef struct gpunetio_remote {
+    uint64_t offset;
+    uint64_t bytes;
+    uint64_t device;
+    uint64_t peer;
+    uint64_t mapped; /* where kernels can reach it by loads and stores, or 0 */
+    uint64_t routed; /* a bit for each entry of routes[] that is set */
+    gpunetio_route routes[GPUNETIO_MAX_BACKENDS];
+} gpunetio_remote;
+
+/* A signal's last value as seen from the GPU, so that one thread polls host memory for all. */
+typedef struct gpunetio_mirror {
+    uint64_t value;
+    uint64_t due;
+} gpunetio_mirror;
+
+typedef struct gpunetio_signal {
+    uint64_t words;
+    uint64_t mirrors;
+    uint64_t index;
+    uint64_t count;
+    uint64_t device;
+} gpunetio_signal;
+
+typedef struct gpunetio_span {
+    uint64_t items;
+    uint64_t count;
+} gpunetio_span;
+
+/* The counters of ring.cuh. Indices count entries from the queue's start and never wrap. */
+typedef struct gpunetio_ring {
+    uint64_t reserved;
+    uint64_t gate;
+    uint64_t completed;
+    uint64_t ready; /* the address of a bitmap, one bit for each slot */
+    uint32_t depth;
+    uint32_t polling;
+} gpunetio_ring;
+
+#endif

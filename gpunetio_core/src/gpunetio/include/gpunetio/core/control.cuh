@@ -1,0 +1,119 @@
+// A queue's failure, deadline and abort. Every wait in every backend is the one loop in this file.
+#pragma once
+
+#include <gpunetio/core/types.cuh>
+
+namespace gpunetio {
+
+namespace detail {
+
+// True for at most one caller in each interval. Unlike a lock, a turn needs no giving back.
+GPUNETIO_DEVICE bool take_turn(uint64_t* due, uint64_t seen_due, uint64_t interval_ns) {
+    uint64_t now = platform::now_ns();
+    // A clock that was set back leaves `due` far ahead; that counts as due too.
+    bool waiting = seen_due - now - 1 < 2 * interval_ns;
+    return !waiting && platform::compare_exchange(due, seen_due, now + interval_ns) == seen_due;
+}
+
+// Keeps the first failure of a queue, tells the host, and returns the failure that was kept.
+inline GPUNETIO_OUTLINED uint64_t record_failure(gpunetio_state* state, uint64_t failure, uint64_t first,
+                                                      uint64_t second, uint64_t third) {
+    using namespace platform;
+    if (uint64_t kept = load<gpu>(&state->failure)) return kept;
+    auto* report = pointer<gpunetio_report>(state->report);
+    if (uint64_t earlier = load<platform::system>(&report->host_failure)) failure = earlier;
+    if (uint64_t kept = compare_exchange(&state->failure, uint64_t(0), failure)) return kept;
+    report->details[0] = first;
+    report->details[1] = second;
+    report->details[2] = third;
+    fence<platform::system>();  // the host reads the details once it sees the failure
+    store<platform::system>(&report->kernel_failure, failure);
+    return failure;
+}
+
+}  // namespace detail
+
+// What a backend gets with each call: the way to fail its queue, and the way to wait.
+class Control {
+public:
+    GPUNETIO_DEVICE Control(gpunetio_state* state, gpunetio_call call) : state_(state), call_(call) {}
+
+    // The same queue, with failures blamed on another call.
+    GPUNETIO_DEVICE Control during(gpunetio_call call) const { return Control(state_, call); }
+
+    GPUNETIO_DEVICE Status status() const {
+        uint64_t failure = platform::load<platform::gpu>(&state_->failure);
+        uint64_t relay_due = platform::load<platform::gpu>(&state_->relay_due);
+        if (!failure && (!relay_due || detail::take_turn(&state_->relay_due, relay_due, kRelayIntervalNs)))
+            failure = relay();
+        return status_of(failure);
+    }
+
+    // Fails the queue with the backend's own code, which its Python queue puts into words.
+    GPUNETIO_DEVICE Status fail(uint32_t code) const {
+        return record(uint64_t(code) << 32 | GPUNETIO_CAUSE_BACKEND, 0, 0, 0);
+    }
+
+    // Fails the queue for one of the core's causes.
+    GPUNETIO_DEVICE Status refuse(gpunetio_cause cause, uint64_t first = 0, uint64_t second = 0,
+                                  uint64_t third = 0) const {
+        return record(cause, first, second, third);
+    }
+
+    // Calls `done`, which must not block, until it holds, the queue fails or time runs out.
+    template <class Done>
+    GPUNETIO_DEVICE Status wait_until(Done done, Timeout timeout = {}) const {
+        uint64_t start = 0;
+        // `done` gets one more look after a verdict: what has happened is reported as ok.
+        Status verdict = Status::ok;
+        while (!done()) {
+            if (verdict == Status::timeout && !timeout.is_explicit) return refuse(GPUNETIO_CAUSE_DEADLINE);
+            if (verdict != Status::ok) return verdict;
+            uint64_t limit = timeout.is_explicit ? timeout.nanoseconds : state_->timeout_ns;
+            verdict = status();
+            uint64_t now = platform::now_ns();
+            if (!start || now < start) start = now;
+            if (verdict == Status::ok && now - start >= limit) verdict = Status::timeout;
+            if (verdict == Status::ok) platform::pause(pause_after(now - start));
+        }
+        return Status::ok;
+    }
+
+private:
+    // Threads that poll one host word starve the bus, so one of them reads it for all, this often.
+    static constexpr uint64_t kRelayIntervalNs = 1000000;
+
+    // A short wait spins. A long one sleeps a thirty-second of its age, and so ends 3% late at most.
+    static GPUNETIO_DEVICE unsigned pause_after(uint64_t waited_ns) {
+        constexpr uint64_t kSpinNs = 8000, kLongestPauseNs = 250000;
+        if (waited_ns < kSpinNs) return 0;
+        return unsigned(waited_ns / 32 < kLongestPauseNs ? waited_ns / 32 : kLongestPauseNs);
+    }
+
+    static GPUNETIO_DEVICE Status status_of(uint64_t failure) {
+        switch (failure & 0xff) {
+            case GPUNETIO_CAUSE_NONE: return Status::ok;
+            case GPUNETIO_CAUSE_DEADLINE: return Status::timeout;
+            case GPUNETIO_CAUSE_ABORTED:
+            case GPUNETIO_CAUSE_CLOSED: return Status::aborted;
+            default: return Status::error;
+        }
+    }
+
+    GPUNETIO_DEVICE uint64_t relay() const {
+        auto* report = platform::pointer<gpunetio_report>(state_->report);
+        uint64_t failure = platform::load<platform::system>(&report->host_failure);
+        if (failure) return detail::record_failure(state_, failure, 0, 0, 0);
+        platform::store<platform::system>(&report->pulse, platform::now_ns());
+        return 0;
+    }
+
+    GPUNETIO_DEVICE Status record(uint64_t failure, uint64_t first, uint64_t second, uint64_t third) const {
+        return status_of(detail::record_failure(state_, failure | uint64_t(call_) << 8, first, second, third));
+    }
+
+    gpunetio_state* state_;
+    gpunetio_call call_;
+};
+
+}  // namespace gpunetio

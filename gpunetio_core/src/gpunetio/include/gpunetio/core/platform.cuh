@@ -1,0 +1,155 @@
+// Every instruction that differs between a GPU and the cpu executor: PTX first, its host twin below.
+#pragma once
+
+#include <gpunetio/core/integers.h>
+
+#define GPUNETIO_DEVICE __device__ __forceinline__
+// For long or rare paths: one copy of each keeps kernels small and quick to compile.
+#define GPUNETIO_OUTLINED __device__ __noinline__
+
+namespace gpunetio::platform {
+
+// Who must agree on an access: this GPU's threads, or the host and its cards as well.
+enum Reach { gpu, system };
+
+struct alignas(16) Words4 {
+    uint32_t word[4];
+};
+
+#ifndef GPUNETIO_CPU
+
+#define GPUNETIO_ACCESSES(Type, bits, reg)                                                                   \
+    template <Reach reach>                                                                                   \
+    GPUNETIO_DEVICE Type load(const Type* at) {                                                              \
+        Type value;                                                                                          \
+        if (reach == gpu) asm volatile("ld.relaxed.gpu.global.b" bits " %0, [%1];" : "=" reg(value) : "l"(at) : "memory"); \
+        else asm volatile("ld.relaxed.sys.global.b" bits " %0, [%1];" : "=" reg(value) : "l"(at) : "memory"); \
+        return value;                                                                                        \
+    }                                                                                                        \
+    template <Reach reach>                                                                                   \
+    GPUNETIO_DEVICE Type load_acquire(const Type* at) {                                                      \
+        Type value;                                                                                          \
+        if (reach == gpu) asm volatile("ld.acquire.gpu.global.b" bits " %0, [%1];" : "=" reg(value) : "l"(at) : "memory"); \
+        else asm volatile("ld.acquire.sys.global.b" bits " %0, [%1];" : "=" reg(value) : "l"(at) : "memory"); \
+        return value;                                                                                        \
+    }                                                                                                        \
+    template <Reach reach>                                                                                   \
+    GPUNETIO_DEVICE void store(Type* at, Type value) {                                                       \
+        if (reach == gpu) asm volatile("st.relaxed.gpu.global.b" bits " [%0], %1;" ::"l"(at), reg(value) : "memory"); \
+        else asm volatile("st.relaxed.sys.global.b" bits " [%0], %1;" ::"l"(at), reg(value) : "memory");     \
+    }                                                                                                        \
+    GPUNETIO_DEVICE Type compare_exchange(Type* at, Type expected, Type desired) {                           \
+        Type old;                                                                                            \
+        asm volatile("atom.relaxed.gpu.global.cas.b" bits " %0, [%1], %2, %3;"                               \
+                     : "=" reg(old) : "l"(at), reg(expected), reg(desired) : "memory");                      \
+        return old;                                                                                          \
+    }
+GPUNETIO_ACCESSES(uint32_t, "32", "r")
+GPUNETIO_ACCESSES(uint64_t, "64", "l")
+#undef GPUNETIO_ACCESSES
+
+// Read-modify-writes work on GPU memory only: a GPU has no native atomics on the host's.
+#define GPUNETIO_FETCH(name, instruction)                                                    \
+    GPUNETIO_DEVICE uint64_t name(uint64_t* at, uint64_t value) {                            \
+        uint64_t old;                                                                        \
+        asm volatile(instruction " %0, [%1], %2;" : "=l"(old) : "l"(at), "l"(value) : "memory"); \
+        return old;                                                                          \
+    }
+GPUNETIO_FETCH(fetch_add, "atom.relaxed.gpu.global.add.u64")
+GPUNETIO_FETCH(fetch_add_acq_rel, "atom.acq_rel.gpu.global.add.u64")
+GPUNETIO_FETCH(exchange, "atom.relaxed.gpu.global.exch.b64")
+#undef GPUNETIO_FETCH
+
+#define GPUNETIO_REDUCE(name, instruction)                                     \
+    GPUNETIO_DEVICE void name(uint64_t* at, uint64_t value) {                  \
+        asm volatile(instruction " [%0], %1;" ::"l"(at), "l"(value) : "memory"); \
+    }
+GPUNETIO_REDUCE(raise_to, "red.relaxed.gpu.global.max.u64")
+GPUNETIO_REDUCE(set_bits, "red.relaxed.gpu.global.or.b64")
+GPUNETIO_REDUCE(keep_bits, "red.relaxed.gpu.global.and.b64")
+#undef GPUNETIO_REDUCE
+
+// Acquires and releases.
+template <Reach reach>
+GPUNETIO_DEVICE void fence() {
+    if (reach == gpu) asm volatile("fence.acq_rel.gpu;" ::: "memory");
+    else asm volatile("fence.acq_rel.sys;" ::: "memory");
+}
+
+GPUNETIO_DEVICE void store_words(Words4* at, Words4 value) {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                 ::"l"(at), "r"(value.word[0]), "r"(value.word[1]), "r"(value.word[2]), "r"(value.word[3]) : "memory");
+}
+
+// One store to a card's register, never merged with another or split.
+GPUNETIO_DEVICE void store_register(uint64_t* at, uint64_t value) {
+    asm volatile("st.mmio.relaxed.sys.global.b64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
+}
+
+GPUNETIO_DEVICE uint64_t now_ns() {
+    uint64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+}
+
+GPUNETIO_DEVICE unsigned lane() {
+    unsigned id;
+    asm("mov.u32 %0, %%laneid;" : "=r"(id));
+    return id;
+}
+
+GPUNETIO_DEVICE uint32_t swap_bytes(uint32_t value) { return __byte_perm(value, 0, 0x0123); }
+
+GPUNETIO_DEVICE void pause(unsigned ns) {
+    if (ns) __nanosleep(ns);
+}
+
+#else
+
+// Stronger than their GPU twins where that costs little: a pass on the CPU says nothing about fences.
+template <Reach, class T>
+inline T load(const T* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
+template <Reach, class T>
+inline T load_acquire(const T* at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
+template <Reach>
+inline void store(uint32_t* at, uint32_t value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
+template <Reach>
+inline void store(uint64_t* at, uint64_t value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
+
+inline uint32_t compare_exchange(uint32_t* at, uint32_t expected, uint32_t desired) {
+    return __sync_val_compare_and_swap(at, expected, desired);
+}
+inline uint64_t compare_exchange(uint64_t* at, uint64_t expected, uint64_t desired) {
+    return __sync_val_compare_and_swap(at, expected, desired);
+}
+inline uint64_t fetch_add(uint64_t* at, uint64_t value) { return __atomic_fetch_add(at, value, __ATOMIC_ACQ_REL); }
+inline uint64_t fetch_add_acq_rel(uint64_t* at, uint64_t value) { return fetch_add(at, value); }
+inline uint64_t exchange(uint64_t* at, uint64_t value) { return __atomic_exchange_n(at, value, __ATOMIC_ACQ_REL); }
+inline void raise_to(uint64_t* at, uint64_t value) { atomicMax(at, value); }
+inline void set_bits(uint64_t* at, uint64_t value) { __atomic_fetch_or(at, value, __ATOMIC_ACQ_REL); }
+inline void keep_bits(uint64_t* at, uint64_t value) { __atomic_fetch_and(at, value, __ATOMIC_ACQ_REL); }
+
+template <Reach>
+inline void fence() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
+
+inline void store_words(Words4* at, Words4 value) { __builtin_memcpy(at, &value, sizeof value); }
+inline void store_register(uint64_t* at, uint64_t value) { __atomic_store_n(at, value, __ATOMIC_SEQ_CST); }
+inline uint64_t now_ns() { return gpunetio_cpu_now_ns(); }
+inline unsigned lane() { return gpunetio_cpu_thread()->lane; }
+inline uint32_t swap_bytes(uint32_t value) { return __builtin_bswap32(value); }
+
+// Even a pause of 0 lets the block's other threads run: the one awaited may be among them.
+inline void pause(unsigned ns) { __nanosleep(ns); }
+
+#endif
+
+GPUNETIO_DEVICE uint64_t swap_bytes(uint64_t value) {
+    return uint64_t(swap_bytes(uint32_t(value))) << 32 | swap_bytes(uint32_t(value >> 32));
+}
+
+template <class T>
+GPUNETIO_DEVICE T* pointer(uint64_t address) {
+    return reinterpret_cast<T*>(address);
+}
+
+}  // namespace gpunetio::platform

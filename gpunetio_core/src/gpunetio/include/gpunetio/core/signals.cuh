@@ -1,0 +1,49 @@
+// Reading and awaiting this device's signals, which may lie in host memory.
+#pragma once
+
+#include <gpunetio/core/control.cuh>
+
+namespace gpunetio::detail {
+
+GPUNETIO_DEVICE bool check_signal(Control control, uint64_t device, const gpunetio_signal& signal) {
+    if (signal.device != device) control.refuse(GPUNETIO_CAUSE_FOREIGN_HANDLE);
+    else if (signal.index >= signal.count) control.refuse(GPUNETIO_CAUSE_SIGNAL_RANGE, signal.index, signal.count);
+    else return true;
+    return false;
+}
+
+// Acquires the puts that came before the value read.
+GPUNETIO_DEVICE uint64_t read_signal(const gpunetio_signal& signal) {
+    return platform::load_acquire<platform::system>(platform::pointer<uint64_t>(signal.words) + signal.index);
+}
+
+// Every waiter makes a few reads of its own, for latency. After that they take turns and share what they
+// see: thousands of threads polling one host word would slow every other transfer on the bus.
+GPUNETIO_DEVICE Status wait_signal(Control control, const gpunetio_signal& signal, uint64_t at_least,
+                                   Timeout timeout) {
+    using namespace platform;
+    constexpr unsigned kOwnReads = 8;
+    constexpr uint64_t kTurnNs = 1000;
+    gpunetio_mirror* mirror = pointer<gpunetio_mirror>(signal.mirrors) + signal.index;
+    unsigned reads = 0;
+    return control.wait_until(
+        [&] {
+            if (reads < kOwnReads) {
+                ++reads;
+                return read_signal(signal) >= at_least;
+            }
+            uint64_t due = load<gpu>(&mirror->due);
+            uint64_t shared = load_acquire<platform::system>(&mirror->value);  // acquires as read_signal does
+            if (shared >= at_least) return true;
+            if (!take_turn(&mirror->due, due, kTurnNs)) return false;
+            uint64_t value = read_signal(signal);
+            if (value > shared) {
+                fence<gpu>();  // passes what we acquired on to the mirror's readers
+                raise_to(&mirror->value, value);
+            }
+            return value >= at_least;
+        },
+        timeout);
+}
+
+}  // namespace gpunetio::detail

@@ -1,0 +1,65 @@
+// CUDA's keywords and built-ins for a host compiler. The cpu executor puts this before every kernel.
+#pragma once
+
+#include <gpunetio/cpu/runtime.h>
+#include <math.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define __global__
+#define __device__
+#define __host__
+#define __constant__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(...)
+#define __maxnreg__(...)
+#define __align__(n) __attribute__((aligned(n)))
+// A block never leaves its OS thread, and has it to itself.
+#define __shared__ thread_local
+
+#define threadIdx (gpunetio_cpu_thread()->thread)
+#define blockIdx (gpunetio_cpu_thread()->block)
+#define blockDim (gpunetio_cpu_thread()->block_size)
+#define gridDim (gpunetio_cpu_thread()->grid_size)
+constexpr int warpSize = 32;
+
+#define __trap() gpunetio_cpu_trap("__trap()", __FILE__, __LINE__)
+#undef assert
+#define assert(holds) ((holds) ? void() : gpunetio_cpu_trap("failed assert(" #holds ")", __FILE__, __LINE__))
+
+#include <gpunetio/cpu/arithmetic.h>
+#include <gpunetio/cpu/atomics.h>
+#include <gpunetio/cpu/vectors.h>
+#include <gpunetio/cpu/warps.h>
+
+#pragma GCC poison asm
+
+namespace gpunetio::cpu {
+
+// Reads the next parameter from a block laid out as CUDA lays it out.
+template <class T>
+T next_parameter(const char* block, size_t& offset) {
+    offset = (offset + alignof(T) - 1) / alignof(T) * alignof(T);
+    offset += sizeof(T);
+    return *reinterpret_cast<const T*>(block + offset - sizeof(T));
+}
+
+template <class... Parameters>
+struct Call {
+    Call(void (*kernel)(Parameters...), Parameters... arguments) { kernel(arguments...); }
+};
+
+template <class... Parameters>
+void call(void (*kernel)(Parameters...), const char* block) {
+    size_t offset = 0;
+    Call<Parameters...>{kernel, next_parameter<Parameters>(block, offset)...};  // braces fix the order
+}
+
+}  // namespace gpunetio::cpu
+
+#define GPUNETIO_CPU_ENTRY(kernel) \
+    extern "C" void gpunetio_entry_##kernel(const char* block) { ::gpunetio::cpu::call(::kernel, block); }

@@ -1,0 +1,34 @@
+/* What a kernel built for the CPU calls in the core's extension. */
+#ifndef GPUNETIO_CPU_RUNTIME_H
+#define GPUNETIO_CPU_RUNTIME_H
+
+#include <stdint.h>
+
+#define GPUNETIO_CPU_API extern "C" __attribute__((visibility("default")))
+
+struct uint3 {
+    unsigned x, y, z;
+};
+
+struct gpunetio_cpu_indices {
+    uint3 thread, block, block_size, grid_size;
+    unsigned lane;
+};
+
+enum gpunetio_cpu_collective { GPUNETIO_CPU_SYNC, GPUNETIO_CPU_SHUFFLE, GPUNETIO_CPU_BALLOT, GPUNETIO_CPU_MATCH };
+
+struct gpunetio_cpu_votes {
+    unsigned yes, all;
+};
+
+GPUNETIO_CPU_API const gpunetio_cpu_indices* gpunetio_cpu_thread();
+/* Meets the lanes of `mask`. A shuffle gives `source`'s value; a ballot and a match give a mask. */
+GPUNETIO_CPU_API uint64_t gpunetio_cpu_warp(gpunetio_cpu_collective, unsigned mask, uint64_t value, unsigned source);
+GPUNETIO_CPU_API unsigned gpunetio_cpu_active_mask();
+GPUNETIO_CPU_API gpunetio_cpu_votes gpunetio_cpu_barrier(int vote);
+GPUNETIO_CPU_API void gpunetio_cpu_sleep(unsigned ns);
+GPUNETIO_CPU_API uint64_t gpunetio_cpu_now_ns();
+/* Ends the launch with an error that reads "`what` at `file`:`line`". */
+GPUNETIO_CPU_API __attribute__((noreturn)) void gpunetio_cpu_trap(const char* what, const char* file, int line);
+
+#endif

@@ -1,0 +1,115 @@
+// The device half of the backend contract, version 1. A backend's header defines a struct that is the
+// state of one of its queues, in the executor's memory, with these members:
+//
+//   required  Ticket put(Control, Target dst, Local src, uint64_t bytes, Post);
+//             Ticket signal(Control, Target word, uint64_t add, Post);
+//             Ticket last(Control);           the ticket of the latest post
+//             bool test(Control, Ticket);     never blocks; true only for success; starts deferred posts
+//   optional  Ticket put_signal(Control, Target dst, Local src, uint64_t bytes, Target word, uint64_t add, Post);
+//             Ticket put_value(Control, Target dst, uint64_t bits, uint32_t bytes, Post);
+//             Ticket get(Control, Local dst, Target src, uint64_t bytes, Post);
+//             Ticket fetch_add(Control, Local old, Target word, uint64_t add, Post);
+//             Ticket compare_swap(Control, Local old, Target word, uint64_t expected, uint64_t desired, Post);
+//             Ticket send(Control, Local src, uint64_t bytes, Post);
+//             Receipt recv(Control, Local dst, uint64_t capacity);
+//             bool test_receipt(Control, Receipt, uint64_t* bytes);
+//             void ring(Control);
+//
+// The core has checked bounds, ownership and earlier failures before any of them runs. A backend that
+// cannot post calls Control::fail and returns Ticket::refused().
+#pragma once
+
+#include <gpunetio/core/control.cuh>
+
+namespace gpunetio::rdma {
+
+// Memory of this device, with the key that the backend gave it at registration.
+struct Local {
+    uint64_t address;
+    uint64_t key;
+
+    GPUNETIO_DEVICE Local operator+(uint64_t bytes) const { return {address + bytes, key}; }
+};
+
+// A peer's memory, by the route that the backend gave it at attach.
+struct Target {
+    uint64_t address;
+    uint64_t key;
+    char* mapped;  // null unless the route maps it
+
+    GPUNETIO_DEVICE Target operator+(uint64_t bytes) const {
+        return {address + bytes, key, mapped ? mapped + bytes : nullptr};
+    }
+};
+
+// Stands for one posted receive.
+struct Receipt {
+    uint64_t value = ~uint64_t(0);
+
+    static GPUNETIO_DEVICE constexpr Receipt refused() { return {}; }
+    GPUNETIO_DEVICE constexpr bool was_refused() const { return value == ~uint64_t(0); }
+};
+
+struct Received {
+    Status status;
+    size_t bytes;
+};
+
+namespace detail {
+
+#define GPUNETIO_DETECT(member)                        \
+    template <class Backend, class = void>             \
+    struct has_##member {                              \
+        static constexpr bool value = false;           \
+    };                                                 \
+    template <class Backend>                           \
+    struct has_##member<Backend, decltype(void(&Backend::member))> { \
+        static constexpr bool value = true;            \
+    };
+GPUNETIO_DETECT(put)
+GPUNETIO_DETECT(signal)
+GPUNETIO_DETECT(last)
+GPUNETIO_DETECT(test)
+GPUNETIO_DETECT(put_signal)
+GPUNETIO_DETECT(put_value)
+GPUNETIO_DETECT(get)
+GPUNETIO_DETECT(fetch_add)
+GPUNETIO_DETECT(compare_swap)
+GPUNETIO_DETECT(send)
+GPUNETIO_DETECT(recv)
+GPUNETIO_DETECT(test_receipt)
+GPUNETIO_DETECT(ring)
+#undef GPUNETIO_DETECT
+
+// One line of the list that the core generates for each compile.
+template <uint32_t tag_, class Backend>
+struct Listed {
+    static constexpr uint32_t tag = tag_;
+    using Type = Backend;
+
+    static_assert(has_put<Backend>::value, "An rdma backend needs put(Control, Target, Local, uint64_t, Post).");
+    static_assert(has_signal<Backend>::value, "An rdma backend needs signal(Control, Target, uint64_t, Post).");
+    static_assert(has_last<Backend>::value, "An rdma backend needs last(Control), the ticket of its latest post.");
+    static_assert(has_test<Backend>::value, "An rdma backend needs test(Control, Ticket), which never blocks.");
+    static_assert(has_recv<Backend>::value == has_test_receipt<Backend>::value,
+                  "An rdma backend needs both recv and test_receipt, or neither.");
+};
+
+template <class... Backends>
+struct List {
+    // Calls `visit` with the state of the backend whose tag matches, if one does.
+    template <class Visit>
+    static GPUNETIO_DEVICE bool dispatch(uint32_t tag, uint64_t state, Visit visit) {
+        return ((tag == Backends::tag && (visit(platform::pointer<typename Backends::Type>(state)), true)) || ...);
+    }
+};
+
+template <class Pointer>
+struct Pointee;
+template <class T>
+struct Pointee<T*> {
+    using Type = T;
+};
+
+}  // namespace detail
+}  // namespace gpunetio::rdma

@@ -1,0 +1,236 @@
+// A many-producer ring that knows nothing of entry formats: reserve, fill, publish, ring, reap.
+//
+// No producer waits for another. A producer that is first in line rings for itself. Any other marks its
+// slots in a bitmap and knocks at the gate; the first to knock rings for every marked slot in sequence.
+#pragma once
+
+#include <gpunetio/core/control.cuh>
+#include <gpunetio/core/lanes.cuh>
+#include <gpunetio/doorbell.cuh>
+
+namespace gpunetio {
+
+// The slots that some lanes reserved together: [first, first + count), of which this lane fills from `mine`.
+struct Claim {
+    Lanes lanes;
+    uint64_t first;
+    uint64_t mine;
+    uint32_t count;
+    uint64_t gate;       // as the leader saw it
+    uint64_t completed;  // likewise
+
+    GPUNETIO_DEVICE uint64_t end() const { return first + count; }
+};
+
+// What a backend's probe says of one published entry.
+enum class Entry { pending, done, failed };
+
+class Ring {
+public:
+    GPUNETIO_DEVICE uint32_t depth() const { return raw_.depth; }
+    GPUNETIO_DEVICE uint32_t slot(uint64_t index) const { return uint32_t(index) & (raw_.depth - 1); }
+    GPUNETIO_DEVICE Ticket last() { return {platform::load<platform::gpu>(&raw_.reserved)}; }
+
+    // Takes `each` consecutive slots (1 or 2) for every calling lane. They may still hold older entries.
+    template <unsigned each = 1>
+    GPUNETIO_DEVICE Claim reserve() {
+        static_assert(each == 1 || each == 2, "a warp's claim must fit the smallest ring, of 64 slots");
+        Claim claim{Lanes::sharing(this)};
+        claim.count = each * claim.lanes.count();
+        if (claim.lanes.is_leader()) {
+            claim.first = platform::fetch_add(&raw_.reserved, claim.count);
+            claim.gate = platform::load<platform::gpu>(&raw_.gate);
+            // Acquires the drainer's reads of the slots, before we overwrite them.
+            claim.completed = platform::load_acquire<platform::gpu>(&raw_.completed);
+        }
+        claim.first = claim.lanes.from_leader(claim.first);
+        claim.mine = claim.first + each * claim.lanes.rank();
+        return claim;
+    }
+
+    // Waits until the claim's slots are free. `test` is the backend's own, for a Ticket. False if the
+    // queue failed, in which case the claim is simply dropped.
+    template <class Test>
+    GPUNETIO_DEVICE bool make_room(Control control, const Claim& claim, Test test) {
+        bool free = true;
+        if (claim.lanes.is_leader() && claim.end() - claim.completed > raw_.depth) {
+            Ticket oldest{claim.end() - raw_.depth};
+            free = control.during(GPUNETIO_CALL_WAIT_ROOM).wait_until([&] { return test(oldest); }) == Status::ok;
+        }
+        claim.lanes.sync();  // passes the leader's acquire on to the lanes that will overwrite the slots
+        return claim.lanes.all(free);
+    }
+
+    // Hands over the claim's filled slots.
+    template <class Doorbell>
+    GPUNETIO_DEVICE void publish(const Claim& claim, Post when, const Doorbell& doorbell) {
+        bool defer = claim.lanes.all(when == Post::defer);
+        claim.lanes.sync();  // the leader's fences must cover every lane's entry and source
+        if (claim.lanes.is_leader() && !publish_first_in_line(claim, defer, doorbell)) {
+            platform::fence<platform::gpu>();  // whoever sees the marks rings for these entries
+            mark(uint32_t(claim.first), claim.count);
+            knock(doorbell);
+        }
+        claim.lanes.sync();  // keeps the lanes together, so that they reserve together next time too
+    }
+
+    // Starts deferred entries.
+    template <class Doorbell>
+    GPUNETIO_DEVICE void ring(const Doorbell& doorbell) {
+        ring_if_owed(platform::load<platform::gpu>(&raw_.gate), doorbell);
+    }
+
+    // Whether every entry before `ticket` is done; never blocks, and starts deferred entries.
+    // `probe(index, load)` reads one entry's completion through `load(address)`; entries complete in order.
+    // `failed(index, completed)` is called with an entry that failed and the count known to be done.
+    // All three are copied into calls, so they should hold values: a reference would need a stack.
+    template <class Doorbell, class Probe, class Failed>
+    GPUNETIO_DEVICE bool reap(Ticket ticket, const Doorbell& doorbell, Probe probe, Failed failed) {
+        using namespace platform;
+        uint64_t gate = load<gpu>(&raw_.gate);
+        uint32_t polling = load<gpu>(&raw_.polling);
+        // Acquires what the drainer wrote for those entries, such as fetched data.
+        uint64_t completed = load_acquire<platform::system>(&raw_.completed);
+        ring_if_owed(gate, doorbell);
+        if (ticket.value <= completed) return true;
+
+        // Negative if `completed` overtook our older look at the gate.
+        int32_t outstanding = int32_t(position(gate) - uint32_t(completed));
+        if (outstanding <= 0) return false;
+        if (ticket.value == completed + 1) return reap_next(completed, probe, failed);
+
+        // Many readers of host memory starve the bus, so one thread polls for all the others.
+        if (polling || compare_exchange(&raw_.polling, 0u, 1u)) return false;
+        completed = reap_many(completed, outstanding, ticket, probe, failed);
+        store<gpu>(&raw_.polling, 0u);
+        return ticket.value <= completed;
+    }
+
+private:
+    // The gate holds the published position (modulo 2^32) above two flags and a count of knocks.
+    static constexpr uint64_t kOwed = 1ull << 31;     // published entries await a doorbell
+    static constexpr uint64_t kCrowded = 1ull << 30;  // later slots may be marked: the next producer must look
+    static constexpr uint64_t kKnocks = kCrowded - 1;
+    static GPUNETIO_DEVICE uint64_t gate_at(uint64_t index) { return index << 32; }
+    static GPUNETIO_DEVICE uint32_t position(uint64_t gate) { return uint32_t(gate >> 32); }
+
+    struct Relaxed {
+        template <class T>
+        GPUNETIO_DEVICE T operator()(const T* at) const { return platform::load<platform::system>(at); }
+    };
+    struct Acquire {
+        template <class T>
+        GPUNETIO_DEVICE T operator()(const T* at) const { return platform::load_acquire<platform::system>(at); }
+    };
+
+    // The uncontended path. Nobody can pass unmarked slots, so their owner rings without a lock. If
+    // anyone came to the gate meanwhile, the swap fails and the claim goes the long way as well.
+    template <class Doorbell>
+    GPUNETIO_DEVICE bool publish_first_in_line(const Claim& claim, bool defer, const Doorbell& doorbell) {
+        // An owed doorbell may be rung by any thread at any time, so only a deferred post can follow it.
+        if ((defer ? claim.gate & ~kOwed : claim.gate) != gate_at(claim.first)) return false;
+        if (defer) platform::fence<platform::gpu>();  // whoever sees kOwed rings for these entries
+        else doorbell.ring(uint32_t(claim.end()));
+        uint64_t moved = gate_at(claim.end()) | (defer ? kOwed : 0);
+        return platform::compare_exchange(&raw_.gate, claim.gate, moved) == claim.gate;
+    }
+
+    template <class Doorbell>
+    GPUNETIO_DEVICE void ring_if_owed(uint64_t gate, const Doorbell& doorbell) {
+        if ((gate & (kOwed | kKnocks)) == kOwed) knock(doorbell);
+    }
+
+    // The first to knock holds the gate. It lets go after each doorbell and knocks again if others came
+    // meanwhile, so under load the job moves on and no thread is kept ringing for the rest.
+    template <class Doorbell>
+    GPUNETIO_OUTLINED void knock(Doorbell doorbell) {
+        using namespace platform;
+        for (;;) {
+            // Releases our marks to the holder; acquires earlier knockers' marks if we are the holder.
+            uint64_t gate = fetch_add_acq_rel(&raw_.gate, 1);
+            if (gate & kKnocks) return;
+            uint32_t reserved = uint32_t(load<gpu>(&raw_.reserved));
+            uint32_t end = take_marked(position(gate));
+            if (end != position(gate) || gate & kOwed) {
+                fence<gpu>();  // acquires the marked entries, which a doorbell may read
+                doorbell.ring(end);
+            }
+            uint64_t open = gate_at(end) | (int32_t(reserved - end) > 0 ? kCrowded : 0);
+            if ((exchange(&raw_.gate, open) & kKnocks) == 1) return;
+        }
+    }
+
+    static GPUNETIO_DEVICE uint64_t low_bits(uint32_t count) { return count < 64 ? (1ull << count) - 1 : ~0ull; }
+    GPUNETIO_DEVICE uint64_t* marks(uint32_t index) const {
+        return platform::pointer<uint64_t>(raw_.ready) + slot(index) / 64;
+    }
+
+    GPUNETIO_DEVICE void mark(uint32_t first, uint32_t count) {
+        uint32_t bit = first % 64;
+        platform::set_bits(marks(first), low_bits(count) << bit);
+        if (bit + count > 64) platform::set_bits(marks(first + 64), low_bits(bit + count - 64));
+    }
+
+    // Clears the unbroken run of marks that starts at `from`, and returns its end.
+    GPUNETIO_DEVICE uint32_t take_marked(uint32_t from) {
+        constexpr int kWordsAtOnce = 4;  // their loads overlap
+        uint32_t end = from, limit = from + raw_.depth;
+        for (;;) {
+            uint64_t words[kWordsAtOnce];
+#pragma unroll
+            for (int i = 0; i < kWordsAtOnce; ++i) words[i] = platform::load<platform::gpu>(marks(end + 64 * i));
+#pragma unroll
+            for (int i = 0; i < kWordsAtOnce; ++i) {
+                uint32_t bit = end % 64;
+                uint64_t unmarked = ~(words[i] >> bit);
+                uint32_t run = unmarked ? __ffsll(unmarked) - 1 : 64;
+                if (run > limit - end) run = limit - end;
+                if (run) platform::keep_bits(marks(end), ~(low_bits(run) << bit));
+                end += run;
+                if (bit + run < 64) return end;
+            }
+        }
+    }
+
+    // The oldest entry has few waiters, so they read its completion themselves.
+    template <class Probe, class Failed>
+    GPUNETIO_DEVICE bool reap_next(uint64_t completed, Probe probe, Failed failed) {
+        Entry entry = probe(completed, Acquire{});  // acquires what the drainer wrote for it
+        if (entry == Entry::failed) failed(completed, completed);
+        if (entry != Entry::done) return false;
+        // No release: the drainer's writes reached memory before its completion did, we have added none,
+        // and each reader of `completed` drops its own stale cache lines.
+        platform::raise_to(&raw_.completed, completed + 1);
+        return true;
+    }
+
+    // Reads a few completions in one trip over the bus: the oldest, the ticket's, and each quarter mark.
+    template <class Probe, class Failed>
+    GPUNETIO_OUTLINED uint64_t reap_many(uint64_t completed, uint32_t outstanding, Ticket ticket, Probe probe,
+                                         Failed failed) {
+        constexpr int kProbes = 6;
+        uint32_t wanted = ticket.value - completed < outstanding ? uint32_t(ticket.value - completed) : outstanding;
+        uint32_t counts[kProbes] = {
+            1, wanted, (outstanding + 3) / 4, (outstanding + 1) / 2, outstanding - outstanding / 4, outstanding};
+        Entry entries[kProbes];
+#pragma unroll
+        for (int i = 0; i < kProbes; ++i) entries[i] = probe(completed + counts[i] - 1, Relaxed{});
+
+        uint32_t done = 0, broken = 0;
+#pragma unroll
+        for (int i = 0; i < kProbes; ++i) {
+            if (entries[i] == Entry::done && counts[i] > done) done = counts[i];
+            if (entries[i] == Entry::failed) broken = counts[i];
+        }
+        if (done) {
+            platform::fence<platform::system>();  // acquires the drainer's writes, and releases them to all waiters
+            platform::raise_to(&raw_.completed, completed + done);
+        }
+        if (broken) failed(completed + broken - 1, completed + done);
+        return completed + done;
+    }
+
+    gpunetio_ring raw_;
+};
+
+}  // namespace gpunetio

@@ -1,0 +1,107 @@
+"""Checks a launch's arguments against the kernel's signature, and packs them."""
+
+import numbers
+import struct
+from typing import Any
+
+import numpy
+
+from gpunetio.errors import UsageError
+from gpunetio.executors import arrays
+from gpunetio.executors.base import Executor
+from gpunetio.executors.program import Parameter
+from gpunetio.handles.base import Handle
+from gpunetio.handles.buffer import Buffer
+
+_FLOATS = {4: "f", 8: "d"}
+
+
+def spell(spelling: str) -> str:
+    """A parameter's type as its author would write it."""
+    kind, rest = spelling[:1], spelling[1:]
+    if kind == "*":
+        return f"const {spell(rest[1:])}*" if rest.startswith("!") else f"{spell(rest)}*"
+    if kind in ("i", "u"):
+        return f"{'u' * (kind == 'u')}int{8 * int(rest)}_t"
+    if kind == "[":
+        return f"Span<{spell(rest)}>"
+    floating = "float" if rest == "4" else "double"
+    return {"@": rest, "b": "bool", "f": floating, "v": "void", "x": f"a struct of {rest} bytes"}.get(kind, "None")
+
+
+def pack(parameter: Parameter, value: Any, executor: Executor) -> bytes:
+    """Raises TypeError with the part of a sentence that says what is wrong with the value."""
+    kind = parameter.type[0]
+    if isinstance(value, Handle) and value.device._executor is not executor:
+        raise TypeError("its device has another executor or GPU than the kernel's")
+    if kind in "@[":
+        # A table of only None is a Span of anything.
+        if not isinstance(value, Handle) or value._kernel_type not in (parameter.type, kind):
+            raise TypeError(_got(value))
+        return value.handle
+    if kind == "*":
+        return _address(parameter.type[1:], value, executor).to_bytes(8, "little")
+    if kind == "x":
+        data = value.tobytes() if isinstance(value, numpy.generic | numpy.ndarray) else value
+        if not isinstance(data, bytes) or len(data) != parameter.size:
+            raise TypeError(f"{_got(value)}; pass bytes or a NumPy value of that size")
+        return data
+    return _scalar(kind, parameter.size, value)
+
+
+def _scalar(kind: str, size: int, value: Any) -> bytes:
+    if isinstance(value, numpy.bool_):
+        value = bool(value)
+    if not issubclass(type(value), numbers.Real if kind == "f" else numbers.Integral):
+        raise TypeError(_got(value))
+    try:
+        if kind == "f":
+            return struct.pack(f"<{_FLOATS[size]}", float(value))
+        if kind == "b" and value not in (0, 1):
+            raise OverflowError
+        return int(value).to_bytes(size, "little", signed=kind == "i")
+    except OverflowError:
+        raise TypeError(f"{value} is out of its range") from None
+
+
+def _address(pointee: str, value: Any, executor: Executor) -> int:
+    if value is None:
+        return 0
+    if isinstance(value, Buffer):
+        view = value._view()
+    elif arrays.is_array(value):
+        try:
+            view = arrays.inspect(value)
+        except UsageError:
+            raise TypeError("the array is not contiguous") from None
+        executor.check_reachable(view)
+    else:
+        raise TypeError(f"{_got(value)}; pass an array, a buffer or None")
+    if view.readonly and not pointee.startswith("!"):
+        raise TypeError("the array is read-only; make the pointer const, or pass a copy")
+    if not _holds(view, pointee.lstrip("!")):
+        raise TypeError(f"its elements are {view.foreign_type or view.dtype}")
+    if view.address % view.dtype.alignment:
+        raise TypeError("the array is not aligned to its elements")
+    return view.address
+
+
+def _holds(view: arrays.ArrayView, element: str) -> bool:
+    """Pointers to void, bytes and structs take any array. Integers may differ in sign alone."""
+    if element[0] in "vx" or element in ("i1", "u1"):
+        return True
+    kinds = {"i": "iu", "u": "iu", "f": "f", "b": "b"}[element[0]]
+    width = view.dtype.itemsize
+    if view.dtype.kind == "c" and element[0] == "f":
+        return width == 2 * int(element[1:])
+    holds_bits = width == 2 and element == "u2"  # the portable way to carry 16-bit floats
+    return view.dtype.isnative and width == int(element[1:]) and (view.dtype.kind in kinds or holds_bits)
+
+
+def _got(value: Any) -> str:
+    if not isinstance(value, Handle):
+        return f"got {type(value).__name__}"
+    advice = (
+        "; for a peer's memory, pass dev.attach(its descriptor)" if value._kernel_type in ("@Buffer", "@Signal") else ""
+    )
+    return f"got {spell(value._kernel_type)}{advice}"

@@ -1,0 +1,51 @@
+from gpunetio.errors import UsageError, WireError
+from gpunetio.handles import queue, wire
+
+
+class Queue(queue.Queue):
+    """Kernels take it as `rdma::Queue`."""
+
+    _kernel_type = "@rdma::Queue"
+    _connected = False
+
+    @property
+    def connected(self) -> bool:
+        return self._connected and not self._closed
+
+    @property
+    def address(self) -> bytes:
+        """For the peer's `connect`."""
+        with self.device._lock:
+            self._check_open()
+            address = wire.Address(
+                gpunetio="address",
+                version=wire.VERSION,
+                device=f"{self.device._id:016x}",
+                protocol=self._port.driver.protocol,
+                queue=self._driver.address().model_dump(mode="json"),
+            )
+        return wire.encode(address)
+
+    def connect(self, address: bytes) -> None:
+        """Both ends connect, in either order. Posts wait for the other end, until their deadline."""
+        peer = wire.decode(address, wire.Address)
+        driver = self._port.driver
+        if peer.protocol != driver.protocol:
+            raise WireError(
+                f"The address is foreign: the peer speaks the wire protocol '{peer.protocol}', and this queue, on "
+                f"{self._port.candidate.label}, speaks '{driver.protocol}'. Name the same driver at both ends."
+            )
+        fields = wire.decode_fields(peer.queue, driver.address_model, "address")
+        with self.device._lock:
+            self._check_open()
+            if self._connected or self.error:
+                state = "is already connected" if self._connected else "has failed"
+                raise UsageError(f"{self._name} {state}. Call reset() first.")
+            self._driver.connect(fields)
+            self._connected = True
+            self._write_state(int(peer.device, 16))
+
+    def reset(self) -> None:
+        with self.device._lock:
+            super().reset()
+            self._connected = False

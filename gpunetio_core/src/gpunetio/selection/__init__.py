@@ -1,0 +1,1 @@
+"""Finds backends, ranks what they offer, and opens the best."""

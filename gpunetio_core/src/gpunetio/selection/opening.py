@@ -1,0 +1,121 @@
+"""gpunetio.open."""
+
+import contextlib
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, Literal
+
+from gpunetio import rdma
+from gpunetio._native import lib
+from gpunetio.backend import Candidate
+from gpunetio.config import Settings
+from gpunetio.errors import ConfigError, FallbackWarning, Unavailable, suggest
+from gpunetio.executors import choice
+from gpunetio.families import FAMILIES
+from gpunetio.handles.device import DeviceInfo, Port
+from gpunetio.kernels.headers import backend_tag
+from gpunetio.selection.survey import Survey, check_names
+
+
+class NoCandidate(Unavailable):
+    def __init__(self, message: str, candidates: Sequence[Candidate] = ()) -> None:
+        super().__init__(message)
+        self.candidates = tuple(candidates)
+
+
+def open(
+    family: Literal["rdma"],
+    *,
+    backend: str | Sequence[str] | None = None,
+    require: str | Sequence[str] | None = None,
+    timeout: float | None = None,
+    executor: Literal["auto", "cuda", "cpu"] | None = None,
+    gpu: int | None = None,
+    nic: str | None = None,
+    backends: Mapping[str, Mapping[str, Any]] | None = None,
+    also: str | Sequence[str] | None = None,
+    seed: int | None = None,
+) -> rdma.Device:
+    """Opens the best device of a family. Keywords override the config, which docs/config.md describes."""
+    if family not in FAMILIES:
+        raise ConfigError(f"There is no family {family!r}. {suggest(str(family), FAMILIES)}")
+    section = {"backend": backend, "require": require, "nic": nic, "also": also}
+    keywords = {"timeout": timeout, "executor": executor, "gpu": gpu, "seed": seed, "backends": backends}
+    settings = Settings(keywords | {family: section})
+    check_names(family, settings)
+    chosen_executor, executor_reason = choice.choose(settings)
+    wishes = settings.family(family)
+
+    with contextlib.ExitStack() as undo:
+        names = None if wishes.backend == ("auto",) else wishes.backend
+        first, candidates = _open_best(family, Survey(family, settings, chosen_executor, names), 0)
+        undo.callback(first.driver.close)
+        ports = [first]
+        extras = [name for name in dict.fromkeys(wishes.also) if name != first.candidate.backend]
+        if len(extras) >= lib.GPUNETIO_MAX_BACKENDS:
+            raise settings.error((family, "also"), f"can add at most {lib.GPUNETIO_MAX_BACKENDS - 1} backends.")
+        for name in extras:
+            port, _ = _open_best(family, Survey(family, settings, chosen_executor, [name], extra=True), len(ports))
+            undo.callback(port.driver.close)
+            if any(port.driver.protocol == other.driver.protocol for other in ports):
+                raise settings.error((family, "also"), f"adds a second backend that speaks '{port.driver.protocol}'.")
+            ports.append(port)
+
+        info = DeviceInfo(
+            family=family,
+            backend=first.candidate.backend,
+            driver=first.candidate.driver,
+            tier=first.candidate.tier,
+            nic=first.candidate.nic,
+            protocol=first.driver.protocol,
+            capabilities=frozenset(first.candidate.capabilities),
+            limits=MappingProxyType(dict(first.driver.limits)),
+            details=MappingProxyType(dict(first.driver.details)),
+            executor=chosen_executor.name,
+            executor_reason=executor_reason,
+            hardware=chosen_executor.hardware,
+            gpu=chosen_executor.gpu,
+            candidates=tuple(candidates),
+            also=tuple(port.candidate for port in ports[1:]),
+        )
+        _warn_of_unused_hardware(first.candidate, candidates)
+        device = rdma.Device(info, ports, chosen_executor, settings.config)
+        undo.pop_all()
+    return device
+
+
+def _open_best(family: str, survey: Survey, slot: int) -> tuple[Port, list[Candidate]]:
+    candidates = list(survey.candidates)
+    for place, candidate in enumerate(candidates):
+        if not candidate.available:
+            continue
+        backend = survey.backends[candidate.backend]
+        try:
+            driver = backend.open(candidate, survey.requests[candidate.backend])
+        except ConfigError:
+            raise
+        except Exception as error:  # whatever a third party's code raises
+            cause = str(error) if isinstance(error, Unavailable) else f"{type(error).__name__}: {error}"
+            failed = candidate.unavailable(f"it did not open: {cause.rstrip('.')}")
+            candidates[place] = replace(failed, hardware_present=candidate.hardware_present or bool(candidate.nic))
+        else:
+            return Port(candidate, driver, backend.families[family], backend_tag(backend.name), slot), candidates
+    reasons = "".join(f"\n  {_explain(candidate)}" for candidate in candidates)
+    raise NoCandidate(
+        f"No {family} device can be opened.{reasons or ' No backend serves it: reinstall gpunetio.'}", candidates
+    )
+
+
+def _warn_of_unused_hardware(chosen: Candidate, candidates: Sequence[Candidate]) -> None:
+    passed_over = [one for one in candidates[: candidates.index(chosen)] if one.hardware_present]
+    if passed_over:
+        reasons = "".join(f"\n  {_explain(candidate)}" for candidate in passed_over)
+        warnings.warn(
+            f"Using {chosen.label}, though better hardware is present:{reasons}", FallbackWarning, stacklevel=3
+        )
+
+
+def _explain(candidate: Candidate) -> str:
+    return f"{candidate.label}: {candidate.reason}. {candidate.remedy}".rstrip()

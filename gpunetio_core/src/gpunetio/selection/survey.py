@@ -1,0 +1,120 @@
+"""Probes backends and puts their candidates in order, with a reason for each that will not do."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpunetio import hooks
+from gpunetio.backend import Backend, Candidate, Request, Tier
+from gpunetio.config import Settings
+from gpunetio.errors import ConfigError, Error
+from gpunetio.executors.base import Executor
+from gpunetio.families import FAMILIES
+from gpunetio.selection import registry
+
+
+def check_names(family: str, settings: Settings) -> None:
+    """Finds misspelt names, importing no backend."""
+    installed, section = registry.names(), settings.family(family)
+    if section.backend != ("auto",):
+        listed = installed if len(section.backend) > 1 else [*installed, "auto"]
+        settings.check_names((family, "backend"), section.backend, listed, "installed backend")
+    settings.check_names((family, "also"), section.also, installed, "installed backend")
+    settings.check_names((family, "require"), section.require, FAMILIES[family].capabilities, "capability")
+    for name in settings.config.backends:
+        settings.check_names(("backends", name), [name], installed, "installed backend")
+
+
+class Survey:
+    """`candidates` is in the order to try. `names` is None for every installed backend."""
+
+    def __init__(
+        self, family: str, settings: Settings, executor: Executor, names: Sequence[str] | None, *, extra: bool = False
+    ) -> None:
+        """`require` and `nic` do not bind an `extra` backend, one from also=."""
+        self._family = family
+        self._settings = settings
+        section = settings.family(family)
+        self._required = set() if extra else set(section.require)
+        self._nic = None if extra or section.nic.lower() == "auto" else section.nic
+
+        loaded, failures = registry.load(None if names is None else {*names, *settings.config.backends})
+        configs = {
+            name: settings.validate(backend.config_model, settings.config.backends.get(name, {}), ("backends", name))
+            for name, backend in loaded.items()
+        }
+        self.backends = {name: backend for name, backend in loaded.items() if names is None or name in names}
+        self.requests = {
+            name: Request(family=family, executor=executor, config=configs[name], nic=self._nic)
+            for name in self.backends
+        }
+        self._named_drivers = {
+            name: driver
+            for name, backend in self.backends.items()
+            if family in backend.families and (driver := backend.named_driver(configs[name]))
+        }
+        self._automatic = names is None
+
+        found = [
+            _absent(name, f"it did not load: {message}", "Reinstall or uninstall its package.")
+            for name, message in failures.items()
+            if names is None or name in names
+        ]
+        for name, backend in self.backends.items():
+            if family in backend.families:
+                found += [self._judge(candidate) for candidate in self._probe(name, backend)]
+            elif names is not None:
+                found.append(_absent(name, f"it does not serve the {family} family", "Name another backend."))
+        found.sort(key=lambda candidate: self._rank(candidate, names))
+        self.candidates = self._consult_add_ons(found)
+
+    def _probe(self, name: str, backend: Backend) -> list[Candidate]:
+        try:
+            found = [replace(one, backend=name, tier=Tier(one.tier)) for one in backend.probe(self.requests[name])]
+        except ConfigError:
+            raise
+        except Exception as error:  # whatever a third party's code raises
+            return [_absent(name, f"its probe raised {type(error).__name__}: {error}", "Report this to its authors.")]
+        return found or [_absent(name, "its probe found nothing", "")]
+
+    def _judge(self, candidate: Candidate) -> Candidate:
+        """The user's own wishes come first, and never warn."""
+        unwanted = replace(candidate, hardware_present=False)
+        if self._named_drivers.get(candidate.backend, candidate.driver) != candidate.driver and candidate.driver:
+            return unwanted.unavailable(f"the config names the driver '{self._named_drivers[candidate.backend]}'")
+        if self._automatic and self._named_drivers and candidate.backend not in self._named_drivers:
+            return unwanted.unavailable(f"the config names a driver of {', '.join(self._named_drivers)}")
+        if not candidate.available:
+            return candidate
+        if self._nic and not (candidate.nic and self._nic in (candidate.nic, candidate.nic.partition(":")[0])):
+            return unwanted.unavailable(
+                f"it is not the NIC named, '{self._nic}'", "Name one that `gpunetio info` lists."
+            )
+        if missing := sorted(self._required - set(candidate.capabilities)):
+            return unwanted.unavailable(f"it lacks the required {', '.join(missing)}", "Require less, or add hardware.")
+        return candidate
+
+    def _rank(self, candidate: Candidate, names: Sequence[str] | None) -> tuple[bool | int, ...]:
+        priority = self.backends[candidate.backend].priority if candidate.backend in self.backends else 0
+        listed = names.index(candidate.backend) if names else 0
+        return listed, not candidate.driver, list(Tier).index(candidate.tier), -priority, candidate.distance
+
+    def _consult_add_ons(self, found: list[Candidate]) -> list[Candidate]:
+        ranked = list(found)
+        try:
+            hooks.manager().hook.gpunetio_rank_candidates(family=self._family, candidates=ranked)
+        except Exception as error:  # it may be there to veto, so going on without it is not safe
+            raise Error(f"An add-on raised {error!r} while ranking candidates. Mend or uninstall it.") from error
+        # An add-on can reorder and veto, but can neither invent a candidate nor revive one.
+        originals = {candidate.label: candidate for candidate in found}
+        kept = [
+            original.unavailable(one.reason, one.remedy) if original.available and one.reason else original
+            for one in ranked
+            if (original := originals.pop(one.label, None))
+        ]
+        removed = [one.unavailable("an add-on vetoed it") if one.available else one for one in originals.values()]
+        return kept + removed
+
+
+def _absent(backend: str, reason: str, remedy: str) -> Candidate:
+    """Stands for a backend that offered no candidate of its own."""
+    return Candidate("", Tier.HOST_ONLY, backend=backend, reason=reason, remedy=remedy)
