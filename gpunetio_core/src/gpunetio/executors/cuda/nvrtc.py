@@ -12,6 +12,7 @@ from gpunetio.errors import Unavailable
 from gpunetio.executors.program import SIGNATURE_TEXT, Compiler, Program, describe_kernels
 
 WARM_PRINTF = "gpunetio_warm_printf"
+REGISTERS = 64  # so that every kernel launches with 1,024 threads a block; __launch_bounds__ overrides it
 
 # NVRTC has no standard headers. With these, the includes that a host compiler accepts work here too.
 _INTEGERS = "#include <gpunetio/core/integers.h>\n"
@@ -64,6 +65,8 @@ class Nvrtc(Compiler):
         )
         try:
             flags = [f"-arch={self._architecture}", *program.flags(), *(f"-I{path}" for path in toolkit_includes())]
+            if not any("maxrregcount" in flag for flag in flags):
+                flags.append(f"-maxrregcount={REGISTERS}")
             (status,) = nvrtc.nvrtcCompileProgram(handle, len(flags), [flag.encode() for flag in flags])
             if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
                 log = _fetch(handle, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)

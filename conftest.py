@@ -1,0 +1,36 @@
+"""Shared by every tests/ folder."""
+
+import functools
+import os
+
+import pytest
+
+import gpunetio
+
+pytest_plugins = ["pytester"]
+
+
+@functools.cache
+def gpu_missing():
+    try:
+        gpunetio.open("rdma", executor="cuda").close()
+    except gpunetio.Unavailable as error:
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := gpu_missing()):
+        pytest.skip(reason)
+
+
+@pytest.fixture
+def missing_tool():
+    """Skips for want of a program or package, and says what to install. In CI that is a failure."""
+
+    def missing(remedy):
+        if os.environ.get("CI"):
+            pytest.fail(remedy)
+        pytest.skip(remedy)
+
+    return missing
