@@ -1,0 +1,90 @@
+# Every target makes what it needs in .venv. Set PYTHON or CXX to choose an interpreter or a compiler.
+#
+#   make demo [FILE=path]   a kernel moves the file, or random data, and checks what arrived
+#   make test               the quick tests and the conformance suite
+#   make lint               ruff and mypy
+#   make test-all           those two, and the slow and large tests
+#   make tools              only installs what test-all needs
+#   make clean              removes .venv and the built extensions
+
+NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
+PYTHON ?= $(or $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
+                           $$p $(NEW_ENOUGH) && echo $$p && break; done),python3)
+ifeq ($(origin CXX),default)
+CXX := $(or $(shell command -v c++ || command -v g++ || command -v clang++),c++)
+endif
+
+# The extra that suits the GPU's driver, or nothing. `make demo EXTRA=` leaves CUDA out.
+CUDA_MAJOR := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version *: *\([0-9][0-9]*\).*/\1/p' | head -n 1)
+EXTRA := $(if $(filter-out 9 10 11,$(CUDA_MAJOR)),$(if $(filter 12,$(CUDA_MAJOR)),cuda12,cuda))
+
+# Kernels of different processes take turns on a GPU, so workers would only hold each other up.
+WORKERS := $(if $(EXTRA),-n 0,-n auto --maxprocesses 8)
+FILE :=
+export FILE
+
+VENV := .venv
+RUN := $(VENV)/bin/python -m
+INSTALL := $(RUN) pip install --quiet --disable-pip-version-check
+PACKAGE := $(VENV)/.package$(EXTRA:%=-%)
+# Folders are listed too: their times change when a source is removed.
+NATIVE := $(shell find gpunetio_core backends -name tests -prune -o \( -path '*/csrc*' -o -name '*.h' \) -print)
+
+.PHONY: demo test lint test-slow test-all tools clean
+.NOTPARALLEL:
+
+demo: $(PACKAGE)
+	@$(VENV)/bin/gpunetio demo $${FILE:+-- "$$FILE"}
+
+test: $(PACKAGE) $(VENV)/.group-test
+	$(RUN) pytest $(WORKERS) -m "not slow"
+	$(RUN) gpunetio_conformance $(WORKERS) -m "not large"
+
+lint: $(PACKAGE) $(VENV)/.group-lint
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+
+test-slow: tools
+	$(RUN) pytest -m slow
+	$(RUN) gpunetio_conformance -m large
+
+test-all: tools lint test test-slow
+
+# A cuda extra brings its own NVRTC, of the driver's version.
+tools: $(PACKAGE) $(VENV)/.plot $(addprefix $(VENV)/.group-,test lint $(if $(EXTRA),,nvrtc))
+
+clean:
+	rm -rf $(VENV) dist
+	find gpunetio_core backends -name '_native.*.so' -delete
+
+stop = { echo "$(1)" >&2; exit 1; }
+
+$(VENV)/.pip:
+	@$(PYTHON) $(NEW_ENOUGH) || $(call stop,gpunetio needs Python 3.11 or later: '$(PYTHON)' is older or \
+	missing. Install a newer one and name it: make PYTHON=python3.12)
+	@$(PYTHON) -c 'import ensurepip, venv' 2>/dev/null || $(call stop,'$(PYTHON)' cannot make a virtual \
+	environment. Install its venv module: apt install python3-venv)
+	@echo "Making $(VENV)"
+	@$(PYTHON) -m venv $(VENV)
+	@$(INSTALL) 'pip>=25.1'  # the first that installs dependency groups
+	@touch $@
+
+$(PACKAGE): $(VENV)/.pip pyproject.toml gpunetio_core/hatch_build.py $(NATIVE)
+	@echo '#include <optional>' | $(CXX) -std=c++17 -x c++ -fsyntax-only - 2>/dev/null || $(call stop,gpunetio needs \
+	a C++17 compiler: '$(CXX)' is missing or too old. Install one (apt install g++) or set CXX.)
+	@test -f "$$($(VENV)/bin/python -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" || \
+	$(call stop,Python's C headers are missing. Install them: apt install python3-dev)
+	@echo "Building gpunetio$(EXTRA:%= with the extra '%') and installing what it needs"
+	@CXX="$(CXX)" $(INSTALL) --editable '.$(EXTRA:%=[%])'
+	@touch $@
+
+$(VENV)/.group-%: $(VENV)/.pip pyproject.toml
+	$(INSTALL) --group $*
+	@touch $@
+
+# Read from pyproject.toml, since installing '.[plot]' would compile the extensions again.
+$(VENV)/.plot: $(VENV)/.pip pyproject.toml
+	$(INSTALL) $$($(VENV)/bin/python -c 'import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["plot"])')
+	@touch $@
