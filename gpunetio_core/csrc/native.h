@@ -21,6 +21,9 @@ uint64_t gpunetio_load_acquire(const uint64_t*);
 void gpunetio_fence(void);
 /* The baseline of the bandwidth benchmark: `rounds` times, one memcpy for each of `count` messages. */
 void gpunetio_copy_messages(char* dst, const char* src, size_t bytes, size_t count, size_t rounds);
+/* The baseline of rate and latency: times `count` launches, given cuLaunchKernel and cuStreamSynchronize. */
+int gpunetio_time_launches(void* launch, void* synchronize, void* function, void* stream, int synchronize_each,
+                           uint64_t* nanoseconds, size_t count);
 
 /* The CUDA driver's functions arrive as addresses, so that nothing here links against it. */
 typedef struct gpunetio_cuda_copier {

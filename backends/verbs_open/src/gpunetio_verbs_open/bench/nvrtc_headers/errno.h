@@ -1,0 +1,4 @@
+#pragma once
+#define EIO 5
+#define EBUSY 16
+#define EINVAL 22

@@ -1,0 +1,3 @@
+#pragma once
+#include <cuda/std/climits>
+#include <cuda/std/cstdint>

@@ -1,0 +1,80 @@
+"""Queues that are rung as a card's are, and that nothing executes but the `card` kernel of posting.cu."""
+
+from types import MappingProxyType
+
+from gpunetio.backend import Access, Buffer, Device, Doorbell, Memory, MemoryKind, Queue, QueueRequest, Route, Wire
+from gpunetio_verbs_open._native import lib
+from gpunetio_verbs_open.mlx5.rings import Rings
+
+NUMBER = 0x1234
+REMOTE_BASE = 1 << 40
+
+
+class StandInRegister(Doorbell):
+    """Host memory where a card's register would be."""
+
+    name = "regular"
+
+    def __init__(self, request: QueueRequest) -> None:
+        self.word = request.allocate(8, "host")
+        self.address = self.word.address
+
+    def reset(self) -> None:
+        self.word.write(bytes(8))
+
+
+class StandInQueue(Queue):
+    def __init__(self, request: QueueRequest, kind: MemoryKind) -> None:
+        self.rings = Rings(request, kind)
+        self.doorbell = StandInRegister(request)
+        self.depth = self.rings.depth
+
+    def state(self) -> bytes:
+        return self.rings.state(self.rings.constants(NUMBER, self.doorbell, lib.GPUNETIO_MLX5_DOORBELL_REGISTER, 1))
+
+    def address(self) -> Wire:
+        return Wire()
+
+    def connect(self, peer: Wire) -> None:
+        """There is no peer."""
+
+    def reset(self) -> None:
+        self.rings.reset()
+        self.doorbell.reset()
+
+    def close(self) -> None:
+        """The core frees its memory."""
+
+
+class StandInBuffer(Buffer):
+    key = 1
+
+    def descriptor(self) -> Wire:
+        return Wire()
+
+    def close(self) -> None:
+        """Nothing was registered."""
+
+
+class StandInDevice(Device):
+    protocol = "stand-in"
+    address_model = descriptor_model = Wire
+    has_put_value = True
+    limits = MappingProxyType({"max_depth": lib.GPUNETIO_MLX5_MAX_DEPTH})
+
+    def __init__(self, ring_memory: MemoryKind) -> None:
+        self._ring_memory = ring_memory
+        self.queues: list[StandInQueue] = []
+
+    def register(self, memory: Memory, access: Access) -> Buffer:
+        return StandInBuffer()
+
+    def attach(self, descriptor: Wire, nbytes: int) -> Route:
+        return Route(REMOTE_BASE, 1)
+
+    def queue(self, request: QueueRequest) -> Queue:
+        self.queues.append(StandInQueue(request, self._ring_memory))
+        return self.queues[-1]
+
+    def close(self) -> None:
+        self.queues.clear()

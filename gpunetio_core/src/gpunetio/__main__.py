@@ -1,0 +1,5 @@
+import sys
+
+from gpunetio.cli.main import main
+
+sys.exit(main())

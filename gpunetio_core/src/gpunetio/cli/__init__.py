@@ -1,0 +1,1 @@
+"""The `gpunetio` command. Each module adds one subcommand."""

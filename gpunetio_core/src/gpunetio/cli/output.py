@@ -1,0 +1,59 @@
+"""How commands print. Results go to standard output, and progress to standard error."""
+
+import argparse
+import json
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from gpunetio import DeviceInfo
+from gpunetio.backend import Tier
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+
+PIPED_WIDTH = 400  # so that lines stay whole for grep
+
+_TIERS = {
+    Tier.DIRECT: "kernels ring the card",
+    Tier.PROXY: "a host thread posts to the network",
+    Tier.HOST_ONLY: "this host only, no network card",
+}
+
+
+def console(stderr: bool = False) -> Console:
+    """Text from files, peers and backends is never read as markup."""
+    width = None if Console(stderr=stderr).is_terminal else PIPED_WIDTH
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
+
+
+def progress() -> Progress:
+    errors = console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    return Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal, refresh_per_second=4)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> None:
+    table = Table(box=None, show_header=any(headers), header_style="bold", pad_edge=False)
+    for place, header in enumerate(headers):
+        table.add_column(header, justify="right" if place in right else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    out = console()
+    with out.capture() as captured:
+        out.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def backend_line(info: DeviceInfo) -> str:
+    return f"{info.backend}, driver {info.driver}{f' on {info.nic}' if info.nic else ''} ({_TIERS[info.tier]})"
+
+
+def executor_line(info: DeviceInfo) -> str:
+    return f"{info.executor} ({info.hardware})"
