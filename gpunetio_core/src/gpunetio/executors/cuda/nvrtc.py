@@ -64,7 +64,12 @@ class Nvrtc(Compiler):
             (_INTEGERS + "#line 1\n" + source).encode(), program.name.encode(), len(names), texts, names
         )
         try:
-            flags = [f"-arch={self._architecture}", *program.flags(), *(f"-I{path}" for path in toolkit_includes())]
+            flags = [
+                f"-arch={self._architecture}",
+                "-default-device",
+                *program.flags(),
+                *(f"-I{path}" for path in toolkit_includes()),
+            ]
             if not any("maxrregcount" in flag for flag in flags):
                 flags.append(f"-maxrregcount={REGISTERS}")
             (status,) = nvrtc.nvrtcCompileProgram(handle, len(flags), [flag.encode() for flag in flags])
