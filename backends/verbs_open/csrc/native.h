@@ -50,6 +50,8 @@ int gpunetio_soft_connect(gpunetio_soft_nic*, uint32_t number, uint64_t peer_nic
 void gpunetio_soft_inject(gpunetio_soft_nic*, uint32_t number, const gpunetio_soft_fault*);
 /* Starts no more entries, and returns how many requests another process has yet to answer. */
 uint32_t gpunetio_soft_quiesce(gpunetio_soft_nic*, uint32_t number);
+/* Lets go of the rings, until gpunetio_soft_create starts the same number afresh. The peer's posts wait meanwhile. */
+void gpunetio_soft_suspend(gpunetio_soft_nic*, uint32_t number);
 void gpunetio_soft_destroy(gpunetio_soft_nic*, uint32_t number);
 
 #ifdef __cplusplus

@@ -57,8 +57,9 @@ int gpunetio_soft_create(gpunetio_soft_nic* nic, const gpunetio_soft_queue* spec
 int gpunetio_soft_connect(gpunetio_soft_nic* nic, uint32_t number, uint64_t peer_nic, uint32_t peer_number) {
     Paused paused(nic->thread);
     QueuePair* queue = nic->find(number);
-    if (!queue || (peer_nic == nic->id && !nic->find(peer_number))) return ENOENT;
-    return errno_of([&] { queue->connect({peer_nic, peer_number}, peer_nic == nic->id ? nullptr : nic->link_to(peer_nic)); });
+    bool is_here = peer_nic == nic->id;
+    if (!queue || !peer_nic || (is_here && !nic->find(peer_number))) return ENOENT;  // no NIC has the id 0
+    return errno_of([&] { queue->connect({peer_nic, peer_number}, is_here ? nullptr : nic->link_to(peer_nic)); });
 }
 
 void gpunetio_soft_inject(gpunetio_soft_nic* nic, uint32_t number, const gpunetio_soft_fault* fault) {
@@ -70,6 +71,11 @@ uint32_t gpunetio_soft_quiesce(gpunetio_soft_nic* nic, uint32_t number) {
     Paused paused(nic->thread);
     QueuePair* queue = nic->find(number);
     return queue ? queue->quiesce() : 0;
+}
+
+void gpunetio_soft_suspend(gpunetio_soft_nic* nic, uint32_t number) {
+    Paused paused(nic->thread);
+    nic->suspend(number);
 }
 
 void gpunetio_soft_destroy(gpunetio_soft_nic* nic, uint32_t number) {

@@ -19,6 +19,7 @@ namespace gpunetio::soft {
 namespace {
 
 constexpr size_t kReadBytes = 256 << 10;
+constexpr size_t kKeptBytes = 8 << 20;  // a steady stream never needs more
 
 void check(bool succeeded) {
     if (!succeeded) throw std::system_error(errno, std::generic_category());
@@ -82,6 +83,10 @@ uint8_t* ByteQueue::room_for(size_t bytes) {
     return bytes_.get() + end_;
 }
 
+void ByteQueue::trim() {
+    if (!size() && capacity_ > kKeptBytes) *this = {};
+}
+
 void Link::add(const Packet& packet) {
     memcpy(out_.room_for(sizeof packet + packet.payload), &packet, sizeof packet);
     out_.add(sizeof packet + packet.payload);
@@ -93,6 +98,7 @@ bool Link::flush() {
     // If the peer has gone, its last replies may still be unread: receive() finds the end after them.
     if (sent < 0) out_.drop(must_wait() ? 0 : out_.size());
     else out_.drop(sent);
+    out_.trim();
     return sent > 0;
 }
 

@@ -32,6 +32,7 @@ public:
     uint8_t* room_for(size_t bytes);
     void add(size_t bytes) { end_ += bytes; }
     void drop(size_t bytes) { begin_ += bytes; }
+    void trim();  // gives back what a burst took, once it has passed
 
 private:
     std::unique_ptr<uint8_t[]> bytes_;
@@ -60,8 +61,8 @@ public:
 
     const uint64_t peer_nic;
     uint64_t unanswered_bytes = 0;
-    // For each requester, the attempt whose remaining requests must not run.
-    std::unordered_map<uint32_t, uint64_t> stopped_attempts;
+    // By responder, then requester: the attempt whose remaining requests must not run. None is numbered 0.
+    std::unordered_map<uint32_t, std::unordered_map<uint32_t, uint64_t>> stopped_attempts;
 
 private:
     Descriptor socket_;

@@ -14,6 +14,7 @@ namespace {
 
 // With no link, a system call on every pass would only add to the latency of this process's own queues.
 constexpr std::chrono::milliseconds kListenInterval{1};
+constexpr std::chrono::milliseconds kAcceptRetryPause{20};
 
 void check(int error) {
     if (error) throw std::system_error(error, std::generic_category());
@@ -45,17 +46,27 @@ Nic::~Nic() {
 }
 
 void Nic::create(const gpunetio_soft_queue& spec) {
-    auto [entry, is_new] = queues_.emplace(spec.rings.number, std::make_unique<QueuePair>(*this, spec));
-    if (!is_new) check(EEXIST);
-    if (int error = thread.add(&thread, entry->second->drain())) {
-        queues_.erase(entry);
+    auto queue = std::make_unique<QueuePair>(*this, spec);
+    std::unique_ptr<QueuePair>& entry = queues_[spec.rings.number];
+    if (entry && !entry->is_suspended()) check(EEXIST);
+    entry = std::move(queue);
+    if (int error = thread.add(&thread, entry->drain())) {
+        queues_.erase(spec.rings.number);
         check(error);
     }
 }
 
+void Nic::suspend(uint32_t number) {
+    if (QueuePair* queue = find(number)) {
+        thread.remove(&thread, queue->drain());
+        queue->suspend();
+    }
+}
+
 void Nic::destroy(uint32_t number) {
-    if (QueuePair* queue = find(number)) thread.remove(&thread, queue->drain());
+    suspend(number);
     queues_.erase(number);
+    for (auto& link : links_) link->stopped_attempts.erase(number);
 }
 
 QueuePair* Nic::find(uint32_t number) const {
@@ -88,24 +99,34 @@ bool Nic::poll() {
         if (now < next_look_) return std::exchange(worked, false);
         next_look_ = now + kListenInterval;
     }
+    if (accept_again_at_ && Clock::now() >= *accept_again_at_) set_accepting(true);
     epoll_event events[32];
     int ready = epoll_wait(epoll_, events, std::size(events), 0);
     for (int i = 0; i < ready; ++i) {
         if (auto* link = static_cast<Link*>(events[i].data.ptr)) read(*link);
-        else accept_links();
+        else accept_link();
     }
     for (auto& link : links_) worked |= link->flush();
     links_.erase(std::remove_if(links_.begin(), links_.end(), [](auto& link) { return !link->alive(); }), links_.end());
     return std::exchange(worked, false);
 }
 
-// A failure here costs one peer its link, which its queues then report.
-void Nic::accept_links() try {
-    for (int fd; (fd = accept4(listener_, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)) >= 0;) {
-        Descriptor socket(fd);
-        if (is_same_user(socket)) watch(std::make_shared<Link>(std::move(socket), 0));
-    }
-} catch (const std::system_error&) {
+// One for each pass, so that a stream of connections cannot hold up the queues.
+void Nic::accept_link() try {
+    int fd = accept4(listener_, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (fd < 0) return set_accepting(errno == EAGAIN);
+    Descriptor socket(fd);
+    if (is_same_user(socket)) watch(std::make_shared<Link>(std::move(socket), 0));
+} catch (const std::exception&) {
+    // That peer loses its link, which its queues then report.
+}
+
+// With no descriptor to spare, a peer waits in the backlog. The listener then stays readable, and would keep
+// the thread from ever sleeping.
+void Nic::set_accepting(bool accepting) {
+    epoll_event event{accepting ? uint32_t(EPOLLIN) : 0, {nullptr}};
+    epoll_ctl(epoll_, EPOLL_CTL_MOD, listener_, &event);
+    accept_again_at_ = accepting ? std::nullopt : std::optional(Clock::now() + kAcceptRetryPause);
 }
 
 void Nic::read(Link& link) {
@@ -130,22 +151,23 @@ void Nic::read(Link& link) {
 void Nic::answer(Link& link, Packet packet, uint8_t* payload) {
     const Request& request = packet.request;
     bool fetches = mlx5::fetches(request.opcode);
-    auto stopped = link.stopped_attempts.find(packet.from.number);
     QueuePair* responder = find(packet.to);
+    uint64_t* stopped = responder ? &link.stopped_attempts[packet.to][packet.from.number] : nullptr;
 
-    if (stopped != link.stopped_attempts.end() && stopped->second == packet.attempt)
+    if (!responder)
+        packet.outcome = GPUNETIO_MLX5_RETRIES_EXCEEDED;
+    else if (*stopped == packet.attempt)
         packet.outcome = kSkipped;
     else if (packet.payload != (fetches ? 0 : request.bytes) || uint64_t(request.offset) + request.bytes > request.total)
         packet.outcome = GPUNETIO_MLX5_REMOTE_INVALID_REQUEST;
     else
-        packet.outcome = responder ? responder->accepts(packet.from) : Outcome(GPUNETIO_MLX5_RETRIES_EXCEEDED);
+        packet.outcome = responder->accepts(packet.from);
     if (packet.outcome == kDone) {
         packet.outcome = responder->respond(request, {fetches ? link.next_payload(request.bytes) : payload});
         if (!mover.settle()) packet.outcome = GPUNETIO_MLX5_REMOTE_OPERATION;
     }
 
-    if (packet.outcome != kDone) link.stopped_attempts[packet.from.number] = packet.attempt;
-    else if (stopped != link.stopped_attempts.end()) link.stopped_attempts.erase(stopped);
+    if (responder && packet.outcome != kDone) *stopped = packet.attempt;
     packet.payload = fetches && packet.outcome == kDone ? request.bytes : 0;
     link.add(packet);
 }

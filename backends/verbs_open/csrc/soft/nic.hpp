@@ -1,6 +1,7 @@
 // The software NIC of one process: its keys, its queue pairs, and its links to other processes.
 #pragma once
 
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -15,6 +16,7 @@ public:
     ~Nic();
 
     void create(const gpunetio_soft_queue& spec);
+    void suspend(uint32_t number);
     void destroy(uint32_t number);
     QueuePair* find(uint32_t number) const;
     std::shared_ptr<Link> link_to(uint64_t peer_nic);
@@ -29,7 +31,8 @@ public:
 
 private:
     bool poll();
-    void accept_links();
+    void accept_link();
+    void set_accepting(bool accepting);
     void watch(const std::shared_ptr<Link>& link);
     void read(Link& link);
     void answer(Link& link, Packet packet, uint8_t* payload);
@@ -39,6 +42,7 @@ private:
     Descriptor listener_, epoll_;
     gpunetio_drain drain_;
     Clock::time_point next_look_;
+    std::optional<Clock::time_point> accept_again_at_;
     uint64_t attempts_ = 0;
 };
 

@@ -19,6 +19,13 @@ public:
     void connect(Endpoint peer, std::shared_ptr<Link> link);
     void inject(const gpunetio_soft_fault& fault) { fault_ = Fault(fault, next_); }
     uint32_t quiesce();
+    // Leaves the rings alone from now on, and meets requests as a queue that is not connected yet.
+    void suspend() {
+        peer_ = {};
+        unanswered_ = 0;
+        suspended_ = true;
+    }
+    bool is_suspended() const { return suspended_; }
 
     // requester.cpp
     void take_reply(const Packet& reply, uint8_t* payload);
@@ -54,7 +61,7 @@ private:
     Endpoint peer_;
     std::shared_ptr<Link> link_;
     Fault fault_;
-    bool broken_ = false, quiesced_ = false;
+    bool broken_ = false, quiesced_ = false, suspended_ = false;
 
     uint64_t next_;  // the entry to start next, and how much of it has been started
     uint32_t next_offset_ = 0;

@@ -28,6 +28,7 @@ class Nic:
 
     def __init__(self) -> None:
         self.id = secrets.randbelow(2**64 - 1) + 1
+        self.silent_peers: dict[str, float] = {}  # by NIC: until when closing a queue does not wait for it
         self._users = 0
         self._numbers = itertools.count(1)
         self._thread = HostThread()

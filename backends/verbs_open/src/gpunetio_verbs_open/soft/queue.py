@@ -11,7 +11,7 @@ from gpunetio_verbs_open.mlx5.rings import Rings
 from gpunetio_verbs_open.soft import wire
 from gpunetio_verbs_open.soft.nic import Nic, check
 
-QUIESCE_SECONDS = 1.0  # only a peer process that is frozen takes longer to answer
+QUIESCE_SECONDS = 1.0  # only a peer process that is frozen stays silent for longer
 
 
 class SoftQueue(Queue):
@@ -20,6 +20,7 @@ class SoftQueue(Queue):
     ) -> None:
         self._nic = nic
         self._number = nic.next_queue_number()
+        self._peer_nic = ""
         self._rings = Rings(request, "host")
         self._doorbell = HostDoorbell(request)
         self.depth = self._rings.depth
@@ -59,17 +60,21 @@ class SoftQueue(Queue):
         if error == errno.EACCES:
             raise QueueError("The peer's process belongs to another user. The soft driver joins only one user's.")
         check(error, "reach the peer")
+        self._peer_nic = peer.nic
 
     def reset(self) -> None:
         if not self._quiesce():
             raise QueueError("The peer's process has yet to answer this queue's posts. Resume or end it, then reset.")
-        lib.gpunetio_soft_destroy(self._nic.native, self._number)
+        lib.gpunetio_soft_suspend(self._nic.native, self._number)
         self._rings.reset()
         self._doorbell.reset()
         self._start()
 
     def close(self) -> None:
-        self._quiesce()
+        # A device may have a thousand queues to one frozen process, and waits for it only once.
+        silent = self._nic.silent_peers
+        if time.monotonic() > silent.get(self._peer_nic, 0) and not self._quiesce():
+            silent[self._peer_nic] = time.monotonic() + QUIESCE_SECONDS
         lib.gpunetio_soft_destroy(self._nic.native, self._number)
         self._discard.close()
 
@@ -92,9 +97,11 @@ class SoftQueue(Queue):
 
     def _quiesce(self) -> bool:
         """Waits for the requests that are already with another process."""
-        deadline = time.monotonic() + QUIESCE_SECONDS
-        while lib.gpunetio_soft_quiesce(self._nic.native, self._number):
-            if time.monotonic() > deadline:
+        before, deadline = 0, 0.0
+        while unanswered := lib.gpunetio_soft_quiesce(self._nic.native, self._number):
+            if unanswered != before:
+                before, deadline = unanswered, time.monotonic() + QUIESCE_SECONDS
+            elif time.monotonic() > deadline:
                 return False
             time.sleep(0.0005)
         return True
