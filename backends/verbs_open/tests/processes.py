@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import multiprocessing
 import os
 import signal
@@ -20,15 +21,16 @@ ROOT = Path(__file__).parents[3]
 
 def serve(connection):
     """Makes ends and calls their methods, until the test hangs up."""
-    ends = []
+    ends, numbers = {}, itertools.count()
     with contextlib.suppress(EOFError):
         while True:
             number, name, arguments, keywords = connection.recv()
             try:
                 if name == "end":
                     # Kernels of two processes would take turns on one GPU.
-                    ends.append(End(*arguments, executor="cpu", **keywords))
-                    answer = len(ends) - 1
+                    ends[answer := next(numbers)] = End(*arguments, executor="cpu", **keywords)
+                elif name == "close":
+                    answer = ends.pop(number).close()
                 else:
                     answer = (name if number is None else getattr(ends[number], name))(*arguments, **keywords)
                 connection.send((answer, None))
@@ -58,7 +60,7 @@ class Process:
         return FarEnd(self, self.request(None, "end", *arguments, **keywords))
 
     def call(self, function, *arguments):
-        """Runs a function of the standard library or of this file there."""
+        """Runs an importable function there."""
         return self.request(None, function, *arguments)
 
     def request(self, number, name, *arguments, **keywords):
