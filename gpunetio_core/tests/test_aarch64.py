@@ -1,0 +1,86 @@
+"""Builds all native code with warnings as errors, and runs a kernel on it: for aarch64, and under sanitizers."""
+
+import platform
+import runpy
+import shlex
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import gpunetio
+from gpunetio.executors.cpu import compiler
+from gpunetio.executors.program import Program
+from gpunetio.kernels.headers import backend_tag
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+NATIVE = Path(__file__).parent / "native"
+TREES = sorted(path.parent for path in (*ROOT.glob("*/csrc/build_ffi.py"), *ROOT.glob("backends/*/csrc/build_ffi.py")))
+FLAGS = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-Wno-missing-field-initializers", "-Werror", "-pthread"]
+EXPECTED = "".join(f"{path}: 524288 bytes and 128 signals arrived\n" for path in ("one NIC", "two NICs"))
+
+
+def run(*command):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=240, check=False)
+    assert result.returncode == 0, f"{shlex.join(result.args)}\n{result.stdout}{result.stderr}"
+    return result.stdout
+
+
+def build_library(cxx, flags, tree, folder):
+    """What the build hook compiles into an extension, less its Python glue."""
+    own = [f"-I{tree / name}" for name in runpy.run_path(str(tree / "build_ffi.py"))["INCLUDE_DIRS"]]
+    library = folder / f"lib{tree.parent.name}.so"
+    sources = sorted(tree.rglob("*.cpp"))
+    run(cxx, *flags, "-fPIC", "-shared", f"-I{gpunetio.get_include()}", *own, *sources, "-o", library)
+    return library
+
+
+@pytest.fixture
+def build(tmp_path, monkeypatch, missing_tool):
+    """Gives the harness as one compiler builds it."""
+
+    def build(cxx, package, *options):
+        if not shutil.which(cxx):
+            missing_tool(f"{cxx} is missing: apt install {package}")
+        flags = [*FLAGS, *options]
+        with ThreadPoolExecutor() as pool:
+            libraries = list(pool.map(lambda tree: build_library(cxx, flags, tree, tmp_path), TREES))
+
+        monkeypatch.setenv("CXX", shlex.join([cxx, *options]))
+        monkeypatch.setattr(compiler, "_native", SimpleNamespace(__file__=str(tmp_path / "libgpunetio_core.so")))
+        folders = tuple(map(Path, gpunetio.include_dirs()))
+        kernel, harness = tmp_path / "kernel.so", tmp_path / "harness"
+        program = Program((NATIVE / "exchange.cu").read_text(), "exchange.cu", (), folders)
+        kernel.write_bytes(compiler.HostCompiler().build(program))
+
+        flags += [f"-DBACKEND_TAG={backend_tag('verbs_open')}u", *(f"-I{folder}" for folder in (ROOT, *folders))]
+        run(cxx, *flags, NATIVE / "harness.cpp", kernel, *libraries, "-o", harness)
+        return harness
+
+    return build
+
+
+def test_a_kernel_moves_data_on_aarch64(build, missing_tool):
+    if platform.machine() == "aarch64":
+        command = [build("g++", "g++")]
+    else:
+        if not shutil.which("qemu-aarch64"):
+            missing_tool("qemu-aarch64 is missing: apt install qemu-user")
+        cxx = "aarch64-linux-gnu-g++"
+        harness = build(cxx, "g++-aarch64-linux-gnu")
+        system = Path(run(cxx, "-print-file-name=libc.so.6").strip()).resolve().parents[1]
+        command = ["qemu-aarch64", "-L", system, harness]
+    assert run(*command) == EXPECTED
+
+
+def test_the_same_run_is_clean_under_the_address_and_undefined_behaviour_sanitizers(build):
+    assert run(build("g++", "g++", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")) == EXPECTED
+
+
+def test_clang_builds_it_all_too(build):
+    assert run(build("clang++", "clang")) == EXPECTED
