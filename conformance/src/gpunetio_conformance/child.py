@@ -1,0 +1,74 @@
+"""Roles for the tests that need a process of their own. Each talks in lines, on stdin and stdout."""
+
+import os
+import signal
+import sys
+from typing import IO
+
+import gpunetio
+from gpunetio_conformance.link import SHORT, End, Link
+from gpunetio_conformance.script import PATIENCE
+from gpunetio_conformance.steps import NEVER, Call
+
+
+def introduce(end: End, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
+    """Connects `end` to the one in the other process, and returns once both are connected."""
+    outgoing.write(b" ".join(part.hex().encode() for part in end.introduction()) + b"\n")
+    outgoing.flush()
+    end.meet([bytes.fromhex(part.decode()) for part in incoming.readline().split()])
+    outgoing.write(b"connected\n")
+    outgoing.flush()
+    incoming.readline()
+
+
+def _link(timeout: float = PATIENCE) -> Link:
+    return Link(gpunetio.open("rdma", timeout=timeout), gpunetio.open("rdma", timeout=timeout))
+
+
+def interrupted() -> None:
+    """Waits for an endless kernel until Ctrl-C, then shows that the process can still use the device."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
+    link = _link()
+    run = link.near.start(Call.mark(), Call.wait_signal(timeout=NEVER)).await_mark()
+    try:
+        print("waiting", flush=True)
+        run.launch.wait()
+    except KeyboardInterrupt:
+        print(run.launch.done(), *run.answers(), flush=True)
+    link.reconnect()
+    link.near.run(Call.put(bytes=64), Call.wait())
+    link.far.expect((0, link.near.before[:64]))
+
+
+def leaves() -> None:
+    """Reaches the end of the program with a kernel that waits for ever."""
+    _link().near.start(Call.mark(), Call.wait_signal(timeout=NEVER), threads=64).await_mark()
+    print("waiting", flush=True)
+
+
+def raises() -> None:
+    leaves()
+    raise RuntimeError("the program's own")
+
+
+def blocking_launches() -> None:
+    """Under CUDA_LAUNCH_BLOCKING a launch returns only when its kernel has ended."""
+    link = _link()
+    link.near.run(Call.put(bytes=64), Call.wait())
+    link.far.expect((0, link.near.before[:64]))
+    _link(SHORT).near.start(Call.wait_signal()).fails("timeout")
+
+
+def peer() -> None:
+    """A passive far end. It answers each line with its memory, but for "die", at which it closes nothing."""
+    with gpunetio.open("rdma", timeout=PATIENCE) as dev:
+        end = End(dev, 2)
+        introduce(end, sys.stdin.buffer, sys.stdout.buffer)
+        for line in sys.stdin.buffer:
+            if line == b"die\n":
+                os._exit(0)
+            print(end.memory.read().tobytes().hex(), flush=True)
+
+
+if __name__ == "__main__":
+    {role.__name__: role for role in (interrupted, leaves, raises, blocking_launches, peer)}[sys.argv[1]]()

@@ -1,0 +1,100 @@
+"""Ctrl-C, interpreter exit, and a peer in another process."""
+
+import gc
+import signal
+import subprocess
+
+import numpy
+import pytest
+
+import gpunetio
+from gpunetio.rdma import Device
+from gpunetio_conformance.child import introduce
+from gpunetio_conformance.fixtures import Spawn
+from gpunetio_conformance.link import End, assert_same, promptly, random_bytes
+from gpunetio_conformance.script import PATIENCE
+from gpunetio_conformance.steps import Call
+
+Child = subprocess.Popen[bytes]
+
+
+def hear(child: Child) -> str:
+    assert child.stdout
+    if not (line := child.stdout.readline()):
+        pytest.fail(f"The child process ended early:\n{child.communicate()[1].decode()}")
+    return line.decode().strip()
+
+
+def tell(child: Child, line: str) -> None:
+    assert child.stdin
+    child.stdin.write(f"{line}\n".encode())
+    child.stdin.flush()
+
+
+def ends(child: Child, status: int = 0, seconds: float = PATIENCE) -> str:
+    """Checks its exit status, and returns its stderr."""
+    errors = child.communicate(timeout=seconds)[1].decode()
+    assert child.returncode == status, errors
+    return errors
+
+
+def join(dev: Device, spawn: Spawn) -> tuple[End, Child]:
+    near, child = End(dev, 1), spawn("peer")
+    assert child.stdout
+    assert child.stdin
+    introduce(near, child.stdout, child.stdin)
+    return near, child
+
+
+@pytest.mark.guarantee(7)
+def test_ctrl_c_aborts_the_kernel_and_the_program_can_go_on(spawn: Spawn) -> None:
+    child = spawn("interrupted")
+    assert hear(child) == "waiting"
+    with promptly():
+        child.send_signal(signal.SIGINT)
+        assert hear(child) == "True aborted"
+    ends(child)
+
+
+@pytest.mark.guarantee(7)
+@pytest.mark.parametrize(("role", "status"), [("leaves", 0), ("raises", 1)])
+def test_interpreter_exit_aborts_a_kernel_that_waits_for_ever(spawn: Spawn, role: str, status: int) -> None:
+    child = spawn(role)
+    assert hear(child) == "waiting"
+    with promptly():
+        errors = ends(child, status)
+    assert errors.count("Traceback") == status, errors
+
+
+@pytest.mark.guarantee(4, 7)
+def test_blocking_launches_need_nothing_from_the_launcher(spawn: Spawn) -> None:
+    ends(spawn("blocking_launches", CUDA_LAUNCH_BLOCKING="1"), seconds=4 * PATIENCE)
+
+
+@pytest.mark.guarantee(1, 7)
+def test_puts_reach_another_process_though_only_this_one_collects(dev: Device, spawn: Spawn) -> None:
+    near, child = join(dev, spawn)
+    cycle: list[object] = [dev.alloc(4096), dev.attach(near.memory.descriptor)]
+    cycle.append(cycle)
+    del cycle
+    with promptly():
+        gc.collect()
+    at = 64 * numpy.arange(512)
+    near.run(Call.put_signal(remote=at, local=at, bytes=64), Call.wait(), blocks=4, threads=128)
+    tell(child, "read")
+    expected = numpy.concatenate([near.before[: 1 << 15], random_bytes(1 << 16, 2)[1 << 15 :]])
+    assert_same(numpy.frombuffer(bytes.fromhex(hear(child)), numpy.uint8), expected, "The other process's memory")
+    ends(child)
+
+
+@pytest.mark.guarantee(4)
+def test_a_post_to_a_peer_that_has_died_fails(dev: Device, spawn: Spawn) -> None:
+    near, child = join(dev, spawn)
+    near.run(Call.put(bytes=8), Call.wait())
+    tell(child, "die")
+    ends(child)
+    run = near.start(Call.put(bytes=8), Call.wait())
+    with pytest.raises(gpunetio.QueueError) as raised:
+        run.wait()
+    assert raised.value.queue is near.queue
+    assert run.answers() in (["error"], ["timeout"])  # a card may retry for longer than the deadline

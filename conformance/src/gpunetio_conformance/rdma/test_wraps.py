@@ -1,0 +1,103 @@
+"""Guarantee 5: narrow counters wrap unseen, and offsets and lengths are 64 bits wide."""
+
+import re
+from pathlib import Path
+
+import numpy
+import pytest
+
+from gpunetio_conformance.fixtures import MakeLink
+from gpunetio_conformance.link import Link, assert_same
+from gpunetio_conformance.script import kernels
+from gpunetio_conformance.steps import Call
+
+pytestmark = pytest.mark.guarantee(5)
+
+GIB = 1 << 30
+each_wrap = pytest.mark.parametrize("bits", [16, 24, 31, 32], ids="2^{}".format)
+
+
+def need_memory(nbytes: int) -> None:
+    available = re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text())
+    if available and int(available[1]) * 1024 < nbytes + GIB:
+        pytest.skip(f"needs {nbytes // GIB + 1} GiB of free host memory")
+
+
+def test_a_queue_outlasts_a_16_bit_counter(make_link: MakeLink) -> None:
+    rounds, threads = 560, 128
+    link = make_link(nbytes=8 * rounds * threads)
+    near = link.near
+    kernels("direct", near.dev).flood(2, 64, (near.queue, near.peer_memory, near.memory, rounds, False)).wait()
+    link.far.expect((0, near.before))
+
+
+@pytest.mark.requires("seeded_indices")
+@each_wrap
+def test_many_posters_keep_a_ring_full_across(make_link: MakeLink, bits: int) -> None:
+    link, at = make_link(depth=1, first_index=2**bits - 201), 8 * numpy.arange(4 * 260).reshape(4, 260)
+    post = Call.put_signal(remote=at, local=at, bytes=8, defer=at % 3 == 0)
+    link.near.run(post, Call.wait(), blocks=4, threads=65)
+    link.far.expect((0, link.near.words[: at.size]))
+    link.far.expect_signals(at.size)
+
+
+@pytest.mark.requires("seeded_indices", "atomics")
+@each_wrap
+def test_each_ticket_completes_no_sooner_than_its_post_across(make_link: MakeLink, bits: int) -> None:
+    link, load = make_link(depth=1, first_index=2**bits - 5), Call.load()
+    run = link.near.run(*[Call.fetch_add(), Call.wait(), load] * 10, Call.wait(of=0, timeout=0))
+    assert_same(run.values(load) - link.far.words[0], range(10), "The old values, less the first")
+
+
+@pytest.mark.requires("seeded_indices", "send")
+@each_wrap
+def test_messages_stay_in_order_across(make_link: MakeLink, bits: int) -> None:
+    link, order = make_link(depth=1, first_index=2**bits - 70), numpy.arange(160).reshape(4, 40, 1)
+    steps = [step for n in order for step in (Call.recv(local=256 * n, bytes=256), Call.wait_receipt(of=n + n[0]))]
+    receiver = link.far.start(*steps)
+    link.near.run(Call.send(local=order.reshape(-1, 1), bytes=order.reshape(-1, 1)), Call.flush())
+    assert receiver.wait().answers() == [("ok", n) for n in range(160)]
+    link.far.expect(*((256 * n, link.near.before[n : 2 * n]) for n in range(160)))
+
+
+@pytest.mark.requires("seeded_indices", "fault_injection")
+@each_wrap
+def test_an_error_is_decoded_across(make_link: MakeLink, bits: int) -> None:
+    link, at = make_link(depth=1, first_index=2**bits - 10), 8 * numpy.arange(40)[:, None]
+    link.near.queue.inject(error="remote_access", after=10)
+    link.near.start(Call.put(remote=at, local=at, bytes=8, defer=True), Call.wait()).fails("error", "remote access")
+    link.far.expect((0, link.near.words[:10]))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    "call",
+    [Call.put, Call.put_signal, pytest.param(Call.get, marks=pytest.mark.requires("get"))],
+    ids=lambda call: call.name,
+)
+def test_a_transfer_of_over_a_gibibyte_is_split(link: Link, call: Call) -> None:
+    nbytes = GIB + 4099
+    need_memory(2 * GIB)
+    source = numpy.arange(1, nbytes // 8 + 2, dtype=numpy.uint64).view(numpy.uint8)
+    target = numpy.zeros(source.size, numpy.uint8)
+    local, remote = (target, source) if call == Call.get else (source, target)
+    with link.near.dev.register(local) as mine, link.far.dev.register(remote) as theirs:
+        attached = link.near.dev.attach(theirs.descriptor)
+        link.near.run(call(bytes=nbytes), Call.wait(), memory=mine, peer_memory=attached)
+    source[nbytes:] = 0
+    for start in range(0, source.size, 1 << 26):
+        part = slice(start, start + (1 << 26))
+        assert_same(target[part], source[part], f"The bytes from {start}")
+    link.far.expect_signals(int(call == Call.put_signal))
+
+
+@pytest.mark.large
+def test_offsets_above_four_gibibytes(link: Link) -> None:
+    need_memory(4 * GIB)
+    big, high = numpy.zeros(4 * GIB + 4096, numpy.uint8), 4 * GIB + 64
+    with link.far.dev.register(big) as buffer:
+        link.near.run(Call.put(remote=high, bytes=64), Call.wait(), peer_memory=link.near.dev.attach(buffer.descriptor))
+        link.far.run(Call.put(remote=1000, local=high, bytes=64), Call.wait(), memory=buffer)
+    assert_same(big[high : high + 64], link.near.before[:64], "The bytes above 4 GiB")
+    assert_same(big[:4096], [0] * 4096, "The bytes that a 32-bit offset would reach")
+    link.near.expect((1000, link.near.before[:64]))
