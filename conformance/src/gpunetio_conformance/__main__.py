@@ -16,7 +16,7 @@ def main() -> int:
         return command.run(arguments)
     except gpunetio.Error as error:
         print(error, file=sys.stderr)
-        return 2
+        return 2 if isinstance(error, gpunetio.ConfigError | gpunetio.UsageError) else 1
 
 
 if __name__ == "__main__":

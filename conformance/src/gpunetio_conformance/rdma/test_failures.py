@@ -125,6 +125,16 @@ def test_reset_does_not_swallow_the_failure_of_a_launch_that_has_ended(link: Lin
     run.fails("error", "out of range")
 
 
+def test_reset_is_no_failure_of_a_launch_that_had_ended_well(link: Link) -> None:
+    run = link.near.start(Call.put(bytes=8), Call.wait())
+    eventually(run.launch.done, "the kernel's end")
+    link.reconnect()
+    later = link.near.start(OUT_OF_RANGE)
+    eventually(later.launch.done, "the later kernel's end")
+    run.succeeds()
+    later.fails("error")
+
+
 def test_no_byte_reaches_a_peer_that_was_reset(link: Link) -> None:
     link.far.queue.reset()
     run = link.near.start(Call.put(bytes=8), Call.wait(timeout=50))

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections.abc import Callable
 
 import numpy
 import pytest
@@ -115,7 +116,7 @@ def test_a_post_from_a_buffer_closed_earlier_in_the_kernel_is_an_error(link: Lin
 def test_what_is_closed_refuses_use_and_closes_again(link: Link) -> None:
     near = link.near
     near.dev.close()
-    uses = [
+    uses: list[Callable[[], object]] = [
         near.memory.read,
         near.signals.read,
         near.queue.reset,

@@ -24,7 +24,6 @@ class Running(ABC):
     on_gpu = False
     users: frozenset[object] = frozenset()  # the devices and queues that it involves
     kept: object = None  # its arguments, which live until it ends
-    inherited: Exception | None = None  # the failure of a queue that was reset under it
 
     @abstractmethod
     def wait(self, seconds: float) -> bool:

@@ -152,9 +152,8 @@ class Device:
     def check(self) -> None:
         """Raises the first failure that any open queue keeps. It goes on doing so until that queue is reset."""
         for queue in list(self._queues):
-            if queue.error:
-                queue._take_error()
-                raise queue.error.with_traceback(None)
+            if error := queue._failure.take() or queue.error:
+                raise error.with_traceback(None)
 
     def abort(self) -> None:
         """Ends every wait, and fails every queue until it is reset. Any thread may call it, at any time."""

@@ -1,9 +1,10 @@
-"""Puts a queue's failure word (see gpunetio/core/abi.h) into words."""
+"""Puts a queue's failure word (see gpunetio/core/abi.h) into words, and keeps the result."""
 
+import threading
 from collections.abc import Callable, Sequence
 
 from gpunetio._native import ffi, lib
-from gpunetio.errors import QueueStatus
+from gpunetio.errors import QueueError, QueueStatus
 
 # {0}, {1} and {2} are the details that the kernel left.
 _CAUSES = {
@@ -38,6 +39,35 @@ _AFTER_DEADLINE = {
     "WAIT_RECEIVE_ROOM": "A receive keeps its slot until its receipt is waited for: wait for each, or raise depth=",
 }
 _OTHERWISE = "Check that the peer's queue is connected, and has a receive posted for each send"
+
+
+class KeptFailure:
+    """A queue's first failure from one reset to the next. Launches hold on to it, so a reset hides none from them."""
+
+    def __init__(self, read: Callable[[], QueueError | None]) -> None:
+        self._read = read
+        self._error: QueueError | None = None
+        self._lock = threading.RLock()
+        self.raised = False
+
+    @property
+    def error(self) -> QueueError | None:
+        with self._lock:
+            self._error = self._error or self._read()
+            return self._error
+
+    def take(self) -> QueueError | None:
+        """The failure, if it has not been raised yet."""
+        with self._lock:
+            if self.raised or self.error is None:
+                return None
+            self.raised = True
+            return self._error
+
+    def seal(self) -> None:
+        """Takes a last look at the report, which is about to be reused."""
+        with self._lock:
+            self._error, self._read = self.error, lambda: None
 
 
 def cause_of(failure: int) -> int:

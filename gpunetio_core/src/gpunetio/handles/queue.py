@@ -13,6 +13,7 @@ from gpunetio.errors import QueueError, Unavailable, UsageError
 from gpunetio.executors.activity import ACTIVITY, stop
 from gpunetio.handles import failures
 from gpunetio.handles.base import Handle, pack, whole_number
+from gpunetio.handles.failures import KeptFailure
 
 if TYPE_CHECKING:
     from gpunetio.handles.device import Device, Port
@@ -29,12 +30,11 @@ class Queue(Handle):
         self.backend = port.candidate.backend
         self._port = port
         self._number = next(device._queue_numbers)
-        self._error: QueueError | None = None
-        self._raised = False
         self._closed = False
 
         self._report_memory = executor.allocate(ffi.sizeof("gpunetio_report"), "host")
         self._report = ffi.cast("gpunetio_report*", self._report_memory.address)
+        self._failure = KeptFailure(self._read_report)
         request = QueueRequest(
             executor=executor, depth=depth, first_index=first_index, report=self._report_memory.address
         )
@@ -70,16 +70,7 @@ class Queue(Handle):
     @property
     def error(self) -> QueueError | None:
         """The queue's first failure, kept until `reset()`."""
-        if self._error is None:
-            failure = lib.gpunetio_load_acquire(ffi.addressof(self._report, "kernel_failure"))
-            from_host = self._report.host_failure
-            # Closing is no failure, unless it got in a kernel's way.
-            if failure or failures.cause_of(from_host) not in (lib.GPUNETIO_CAUSE_NONE, lib.GPUNETIO_CAUSE_CLOSED):
-                status, words = failures.explain(
-                    failure or from_host, list(self._report.details), self.device.timeout, self._describe
-                )
-                self._error = QueueError(f"{self._name} failed{words}.", status, self)
-        return self._error
+        return self._failure.error
 
     def inject(self, *, error: str | None = None, delay: float = 0, stall: bool = False, after: int = 0) -> None:
         """Makes the driver misbehave once `after` more entries have run, so that you can test your kernels.
@@ -101,15 +92,16 @@ class Queue(Handle):
         """Aborts kernels that use the queue, drops what was posted, disconnects, and clears `error`."""
         with self.device._lock:
             self._check_open()
-            users = ACTIVITY.using(self)
+            if not (users := ACTIVITY.using(self)):
+                self._failure.seal()  # the abort below is no failure of launches that have already ended
+                self._failure = KeptFailure(self._read_report)
             self._fail(lib.GPUNETIO_CAUSE_ABORTED)
             if not stop(users):
                 raise UsageError(f"{self._name} cannot be reset: a kernel that uses it goes on after the abort.")
-            if users and (error := self._take_error()):
-                users[0].inherited = error
             self._driver.reset()
+            self._failure.seal()
             self._report_memory.write(bytes(self._report_memory.nbytes))
-            self._error, self._raised = None, False
+            self._failure = KeptFailure(self._read_report)
             self._write_state()
 
     def close(self) -> None:
@@ -166,12 +158,18 @@ class Queue(Handle):
         if self._report.host_failure and not self._report.kernel_failure:
             self._state.write(bytes(8), ffi.offsetof("gpunetio_state", "relay_due"))
 
-    def _take_error(self) -> QueueError | None:
-        """The failure, if it has not been raised yet."""
-        if self._raised or not (self._report.kernel_failure or self._report.host_failure) or self.error is None:
+    def _read_report(self) -> QueueError | None:
+        if not (self._report.kernel_failure or self._report.host_failure):
             return None
-        self._raised = True
-        return self.error
+        failure = lib.gpunetio_load_acquire(ffi.addressof(self._report, "kernel_failure"))
+        from_host = self._report.host_failure
+        # Closing is no failure, unless it got in a kernel's way.
+        if not failure and failures.cause_of(from_host) in (lib.GPUNETIO_CAUSE_NONE, lib.GPUNETIO_CAUSE_CLOSED):
+            return None
+        status, words = failures.explain(
+            failure or from_host, list(self._report.details), self.device.timeout, self._describe
+        )
+        return QueueError(f"{self._name} failed{words}.", status, self)
 
     def _queues(self) -> Sequence[Queue]:
         return (self,)

@@ -14,7 +14,7 @@ class Launch:
     def __init__(self, name: str, running: Running, queues: Sequence[Queue], devices: Sequence[Device]) -> None:
         self._name = name
         self._running = running
-        self._queues = queues
+        self._failures = [queue._failure for queue in queues]
         self._devices = devices
 
     def __repr__(self) -> str:
@@ -64,12 +64,9 @@ class Launch:
         stop([self._running])
 
     def _raise_failure(self) -> None:
-        inherited, self._running.inherited = self._running.inherited, None
-        if inherited:
-            raise inherited
-        for queue in self._queues:
-            if error := queue._take_error():
-                others = [other.error for other in self._queues if not other._raised and other.error]
+        for kept in self._failures:
+            if error := kept.take():
+                others = [other.error for other in self._failures if not other.raised and other.error]
                 for other in others[:3]:
                     error.add_note(f"Also: {other}")
                 raise error
