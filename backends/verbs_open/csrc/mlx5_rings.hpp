@@ -20,6 +20,14 @@ inline uint64_t read64(const uint8_t* at) {
     return be64toh(value);
 }
 
+inline void prefetch_for_writing(const void* at) {
+#ifdef __x86_64__
+    asm volatile("prefetchw (%0)" ::"r"(at));  // without -mprfchw, the builtin asks only to read
+#else
+    __builtin_prefetch(at, 1);
+#endif
+}
+
 struct DataSegment {
     uint64_t address = 0;
     uint32_t key = 0;
@@ -88,6 +96,15 @@ public:
         return segments == used + 1 && (!is_atomic(entry.opcode) || entry.data.bytes == sizeof(uint64_t));
     }
 
+    // The common entry, recognised by one comparison: a write with one segment of 1 byte to 1 GiB.
+    bool read_plain_write(uint64_t index, SendEntry& entry) const {
+        const uint8_t* block = send_slot(index);
+        entry = {GPUNETIO_MLX5_WRITE, read32(block + 24), read64(block + 16), 0, 0,
+                 {read64(block + 40), read32(block + 36), read32(block + 32)}};
+        return read64(block) == (((index & 0xffff) << 8 | GPUNETIO_MLX5_WRITE) << 32 | number_ << 8 | 3) &&
+               entry.data.bytes - 1 < GPUNETIO_MLX5_MAX_ENTRY_PAYLOAD;
+    }
+
     uint8_t send_opcode(uint64_t index) const { return send_slot(index)[3]; }
 
     // Acquires the receive entries that the record announces.
@@ -101,7 +118,13 @@ public:
     // Both lines were last touched from across the bus.
     void prefetch(uint64_t index) const {
         __builtin_prefetch(send_slot(index));
-        __builtin_prefetch(completion_slot(index), 1);
+        prefetch_for_writing(completion_slot(index));
+    }
+
+    // The first lines of a write's source and destination. For any other entry this is harmless.
+    void prefetch_payload(uint64_t index) const {
+        __builtin_prefetch(reinterpret_cast<const void*>(read64(send_slot(index) + 40)));
+        prefetch_for_writing(reinterpret_cast<const void*>(read64(send_slot(index) + 16)));
     }
 
     void set_length(uint64_t index, uint32_t bytes) const { write32(index, GPUNETIO_MLX5_COMPLETION_LENGTH, bytes); }

@@ -31,6 +31,7 @@ public:
         return end;
     }
 
+    bool has_error() const { return spec_.syndrome != 0; }
     uint32_t syndrome_of(uint64_t index) const { return index == from_ ? spec_.syndrome : 0; }
 
 private:

@@ -44,6 +44,21 @@ private:
     uint32_t mask_ = 63, used_ = 0, last_key_ = 0;
 };
 
+template <size_t bytes>
+void copy_whole(uint8_t* to, const uint8_t* from) {
+    uint8_t held[bytes];
+    memcpy(held, from, bytes);
+    memcpy(to, held, bytes);
+}
+
+// An aligned word arrives whole, as it does from a card.
+inline void copy_on_host(uint8_t* to, const uint8_t* from, uint32_t bytes) {
+    if (bytes > sizeof(uint64_t)) memmove(to, from, bytes);
+    else if (bytes == sizeof(uint64_t)) copy_whole<sizeof(uint64_t)>(to, from);
+    else if (bytes == sizeof(uint32_t)) copy_whole<sizeof(uint32_t)>(to, from);
+    else if (bytes) memmove(to, from, bytes);
+}
+
 // Copies that touch GPU memory go through pinned memory, never GPU to GPU: such a copy needs
 // multiprocessors, and the kernel that waits for it may hold them all. They end at settle().
 class Mover {
@@ -51,10 +66,7 @@ public:
     void copy(Place to, Place from, uint32_t bytes) {
         if (to.copier || from.copier) return copy_through_staging(to, from, bytes);
         if (pending_) finish();  // a signal, above all, must not overtake the copy engine
-        // An aligned word arrives whole, as it does from a card.
-        if (bytes == sizeof(uint64_t)) copy_word<uint64_t>(to.at, from.at);
-        else if (bytes == sizeof(uint32_t)) copy_word<uint32_t>(to.at, from.at);
-        else if (bytes) memmove(to.at, from.at, bytes);
+        copy_on_host(to.at, from.at, bytes);
     }
 
     // Ends all copies. False if CUDA has failed one since the last settle().
@@ -70,12 +82,6 @@ public:
     }
 
 private:
-    template <class Word>
-    static void copy_word(uint8_t* to, const uint8_t* from) {
-        Word word;
-        memcpy(&word, from, sizeof word);
-        memcpy(to, &word, sizeof word);
-    }
     void copy_through_staging(Place to, Place from, uint32_t bytes);
     uint8_t* stage(gpunetio_copier* copier, uint64_t bytes);
     void start(gpunetio_copier* copier, void* to, const void* from, uint64_t bytes);

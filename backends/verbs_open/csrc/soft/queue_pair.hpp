@@ -38,6 +38,7 @@ private:
     // requester.cpp
     uint64_t post(uint64_t end);
     void run_here(uint64_t end);
+    bool run_plain_writes(const QueuePair& responder, uint64_t end);
     void send_over_link(uint64_t end);
     Outcome prepare(uint64_t index, uint32_t offset, uint32_t most, Request& request, Place& data) const;
     void advance(const Request& request);

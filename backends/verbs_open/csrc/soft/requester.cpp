@@ -7,8 +7,9 @@ namespace gpunetio::soft {
 namespace {
 
 // One turn of a queue is this long at most, so that other queues and control calls get theirs.
-constexpr uint64_t kTurnEntries = 128, kTurnBytes = 1 << 20;
-constexpr uint64_t kPrefetchEntries = 16;
+constexpr uint64_t kTurnEntries = 1024, kTurnBytes = 1 << 20;
+// How far ahead of the entry in hand to prefetch. A payload's address is known once its entry has arrived.
+constexpr uint64_t kEntriesAhead = 64, kPayloadsAhead = 24;
 constexpr uint64_t kLinkWindowBytes = 2 << 20;
 constexpr std::chrono::milliseconds kLongestRetryPause{50};
 
@@ -80,15 +81,39 @@ inline void QueuePair::advance(const Request& request) {
     ++next_;
 }
 
+// Runs and completes writes between host buffers, with the same checks as prepare() and respond(), and
+// leaves the first entry of any other kind, or at fault, to them. False if it ran none.
+bool QueuePair::run_plain_writes(const QueuePair& responder, uint64_t end) {
+    const mlx5::Rings sends = sends_;  // a copy, which the payloads' stores cannot alias
+    uint64_t index = next_, moved = 0;
+    for (mlx5::SendEntry entry; index < end && sends.read_plain_write(index, entry); ++index) {
+        const uint32_t bytes = entry.data.bytes;
+        Place from, to;
+        if (moved + bytes > kTurnBytes || !regions_.find(entry.data.key, domain_, entry.data.address, bytes, 0, from) ||
+            !regions_.find(entry.remote_key, responder.domain_, entry.remote, bytes, GPUNETIO_SOFT_REMOTE_WRITE, to) ||
+            from.copier || to.copier)
+            break;
+        if (index + kEntriesAhead < end) sends.prefetch(index + kEntriesAhead);
+        if (index + kPayloadsAhead < end) sends.prefetch_payload(index + kPayloadsAhead);
+        copy_on_host(to.at, from.at, bytes);
+        sends.complete(index, GPUNETIO_MLX5_REQUESTER, GPUNETIO_MLX5_WRITE);
+        moved += bytes;
+    }
+    drain_.taken = next_ = index;
+    return moved != 0;
+}
+
 void QueuePair::run_here(uint64_t end) {
     if (next_ >= end) return;
     QueuePair* responder = nic_.find(peer_.number);
     Outcome outcome = responder ? responder->accepts({nic_.id, number_}) : Outcome(GPUNETIO_MLX5_RETRIES_EXCEEDED);
     // Only published entries are prefetched: the kernel may still be writing those after them.
-    for (uint64_t index = next_; index < std::min(end, next_ + kPrefetchEntries); ++index) sends_.prefetch(index);
+    for (uint64_t index = next_; index < std::min(end, next_ + kEntriesAhead); ++index) sends_.prefetch(index);
+    if (outcome == kDone && !next_offset_ && !fault_.has_error() && run_plain_writes(*responder, end)) return;
+
     uint64_t moved = 0;
     while (outcome == kDone && next_ < end && moved < kTurnBytes) {
-        if (next_ + kPrefetchEntries < end) sends_.prefetch(next_ + kPrefetchEntries);
+        if (next_ + kEntriesAhead < end) sends_.prefetch(next_ + kEntriesAhead);
         Request request;
         Place data;
         if ((outcome = prepare(next_, next_offset_, kTurnBytes, request, data)) != kDone) break;

@@ -35,6 +35,8 @@ extern "C" __global__ void prepare(doca_gpu_dev_verbs_qp* qp, uint64_t entries, 
     qp->cq_sq.cqe_mask = depth - 1;
     qp->cq_sq.cqe_size = 64;
     qp->cq_sq.cq_type = DOCA_GPUNETIO_VERBS_CQ_64B;
+    // Its poll looks at the owner bit alone, so empty completions must start as the other lap's.
+    for (uint32_t slot = 0; slot < depth; ++slot) qp->cq_sq.cqe_daddr[slot * 64 + 63] = 0xf1;
 }
 
 // The doorbell and completion types are fixed at compile time, which is its fastest form for a shared queue.

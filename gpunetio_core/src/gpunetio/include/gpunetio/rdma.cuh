@@ -68,11 +68,12 @@ struct Queue {
 
     GPUNETIO_DEVICE Ticket get(Buffer dst, Remote src, size_t bytes, Post when = Post::now) const {
         return post(GPUNETIO_CALL_GET, [&](auto* backend, Control control, detail::Checks& checks) {
-            checks.require(offers<detail::has_get, decltype(backend)>, GPUNETIO_CAUSE_UNSUPPORTED);
             if constexpr (offers<detail::has_get, decltype(backend)>) {
                 Local to = checks.local(dst, bytes);
                 Target from = checks.remote(src, bytes);
                 if (checks.passed()) return backend->get(control, to, from, bytes, when);
+            } else {
+                control.refuse(GPUNETIO_CAUSE_UNSUPPORTED);
             }
             return Ticket::refused();
         });
@@ -80,11 +81,12 @@ struct Queue {
 
     GPUNETIO_DEVICE Ticket fetch_add(Buffer old, Remote word, uint64_t add, Post when = Post::now) const {
         return post(GPUNETIO_CALL_FETCH_ADD, [&](auto* backend, Control control, detail::Checks& checks) {
-            checks.require(offers<detail::has_fetch_add, decltype(backend)>, GPUNETIO_CAUSE_UNSUPPORTED);
             if constexpr (offers<detail::has_fetch_add, decltype(backend)>) {
                 Local result = checks.local(old, sizeof(uint64_t));
                 Target target = checks.atomic_word(word);
                 if (checks.passed()) return backend->fetch_add(control, result, target, add, when);
+            } else {
+                control.refuse(GPUNETIO_CAUSE_UNSUPPORTED);
             }
             return Ticket::refused();
         });
@@ -93,11 +95,12 @@ struct Queue {
     GPUNETIO_DEVICE Ticket compare_swap(Buffer old, Remote word, uint64_t expected, uint64_t desired,
                                         Post when = Post::now) const {
         return post(GPUNETIO_CALL_COMPARE_SWAP, [&](auto* backend, Control control, detail::Checks& checks) {
-            checks.require(offers<detail::has_compare_swap, decltype(backend)>, GPUNETIO_CAUSE_UNSUPPORTED);
             if constexpr (offers<detail::has_compare_swap, decltype(backend)>) {
                 Local result = checks.local(old, sizeof(uint64_t));
                 Target target = checks.atomic_word(word);
                 if (checks.passed()) return backend->compare_swap(control, result, target, expected, desired, when);
+            } else {
+                control.refuse(GPUNETIO_CAUSE_UNSUPPORTED);
             }
             return Ticket::refused();
         });
@@ -105,12 +108,13 @@ struct Queue {
 
     GPUNETIO_DEVICE Ticket send(Buffer src, size_t bytes, Post when = Post::now) const {
         return post(GPUNETIO_CALL_SEND, [&](auto* backend, Control control, detail::Checks& checks) {
-            checks.require(offers<detail::has_send, decltype(backend)>, GPUNETIO_CAUSE_UNSUPPORTED);
             if constexpr (offers<detail::has_send, decltype(backend)>) {
                 Local from = checks.local(src, bytes);
                 uint64_t longest = state()->max_send_bytes;
                 checks.require(bytes <= longest, GPUNETIO_CAUSE_TOO_LONG, bytes, longest);
                 if (checks.passed()) return backend->send(control, from, bytes, when);
+            } else {
+                control.refuse(GPUNETIO_CAUSE_UNSUPPORTED);
             }
             return Ticket::refused();
         });
@@ -118,11 +122,12 @@ struct Queue {
 
     GPUNETIO_DEVICE Receipt recv(Buffer dst, size_t capacity) const {
         return post<Receipt>(GPUNETIO_CALL_RECV, [&](auto* backend, Control control, detail::Checks& checks) {
-            checks.require(offers<detail::has_recv, decltype(backend)>, GPUNETIO_CAUSE_UNSUPPORTED);
             if constexpr (offers<detail::has_recv, decltype(backend)>) {
                 Local to = checks.local(dst, capacity);
                 uint64_t longest = state()->max_send_bytes;
                 if (checks.passed()) return backend->recv(control, to, capacity < longest ? capacity : longest);
+            } else {
+                control.refuse(GPUNETIO_CAUSE_UNSUPPORTED);
             }
             return Receipt::refused();
         });
@@ -137,7 +142,7 @@ struct Queue {
     GPUNETIO_DEVICE bool test(Ticket ticket) const {
         bool over = true;
         visit(GPUNETIO_CALL_TEST, [&](auto* backend, Control control) {
-            over = ticket.was_refused() || backend->test(control, ticket) || control.status() != Status::ok;
+            over = ticket.was_refused() || backend->test(control, ticket) || control.has_failed();
         });
         return over;
     }

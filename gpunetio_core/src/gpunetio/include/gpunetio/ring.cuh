@@ -10,16 +10,19 @@
 
 namespace gpunetio {
 
-// The slots that some lanes reserved together: [first, first + count), of which this lane fills from `mine`.
+// The slots that some lanes reserved together: `count` from `first`.
 struct Claim {
     Lanes lanes;
     uint64_t first;
-    uint64_t mine;
     uint32_t count;
-    uint64_t gate;       // as the leader saw it
-    uint64_t completed;  // likewise
+    uint32_t rank;  // how many of them belong to earlier lanes
+    uint32_t gate;  // its flags, as the leader saw them; kCrowded unless the claim is first in line
+    Post when;
 
-    GPUNETIO_DEVICE uint64_t end() const { return first + count; }
+    // False if the queue failed while its ring was full. Such a claim is simply dropped.
+    GPUNETIO_DEVICE explicit operator bool() const { return first != ~uint64_t(0); }
+    GPUNETIO_DEVICE uint64_t mine() const { return first + rank; }
+    GPUNETIO_DEVICE uint32_t end() const { return uint32_t(first) + count; }
 };
 
 // What a backend's probe says of one published entry.
@@ -31,42 +34,32 @@ public:
     GPUNETIO_DEVICE uint32_t slot(uint64_t index) const { return uint32_t(index) & (raw_.depth - 1); }
     GPUNETIO_DEVICE Ticket last() { return {platform::load<platform::gpu>(&raw_.reserved)}; }
 
-    // Takes `each` consecutive slots (1 or 2) for every calling lane. They may still hold older entries.
-    template <unsigned each = 1>
-    GPUNETIO_DEVICE Claim reserve() {
+    // Takes `each` consecutive slots (1 or 2) for every calling lane, and waits until they are free.
+    // `test` is the backend's own, for a Ticket. Like reap's callables, it is copied into a call.
+    template <unsigned each = 1, class Test>
+    GPUNETIO_DEVICE Claim reserve(Control control, Post when, Test test) {
         static_assert(each == 1 || each == 2, "a warp's claim must fit the smallest ring, of 64 slots");
-        Claim claim{Lanes::sharing(this)};
-        claim.count = each * claim.lanes.count();
-        if (claim.lanes.is_leader()) {
+        const uint32_t depth = raw_.depth;
+        Lanes lanes = Lanes::sharing(reinterpret_cast<uint64_t>(this) | (when == Post::defer));
+        Claim claim{lanes, 0, each * lanes.count(), each * lanes.rank(), 0, when};
+        if (lanes.is_leader()) {
             claim.first = platform::fetch_add(&raw_.reserved, claim.count);
-            claim.gate = platform::load<platform::gpu>(&raw_.gate);
-            // Acquires the drainer's reads of the slots, before we overwrite them.
-            claim.completed = platform::load_acquire<platform::gpu>(&raw_.completed);
+            uint64_t gate = platform::load<platform::gpu>(&raw_.gate);
+            // The drainer has read those slots, and a store cannot pass the branch that this decides.
+            uint64_t completed = platform::load<platform::gpu>(&raw_.completed);
+            claim.gate = position(gate) == uint32_t(claim.first) ? uint32_t(gate) : kCrowded;
+            uint64_t end = claim.first + claim.count;
+            if (end - completed > depth && !await_room(control, Ticket{end - depth}, test)) claim.first = ~uint64_t(0);
         }
-        claim.first = claim.lanes.from_leader(claim.first);
-        claim.mine = claim.first + each * claim.lanes.rank();
+        claim.first = lanes.from_leader(claim.first);
         return claim;
-    }
-
-    // Waits until the claim's slots are free. `test` is the backend's own, for a Ticket. False if the
-    // queue failed, in which case the claim is simply dropped.
-    template <class Test>
-    GPUNETIO_DEVICE bool make_room(Control control, const Claim& claim, Test test) {
-        bool free = true;
-        if (claim.lanes.is_leader() && claim.end() - claim.completed > raw_.depth) {
-            Ticket oldest{claim.end() - raw_.depth};
-            free = control.during(GPUNETIO_CALL_WAIT_ROOM).wait_until([&] { return test(oldest); }) == Status::ok;
-        }
-        claim.lanes.sync();  // passes the leader's acquire on to the lanes that will overwrite the slots
-        return claim.lanes.all(free);
     }
 
     // Hands over the claim's filled slots.
     template <class Doorbell>
-    GPUNETIO_DEVICE void publish(const Claim& claim, Post when, const Doorbell& doorbell) {
-        bool defer = claim.lanes.all(when == Post::defer);
+    GPUNETIO_DEVICE void publish(const Claim& claim, const Doorbell& doorbell) {
         claim.lanes.sync();  // the leader's fences must cover every lane's entry and source
-        if (claim.lanes.is_leader() && !publish_first_in_line(claim, defer, doorbell)) {
+        if (claim.lanes.is_leader() && !publish_first_in_line(claim, doorbell)) {
             platform::fence<platform::gpu>();  // whoever sees the marks rings for these entries
             mark(uint32_t(claim.first), claim.count);
             knock(doorbell);
@@ -81,7 +74,7 @@ public:
     }
 
     // Whether every entry before `ticket` is done; never blocks, and starts deferred entries.
-    // `probe(index, load)` reads one entry's completion through `load(address)`; entries complete in order.
+    // `probe(index)` reads one entry's completion with a relaxed load; entries complete in order.
     // `failed(index, completed)` is called with an entry that failed and the count known to be done.
     // All three are copied into calls, so they should hold values: a reference would need a stack.
     template <class Doorbell, class Probe, class Failed>
@@ -89,10 +82,12 @@ public:
         using namespace platform;
         uint64_t gate = load<gpu>(&raw_.gate);
         uint32_t polling = load<gpu>(&raw_.polling);
-        // Acquires what the drainer wrote for those entries, such as fetched data.
-        uint64_t completed = load_acquire<platform::system>(&raw_.completed);
+        uint64_t completed = load<gpu>(&raw_.completed);
         ring_if_owed(gate, doorbell);
-        if (ticket.value <= completed) return true;
+        if (ticket.value <= completed) {
+            fence_acquire<platform::system>();  // what the drainer wrote for those entries, such as fetched data
+            return true;
+        }
 
         // Negative if `completed` overtook our older look at the gate.
         int32_t outstanding = int32_t(position(gate) - uint32_t(completed));
@@ -108,31 +103,28 @@ public:
 
 private:
     // The gate holds the published position (modulo 2^32) above two flags and a count of knocks.
-    static constexpr uint64_t kOwed = 1ull << 31;     // published entries await a doorbell
-    static constexpr uint64_t kCrowded = 1ull << 30;  // later slots may be marked: the next producer must look
-    static constexpr uint64_t kKnocks = kCrowded - 1;
+    static constexpr uint32_t kOwed = 1u << 31;     // published entries await a doorbell
+    static constexpr uint32_t kCrowded = 1u << 30;  // later slots may be marked: the next producer must look
+    static constexpr uint32_t kKnocks = kCrowded - 1;
     static GPUNETIO_DEVICE uint64_t gate_at(uint64_t index) { return index << 32; }
     static GPUNETIO_DEVICE uint32_t position(uint64_t gate) { return uint32_t(gate >> 32); }
 
-    struct Relaxed {
-        template <class T>
-        GPUNETIO_DEVICE T operator()(const T* at) const { return platform::load<platform::system>(at); }
-    };
-    struct Acquire {
-        template <class T>
-        GPUNETIO_DEVICE T operator()(const T* at) const { return platform::load_acquire<platform::system>(at); }
-    };
+    template <class Test>
+    static GPUNETIO_OUTLINED bool await_room(Control control, Ticket oldest, Test test) {
+        return control.during(GPUNETIO_CALL_WAIT_ROOM).wait_until([&] { return test(oldest); }) == Status::ok;
+    }
 
     // The uncontended path. Nobody can pass unmarked slots, so their owner rings without a lock. If
     // anyone came to the gate meanwhile, the swap fails and the claim goes the long way as well.
     template <class Doorbell>
-    GPUNETIO_DEVICE bool publish_first_in_line(const Claim& claim, bool defer, const Doorbell& doorbell) {
+    GPUNETIO_DEVICE bool publish_first_in_line(const Claim& claim, const Doorbell& doorbell) {
+        bool defer = claim.when == Post::defer;
         // An owed doorbell may be rung by any thread at any time, so only a deferred post can follow it.
-        if ((defer ? claim.gate & ~kOwed : claim.gate) != gate_at(claim.first)) return false;
+        if (defer ? claim.gate & ~kOwed : claim.gate) return false;
         if (defer) platform::fence<platform::gpu>();  // whoever sees kOwed rings for these entries
-        else doorbell.ring(uint32_t(claim.end()));
-        uint64_t moved = gate_at(claim.end()) | (defer ? kOwed : 0);
-        return platform::compare_exchange(&raw_.gate, claim.gate, moved) == claim.gate;
+        else doorbell.ring(claim.end());
+        uint64_t seen = gate_at(claim.first) | claim.gate;
+        return platform::compare_exchange(&raw_.gate, seen, gate_at(claim.end()) | (defer ? kOwed : 0)) == seen;
     }
 
     template <class Doorbell>
@@ -152,7 +144,7 @@ private:
             uint32_t reserved = uint32_t(load<gpu>(&raw_.reserved));
             uint32_t end = take_marked(position(gate));
             if (end != position(gate) || gate & kOwed) {
-                fence<gpu>();  // acquires the marked entries, which a doorbell may read
+                fence_acquire<gpu>();  // the marked entries, which a doorbell may read
                 doorbell.ring(end);
             }
             uint64_t open = gate_at(end) | (int32_t(reserved - end) > 0 ? kCrowded : 0);
@@ -174,34 +166,48 @@ private:
     // Clears the unbroken run of marks that starts at `from`, and returns its end.
     GPUNETIO_DEVICE uint32_t take_marked(uint32_t from) {
         constexpr int kWordsAtOnce = 4;  // their loads overlap
-        uint32_t end = from, limit = from + raw_.depth;
+        uint64_t* bitmap = platform::pointer<uint64_t>(raw_.ready);
+        const uint32_t last_word = raw_.depth / 64 - 1;
+        uint32_t end = from;
         for (;;) {
             uint64_t words[kWordsAtOnce];
 #pragma unroll
-            for (int i = 0; i < kWordsAtOnce; ++i) words[i] = platform::load<platform::gpu>(marks(end + 64 * i));
+            for (int i = 0; i < kWordsAtOnce; ++i)
+                words[i] = platform::load<platform::gpu>(bitmap + ((end / 64 + i) & last_word));
 #pragma unroll
             for (int i = 0; i < kWordsAtOnce; ++i) {
-                uint32_t bit = end % 64;
+                uint64_t* word = bitmap + (end / 64 & last_word);
+                // In a small ring the loads above come round to words whose marks have just been taken.
+                uint32_t bit = end % 64, left = raw_.depth - (end - from);
+                if (words[i] == ~0ull && !bit && left >= 64) {
+                    platform::store<platform::gpu>(word, uint64_t(0));  // nobody marks a full word
+                    end += 64;
+                    continue;
+                }
                 uint64_t unmarked = ~(words[i] >> bit);
                 uint32_t run = unmarked ? __ffsll(unmarked) - 1 : 64;
-                if (run > limit - end) run = limit - end;
-                if (run) platform::keep_bits(marks(end), ~(low_bits(run) << bit));
+                if (run > left) run = left;
+                if (run) platform::keep_bits(word, ~(low_bits(run) << bit));
                 end += run;
                 if (bit + run < 64) return end;
             }
         }
     }
 
+    // No release: the drainer's writes reached memory before its completion did, we have added none, and
+    // each reader of `completed` drops its own stale cache lines.
+    GPUNETIO_DEVICE void note_completed(uint64_t count) {
+        platform::fence_acquire<platform::system>();  // what the drainer wrote for those entries
+        platform::raise_to(&raw_.completed, count);
+    }
+
     // The oldest entry has few waiters, so they read its completion themselves.
     template <class Probe, class Failed>
     GPUNETIO_DEVICE bool reap_next(uint64_t completed, Probe probe, Failed failed) {
-        Entry entry = probe(completed, Acquire{});  // acquires what the drainer wrote for it
+        Entry entry = probe(completed);
         if (entry == Entry::failed) failed(completed, completed);
-        if (entry != Entry::done) return false;
-        // No release: the drainer's writes reached memory before its completion did, we have added none,
-        // and each reader of `completed` drops its own stale cache lines.
-        platform::raise_to(&raw_.completed, completed + 1);
-        return true;
+        if (entry == Entry::done) note_completed(completed + 1);
+        return entry == Entry::done;
     }
 
     // Reads a few completions in one trip over the bus: the oldest, the ticket's, and each quarter mark.
@@ -214,7 +220,7 @@ private:
             1, wanted, (outstanding + 3) / 4, (outstanding + 1) / 2, outstanding - outstanding / 4, outstanding};
         Entry entries[kProbes];
 #pragma unroll
-        for (int i = 0; i < kProbes; ++i) entries[i] = probe(completed + counts[i] - 1, Relaxed{});
+        for (int i = 0; i < kProbes; ++i) entries[i] = probe(completed + counts[i] - 1);
 
         uint32_t done = 0, broken = 0;
 #pragma unroll
@@ -222,10 +228,7 @@ private:
             if (entries[i] == Entry::done && counts[i] > done) done = counts[i];
             if (entries[i] == Entry::failed) broken = counts[i];
         }
-        if (done) {
-            platform::fence<platform::system>();  // acquires the drainer's writes, and releases them to all waiters
-            platform::raise_to(&raw_.completed, completed + done);
-        }
+        if (done) note_completed(completed + done);
         if (broken) failed(completed + broken - 1, completed + done);
         return completed + done;
     }

@@ -7,12 +7,16 @@ namespace gpunetio {
 
 namespace detail {
 
+// Threads that poll one host word starve the bus, so one of them reads it for all, this often.
+constexpr uint64_t kRelayIntervalNs = 1000000;
+
+// A clock that was set back leaves `due` far ahead; that counts as due too.
+GPUNETIO_DEVICE bool is_due(uint64_t due, uint64_t now, uint64_t interval_ns) { return due - now - 1 >= 2 * interval_ns; }
+
 // True for at most one caller in each interval. Unlike a lock, a turn needs no giving back.
 GPUNETIO_DEVICE bool take_turn(uint64_t* due, uint64_t seen_due, uint64_t interval_ns) {
     uint64_t now = platform::now_ns();
-    // A clock that was set back leaves `due` far ahead; that counts as due too.
-    bool waiting = seen_due - now - 1 < 2 * interval_ns;
-    return !waiting && platform::compare_exchange(due, seen_due, now + interval_ns) == seen_due;
+    return is_due(seen_due, now, interval_ns) && platform::compare_exchange(due, seen_due, now + interval_ns) == seen_due;
 }
 
 // Keeps the first failure of a queue, tells the host, and returns the failure that was kept.
@@ -31,6 +35,16 @@ inline GPUNETIO_OUTLINED uint64_t record_failure(gpunetio_state* state, uint64_t
     return failure;
 }
 
+// Brings a failure from the host, such as an abort, to the GPU, and shows the host that kernels are alive.
+inline GPUNETIO_OUTLINED uint64_t relay(gpunetio_state* state, uint64_t seen_due) {
+    using namespace platform;
+    if (seen_due && !take_turn(&state->relay_due, seen_due, kRelayIntervalNs)) return 0;
+    auto* report = pointer<gpunetio_report>(state->report);
+    if (uint64_t failure = load<platform::system>(&report->host_failure)) return record_failure(state, failure, 0, 0, 0);
+    store<platform::system>(&report->pulse, now_ns());
+    return 0;
+}
+
 }  // namespace detail
 
 // What a backend gets with each call: the way to fail its queue, and the way to wait.
@@ -41,13 +55,8 @@ public:
     // The same queue, with failures blamed on another call.
     GPUNETIO_DEVICE Control during(gpunetio_call call) const { return Control(state_, call); }
 
-    GPUNETIO_DEVICE Status status() const {
-        uint64_t failure = platform::load<platform::gpu>(&state_->failure);
-        uint64_t relay_due = platform::load<platform::gpu>(&state_->relay_due);
-        if (!failure && (!relay_due || detail::take_turn(&state_->relay_due, relay_due, kRelayIntervalNs)))
-            failure = relay();
-        return status_of(failure);
-    }
+    GPUNETIO_DEVICE bool has_failed() const { return failure() != 0; }
+    GPUNETIO_DEVICE Status status() const { return status_of(failure()); }
 
     // Fails the queue with the backend's own code, which its Python queue puts into words.
     GPUNETIO_DEVICE Status fail(uint32_t code) const {
@@ -80,8 +89,11 @@ public:
     }
 
 private:
-    // Threads that poll one host word starve the bus, so one of them reads it for all, this often.
-    static constexpr uint64_t kRelayIntervalNs = 1000000;
+    GPUNETIO_DEVICE uint64_t failure() const {
+        uint64_t kept = platform::load<platform::gpu>(&state_->failure);
+        uint64_t due = platform::load<platform::gpu>(&state_->relay_due);
+        return kept || !detail::is_due(due, platform::now_ns(), detail::kRelayIntervalNs) ? kept : detail::relay(state_, due);
+    }
 
     // A short wait spins. A long one sleeps a thirty-second of its age, and so ends 3% late at most.
     static GPUNETIO_DEVICE unsigned pause_after(uint64_t waited_ns) {
@@ -91,21 +103,10 @@ private:
     }
 
     static GPUNETIO_DEVICE Status status_of(uint64_t failure) {
-        switch (failure & 0xff) {
-            case GPUNETIO_CAUSE_NONE: return Status::ok;
-            case GPUNETIO_CAUSE_DEADLINE: return Status::timeout;
-            case GPUNETIO_CAUSE_ABORTED:
-            case GPUNETIO_CAUSE_CLOSED: return Status::aborted;
-            default: return Status::error;
-        }
-    }
-
-    GPUNETIO_DEVICE uint64_t relay() const {
-        auto* report = platform::pointer<gpunetio_report>(state_->report);
-        uint64_t failure = platform::load<platform::system>(&report->host_failure);
-        if (failure) return detail::record_failure(state_, failure, 0, 0, 0);
-        platform::store<platform::system>(&report->pulse, platform::now_ns());
-        return 0;
+        uint32_t cause = failure & 0xff;
+        if (cause == GPUNETIO_CAUSE_NONE) return Status::ok;
+        if (cause == GPUNETIO_CAUSE_DEADLINE) return Status::timeout;
+        return cause == GPUNETIO_CAUSE_ABORTED || cause == GPUNETIO_CAUSE_CLOSED ? Status::aborted : Status::error;
     }
 
     GPUNETIO_DEVICE Status record(uint64_t failure, uint64_t first, uint64_t second, uint64_t third) const {

@@ -7,26 +7,29 @@ namespace gpunetio {
 
 class Lanes {
 public:
-    static GPUNETIO_DEVICE Lanes sharing(const void* object) {
-        return Lanes(__match_any_sync(__activemask(), reinterpret_cast<unsigned long long>(object)));
+    static GPUNETIO_DEVICE Lanes sharing(uint64_t key) {
+        return Lanes(__match_any_sync(__activemask(), (unsigned long long)key));
     }
 
     GPUNETIO_DEVICE unsigned count() const { return __popc(mask_); }
     GPUNETIO_DEVICE unsigned rank() const { return __popc(mask_ & ((1u << platform::lane()) - 1)); }
-    GPUNETIO_DEVICE bool is_leader() const { return rank() == 0; }
-    GPUNETIO_DEVICE bool is_whole_warp() const { return mask_ == ~0u; }
+    // The last lane leads: what it writes comes last, so it can name the end of the group's work.
+    GPUNETIO_DEVICE bool is_leader() const { return mask_ >> platform::lane() == 1; }
 
     template <class T>
     GPUNETIO_DEVICE T from_leader(T value) const {
-        return __shfl_sync(mask_, value, __ffs(mask_) - 1);
+        return is_alone() ? value : __shfl_sync(mask_, value, 31 - __clz(mask_));
     }
     GPUNETIO_DEVICE bool all(bool holds) const { return __all_sync(mask_, holds); }
 
     // Also orders each lane's earlier writes before whatever the others do next.
-    GPUNETIO_DEVICE void sync() const { __syncwarp(mask_); }
+    GPUNETIO_DEVICE void sync() const {
+        if (!is_alone()) __syncwarp(mask_);
+    }
 
 private:
     GPUNETIO_DEVICE explicit Lanes(unsigned mask) : mask_(mask) {}
+    GPUNETIO_DEVICE bool is_alone() const { return !(mask_ & (mask_ - 1)); }
 
     unsigned mask_;
 };

@@ -76,6 +76,17 @@ GPUNETIO_DEVICE void fence() {
     else asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
+// Acquires only. From sm_90 that just drops cache lines, where a full fence waits on memory.
+template <Reach reach>
+GPUNETIO_DEVICE void fence_acquire() {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+    if (reach == gpu) asm volatile("fence.acquire.gpu;" ::: "memory");
+    else asm volatile("fence.acquire.sys;" ::: "memory");
+#else
+    fence<reach>();
+#endif
+}
+
 GPUNETIO_DEVICE void store_words(Words4* at, Words4 value) {
     asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
                  ::"l"(at), "r"(value.word[0]), "r"(value.word[1]), "r"(value.word[2]), "r"(value.word[3]) : "memory");
@@ -131,6 +142,8 @@ inline void keep_bits(uint64_t* at, uint64_t value) { __atomic_fetch_and(at, val
 
 template <Reach>
 inline void fence() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
+template <Reach>
+inline void fence_acquire() { __atomic_thread_fence(__ATOMIC_ACQUIRE); }
 
 inline void store_words(Words4* at, Words4 value) { __builtin_memcpy(at, &value, sizeof value); }
 inline void store_register(uint64_t* at, uint64_t value) { __atomic_store_n(at, value, __ATOMIC_SEQ_CST); }

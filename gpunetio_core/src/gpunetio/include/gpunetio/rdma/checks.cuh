@@ -13,18 +13,24 @@ public:
         // Issued before status() needs its own loads, so that all of them share one trip to memory.
         device_ = platform::load<platform::gpu>(&state->device);
         peer_ = platform::load<platform::gpu>(&state->peer);
-        passed_ = control.status() == Status::ok;
+        // The queue keeps its first failure, so the cause given here is never seen.
+        require(!control.has_failed(), GPUNETIO_CAUSE_ABORTED);
         require(peer_ != 0, GPUNETIO_CAUSE_UNCONNECTED);
     }
 
-    GPUNETIO_DEVICE bool passed() const { return passed_; }
+    // Fails the queue unless everything required so far holds.
+    GPUNETIO_DEVICE bool passed() const {
+        if (cause_ != GPUNETIO_CAUSE_NONE) control_.refuse(cause_, details_[0], details_[1], details_[2]);
+        return cause_ == GPUNETIO_CAUSE_NONE;
+    }
 
     GPUNETIO_DEVICE void require(bool holds, gpunetio_cause cause, uint64_t first = 0, uint64_t second = 0,
                                  uint64_t third = 0) {
-        if (passed_ && !holds) {
-            control_.refuse(cause, first, second, third);
-            passed_ = false;
-        }
+        if (holds || cause_ != GPUNETIO_CAUSE_NONE) return;
+        cause_ = cause;
+        details_[0] = first;
+        details_[1] = second;
+        details_[2] = third;
     }
 
     GPUNETIO_DEVICE Local local(const Buffer& buffer, uint64_t bytes) {
@@ -76,7 +82,8 @@ private:
     uint32_t slot_;
     Control control_;
     uint64_t device_, peer_;
-    bool passed_;
+    gpunetio_cause cause_ = GPUNETIO_CAUSE_NONE;
+    uint64_t details_[3] = {};
 };
 
 }  // namespace gpunetio::rdma::detail

@@ -11,9 +11,8 @@ public:
     GPUNETIO_DEVICE Completions(uint64_t ring, uint32_t depth, gpunetio_mlx5_completion_kind success)
         : ring_(ring), depth_(depth), success_(success) {}
 
-    template <class Load>
-    GPUNETIO_DEVICE Entry probe(uint64_t index, Load load) const {
-        uint32_t last_word = platform::swap_bytes(load(word(index, GPUNETIO_MLX5_COMPLETION_BYTES - 4)));
+    GPUNETIO_DEVICE Entry probe(uint64_t index) const {
+        uint32_t last_word = field(index, GPUNETIO_MLX5_COMPLETION_BYTES - 4);
         uint32_t counter = last_word >> 16, kind = last_word >> 4 & 15, format = last_word & 0x0c;
         bool owner = last_word & 1;
         // The owner bit alone repeats every second lap, which a slow reader can be behind by.
@@ -22,11 +21,7 @@ public:
         return kind == success_ && !format ? Entry::done : Entry::failed;
     }
 
-    GPUNETIO_DEVICE Entry probe(uint64_t index) const {
-        return probe(index, [](const uint32_t* at) { return platform::load_acquire<platform::system>(at); });
-    }
-
-    // These two need a probe that acquired the completion.
+    // These two need an acquire after the probe.
     GPUNETIO_DEVICE uint32_t length(uint64_t index) const { return field(index, GPUNETIO_MLX5_COMPLETION_LENGTH); }
     GPUNETIO_DEVICE uint32_t code(uint64_t index) const {
         uint32_t kind = field(index, GPUNETIO_MLX5_COMPLETION_BYTES - 4) >> 4 & 15;
@@ -42,7 +37,7 @@ public:
             if (completions.probe(middle) == Entry::failed) failed = middle;
             else oldest = middle + 1;
         }
-        completions.probe(failed);
+        platform::fence_acquire<platform::system>();  // the syndrome, written before the kind that was probed
         return completions.code(failed);
     }
 
@@ -50,7 +45,7 @@ public:
     template <class Doorbell>
     GPUNETIO_DEVICE bool reap(Ring& ring, Control control, Ticket ticket, const Doorbell& doorbell) const {
         return ring.reap(
-            ticket, doorbell, [self = *this](uint64_t index, auto load) { return self.probe(index, load); },
+            ticket, doorbell, [self = *this](uint64_t index) { return self.probe(index); },
             [self = *this, control](uint64_t failed, uint64_t oldest) { control.fail(first_code(self, oldest, failed)); });
     }
 

@@ -19,10 +19,13 @@ struct RegisterDoorbell {
     uint64_t* doorbell;
     uint64_t entries;
     uint32_t depth;
+    uint64_t own_entry = 0;  // those bytes of the caller's own last entry, which save reading them back
 
     GPUNETIO_DEVICE void ring(uint32_t end) const {
         using namespace platform;
-        uint64_t last = load<gpu>(pointer<uint64_t>(entries + ((end - 1) & (depth - 1)) * GPUNETIO_MLX5_ENTRY_BYTES));
+        uint64_t last = own_entry;
+        if (!last || uint16_t(swap_bytes(uint32_t(last)) >> 8) != uint16_t(end - 1))
+            last = load<gpu>(pointer<uint64_t>(entries + ((end - 1) & (depth - 1)) * GPUNETIO_MLX5_ENTRY_BYTES));
         // Its closing fence also puts the record before the register, so a card that is rung finds it new.
         RecordDoorbell{record}.ring(end);
         store_register(doorbell, last);
@@ -31,17 +34,18 @@ struct RegisterDoorbell {
 
 // Whichever of them the queue was made with.
 struct SendDoorbell {
-    RegisterDoorbell card;
-    uint32_t kind;
-
-    GPUNETIO_DEVICE SendDoorbell(const gpunetio_mlx5_constants& queue, uint32_t depth)
-        : card{platform::pointer<uint32_t>(queue.send.record), platform::pointer<uint64_t>(queue.doorbell),
-               queue.send.entries, depth},
-          kind(queue.doorbell_kind) {}
+    const gpunetio_mlx5_constants* queue;
+    uint32_t depth;
+    uint64_t own_entry = 0;
 
     GPUNETIO_DEVICE void ring(uint32_t end) const {
-        if (kind == GPUNETIO_MLX5_DOORBELL_HOST) HostDoorbell{reinterpret_cast<uint32_t*>(card.doorbell)}.ring(end);
-        else card.ring(end);
+        using platform::pointer;
+        if (queue->doorbell_kind == GPUNETIO_MLX5_DOORBELL_HOST) {
+            HostDoorbell{pointer<uint32_t>(queue->doorbell)}.ring(end);
+        } else {
+            uint32_t* record = pointer<uint32_t>(queue->send.record);
+            RegisterDoorbell{record, pointer<uint64_t>(queue->doorbell), queue->send.entries, depth, own_entry}.ring(end);
+        }
     }
 };
 

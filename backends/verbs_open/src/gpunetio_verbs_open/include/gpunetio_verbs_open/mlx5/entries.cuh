@@ -69,31 +69,4 @@ GPUNETIO_DEVICE void write_entry(Segment* slot, const SendEntry& entry, uint64_t
     for (int i = 0; i < 3; ++i) platform::store_words(slot + 1 + i, entry.body[i]);
 }
 
-// A whole warp writes consecutive entries, lane i holding entry `first + i`. Four lanes swap segments so
-// that each store instruction fills whole entries: the bus then carries full cache lines, not quarters.
-GPUNETIO_DEVICE void write_warp_entries(Segment* ring, uint32_t slot_mask, const SendEntry& entry, uint64_t first,
-                                        uint32_t queue_number) {
-    unsigned lane = platform::lane();
-    Segment held[4] = {segment::control(entry, first + lane, queue_number), entry.body[0], entry.body[1],
-                       entry.body[2]};
-#pragma unroll
-    for (int distance = 1; distance <= 2; distance *= 2) {
-        bool upper = lane & distance;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            if (i & distance) continue;
-#pragma unroll
-            for (int w = 0; w < 4; ++w) {
-                uint32_t &near = held[i].word[w], &far = held[i + distance].word[w];
-                uint32_t taken = __shfl_xor_sync(~0u, upper ? near : far, distance);
-                near = upper ? taken : near;
-                far = upper ? far : taken;
-            }
-        }
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-        platform::store_words(ring + ((uint32_t(first) + (lane & ~3u) + i) & slot_mask) * 4 + lane % 4, held[i]);
-}
-
 }  // namespace gpunetio::mlx5

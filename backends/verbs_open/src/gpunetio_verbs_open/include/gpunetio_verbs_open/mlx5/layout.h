@@ -65,15 +65,16 @@ typedef struct gpunetio_mlx5_rings {
     uint64_t record; /* the doorbell record's word for this direction */
 } gpunetio_mlx5_rings;
 
+/* What a post needs first comes first: a GPU fetches 32 bytes at a time. */
 typedef struct gpunetio_mlx5_constants {
-    gpunetio_mlx5_rings send;
-    gpunetio_mlx5_rings receive;
-    uint64_t doorbell; /* a host word or a card's register */
-    uint64_t discard;  /* a registered word for the old values that signals fetch */
-    uint64_t claimed;  /* for each receive slot, the low 32 bits of the last receipt that was read */
-    uint32_t discard_key;
     uint32_t number;
     uint32_t doorbell_kind;
+    gpunetio_mlx5_rings send;
+    uint64_t doorbell; /* a host word or a card's register */
+    uint64_t discard;  /* a registered word for the old values that signals fetch */
+    uint32_t discard_key;
+    gpunetio_mlx5_rings receive;
+    uint64_t claimed; /* for each receive slot, the low 32 bits of the last receipt that was read */
 } gpunetio_mlx5_constants;
 
 /* Constants stay off the cache lines that producers fight over. */

@@ -59,27 +59,27 @@ public:
 
     GPUNETIO_DEVICE Ticket last(Control) { return sends_.last(); }
 
-    GPUNETIO_DEVICE void ring(Control) { sends_.ring(SendDoorbell{constants_, sends_.depth()}); }
+    GPUNETIO_DEVICE void ring(Control) { sends_.ring(SendDoorbell{&constants_, sends_.depth()}); }
 
     GPUNETIO_DEVICE bool test(Control control, Ticket ticket) {
         Completions completions(constants_.send.completions, sends_.depth(), GPUNETIO_MLX5_REQUESTER);
-        return completions.reap(sends_, control, ticket, SendDoorbell{constants_, sends_.depth()});
+        return completions.reap(sends_, control, ticket, SendDoorbell{&constants_, sends_.depth()});
     }
 
     // A receive keeps its slot until its receipt has been read: the length is in that slot's completion.
     GPUNETIO_DEVICE Receipt recv(Control control, Local dst, uint64_t capacity) {
-        Claim claim = receives_.reserve();
-        uint32_t previous = uint32_t(claim.mine + 1) - receives_.depth();
+        Claim claim = receives_.reserve(control, Post::now, [](Ticket) { return true; });
+        uint32_t previous = uint32_t(claim.mine() + 1) - receives_.depth();
         Status room = control.during(GPUNETIO_CALL_WAIT_RECEIVE_ROOM).wait_until([&] {
             ring(control);
             // Acquires the last owner's read of the completion that our receive will replace.
-            return platform::load_acquire<platform::gpu>(claimed(claim.mine)) == previous;
+            return platform::load_acquire<platform::gpu>(claimed(claim.mine())) == previous;
         });
         if (!claim.lanes.all(room == Status::ok)) return Receipt::refused();
-        platform::store_words(platform::pointer<Segment>(constants_.receive.entries) + receives_.slot(claim.mine),
+        platform::store_words(platform::pointer<Segment>(constants_.receive.entries) + receives_.slot(claim.mine()),
                               receive_entry(dst.address, dst.key, capacity));
-        receives_.publish(claim, Post::now, receive_doorbell());
-        return {claim.mine + 1};
+        receives_.publish(claim, receive_doorbell());
+        return {claim.mine() + 1};
     }
 
     GPUNETIO_DEVICE bool test_receipt(Control control, Receipt receipt, uint64_t* bytes) {
@@ -100,6 +100,14 @@ public:
 
 private:
     static constexpr uint64_t kMaxPayload = GPUNETIO_MLX5_MAX_ENTRY_PAYLOAD;
+
+    // A named type, so that every verb shares one copy of the wait for room.
+    struct HasCompleted {
+        QueuePair* queue;
+        Control control;
+
+        GPUNETIO_DEVICE bool operator()(Ticket ticket) const { return queue->test(control, ticket); }
+    };
 
     GPUNETIO_DEVICE SendEntry signal_entry(Target word, uint64_t add) const {
         return atomic_entry(GPUNETIO_MLX5_FETCH_ADD, word.address, word.key, add, 0, constants_.discard,
@@ -129,22 +137,17 @@ private:
     template <unsigned count>
     GPUNETIO_DEVICE Ticket post(Control control, const SendEntry (&entries)[count], Post when) {
         // Read before the reservation, so that they share its trip to memory.
-        const gpunetio_mlx5_constants queue = constants_;
-        const uint32_t depth = sends_.depth();
-        Claim claim = sends_.reserve<count>();
-        if (!sends_.make_room(control, claim, [&](Ticket oldest) { return test(control, oldest); }))
-            return Ticket::refused();
+        Segment* ring = platform::pointer<Segment>(constants_.send.entries);
+        const uint32_t number = constants_.number, depth = sends_.depth();
+        Claim claim = sends_.reserve<count>(control, when, HasCompleted{this, control});
+        if (!claim) return Ticket::refused();
 
-        Segment* ring = platform::pointer<Segment>(queue.send.entries);
-#if !defined(GPUNETIO_CPU) && !defined(NO_TRANSPOSE)
-        if (count == 1 && claim.lanes.is_whole_warp()) write_warp_entries(ring, depth - 1, entries[0], claim.first, queue.number);
-        else
-#endif
 #pragma unroll
         for (unsigned i = 0; i < count; ++i)
-            write_entry(ring + (uint32_t(claim.mine + i) & (depth - 1)) * 4, entries[i], claim.mine + i, queue.number);
-        sends_.publish(claim, when, SendDoorbell{queue, depth});
-        return {claim.mine + count};
+            write_entry(ring + (uint32_t(claim.mine() + i) & (depth - 1)) * 4, entries[i], claim.mine() + i, number);
+        Segment last = segment::control(entries[count - 1], claim.mine() + count - 1, number);
+        sends_.publish(claim, SendDoorbell{&constants_, depth, uint64_t(last.word[1]) << 32 | last.word[0]});
+        return {claim.mine() + count};
     }
 
     // The same layout as gpunetio_mlx5_state, which Python fills.
