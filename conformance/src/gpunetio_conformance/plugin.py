@@ -47,6 +47,7 @@ class Judge:
     def __init__(self, verdict: Verdict, path: Path | None) -> None:
         self._verdict = verdict
         self._path = path
+        self._finished = 0
         self._objections: list[str] | None = None
 
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -73,11 +74,14 @@ class Judge:
             result.outcome = report.outcome
             result.message = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
 
+    def pytest_runtest_logfinish(self) -> None:
+        self._finished += 1
+
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         config = session.config
         if config.option.collectonly or hasattr(config, "workerinput") or exitstatus == pytest.ExitCode.USAGE_ERROR:
             return
-        self._verdict.cut_short = exitstatus != pytest.ExitCode.OK
+        self._verdict.cut_short = exitstatus != pytest.ExitCode.OK or self._finished < session.testscollected
         self._objections = self._verdict.objections()
         if self._path:
             try:

@@ -1,0 +1,169 @@
+"""The plugin's markers and verdict, on small suites written for the purpose."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+
+MIXED = """
+import pytest
+
+@pytest.mark.guarantee(1, 2)
+def test_passes(dev):
+    assert dev.info.family == "rdma"
+
+@pytest.mark.guarantee(2)
+@pytest.mark.requires("get")
+def test_fails():
+    pytest.fail("expected <1>, got \\x01 & more")
+
+@pytest.mark.guarantee(3)
+@pytest.mark.requires("timed_send")
+def test_lacks():
+    raise AssertionError
+
+@pytest.fixture
+def bad_teardown():
+    yield
+    raise RuntimeError("in teardown")
+
+def test_teardown_fails(bad_teardown):
+    assert True
+"""
+
+SKIPS = """
+import pytest
+
+def test_passes():
+    assert True
+
+@pytest.mark.requires("get")
+def test_claimed():
+    pytest.skip("no time")
+
+@pytest.mark.requires("timed_send")
+def test_unclaimed():
+    raise AssertionError
+
+@pytest.mark.gpu
+@pytest.mark.requires("get")
+def test_gpu():
+    raise AssertionError
+"""
+
+# Presents the software NIC as a card, so that --strict can pass.
+AS_A_CARD = """
+import dataclasses
+import gpunetio
+
+real_open = gpunetio.open
+
+def open_as_a_card(*arguments, **keywords):
+    dev = real_open(*arguments, **keywords)
+    dev.info = dataclasses.replace(dev.info, tier="direct")
+    return dev
+
+gpunetio.open = open_as_a_card
+"""
+
+
+@pytest.fixture
+def run(pytester, monkeypatch):
+    monkeypatch.setenv("GPUNETIO_EXECUTOR", "cpu")
+    monkeypatch.setenv("GPUNETIO_BACKENDS__VERBS_OPEN__DRIVER", "soft")
+
+    def run(source, *options):
+        pytester.makepyfile(test_it=source)
+        return pytester.runpytest_subprocess("-p", "gpunetio_conformance.plugin", "-rs", *options, timeout=120)
+
+    return run
+
+
+@pytest.mark.parametrize("workers", [[], ["-n1"]], ids=["plain", "xdist"])
+def test_outcomes_are_counted_apart_in_the_summary_and_the_json(run, pytester, workers):
+    if workers:
+        pytest.importorskip("xdist")
+    result = run(MIXED, "--gpunetio-report=out.json", *workers)
+    assert result.ret == 1
+    result.stdout.re_match_lines(
+        [
+            r"SKIPPED .* needs the capability timed_send, which verbs_open/soft does not claim",
+            r"backend verbs_open, driver soft \(host_only\)",
+            r"executor cpu, on \w+",
+            r"guarantee 1: .* 1 +0 +0$",
+            r"guarantee 2: .* 1 +1 +0$",
+            r"guarantee 3: .* 0 +0 +1$",
+            r"all tests +1 +2 +1$",
+            r"FAIL: 2 of 4 tests failed",
+        ]
+    )
+    report = json.loads((pytester.path / "out.json").read_text())
+    assert (report["version"], report["passed"], report["device"]["driver"]) == (1, False, "soft")
+    assert report["guarantees"]["2"] == {"passed": 1, "failed": 1, "skipped": 0}
+    assert report["capabilities"]["timed_send"] == {"passed": 0, "failed": 0, "skipped": 1}
+    assert [test["outcome"] for test in report["tests"]] == ["passed", "failed", "skipped", "failed"]
+    assert "expected <1>, got" in report["tests"][1]["message"]
+
+
+def test_junit_is_well_formed_whatever_a_failure_says(run, pytester):
+    run(MIXED, "--gpunetio-report=out.xml")
+    suite = ElementTree.parse(pytester.path / "out.xml").find("testsuite")
+    assert [suite.get(name) for name in ("tests", "failures", "skipped")] == ["4", "2", "1"]
+    assert "expected <1>, got \ufffd & more" in suite.find("testcase[@name='test_fails']/failure").text
+    assert suite.find("properties/property[@name='driver']").get("value") == "soft"
+
+
+def test_skips_pass_unless_strict(run):
+    result = run(SKIPS)
+    assert result.ret == 0
+    result.stdout.fnmatch_lines(["*needs the cuda executor*", "PASS"])
+
+
+def test_strict_fails_software_and_says_so_in_junit(run, pytester):
+    assert run(SKIPS, "--gpunetio-strict", "-k", "passes", "--gpunetio-report=out.xml").ret == 1
+    failures = ElementTree.parse(pytester.path / "out.xml").findall(".//failure")
+    assert ["software stood in for a card" in failure.text for failure in failures] == [True]
+
+
+def test_strict_on_a_card_fails_only_for_the_skip_of_a_claimed_capability(run, pytester):
+    pytester.makeconftest(AS_A_CARD)
+    result = run(SKIPS, "--gpunetio-strict")
+    assert result.ret == 1
+    assert [line for line in result.outlines if line.startswith("FAIL")] == [
+        "FAIL: Strict: test_it.py::test_claimed was skipped, though the device claims get."
+    ]
+    assert run(SKIPS, "--gpunetio-strict", "-k", "not test_claimed").ret == 0
+
+
+def test_a_run_of_only_skips_fails(run):
+    result = run(SKIPS, "-k", "not passes")
+    assert result.ret == 1
+    result.stdout.fnmatch_lines(["FAIL: No test ran."])
+
+
+@pytest.mark.parametrize("ending", ["raise KeyboardInterrupt", "pytest.exit('enough', returncode=0)"])
+def test_a_run_cut_short_fails_and_is_still_reported(run, pytester, ending):
+    source = f"import pytest\ndef test_first(): assert True\ndef test_second(): {ending}"
+    assert run(source, "--gpunetio-report=out.json").ret != 0
+    report = json.loads((pytester.path / "out.json").read_text())
+    assert (report["passed"], report["objections"]) == (False, ["The run was cut short."])
+
+
+def test_every_test_has_a_timeout_and_a_hang_fails_only_its_own(run):
+    source = """
+        import time, pytest
+
+        @pytest.mark.timeout(0.2)
+        def test_hangs():
+            time.sleep(60)
+
+        def test_unmarked(request):
+            assert request.node.get_closest_marker("timeout").args[0] > 0
+    """
+    run(source).assert_outcomes(passed=1, failed=1)
+
+
+def test_a_guarantee_that_does_not_exist_is_refused(run):
+    result = run("import pytest\n@pytest.mark.guarantee(9)\ndef test_it(): assert True")
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["*test_it names a guarantee that does not exist*"])
