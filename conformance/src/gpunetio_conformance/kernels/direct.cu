@@ -37,6 +37,17 @@ extern "C" __global__ void measure(Buffer buffer, rdma::Remote remote, size_t of
     sizes[1] = (remote + offset).size();
 }
 
+extern "C" __global__ void peek(rdma::Remote remote, size_t offset, uint64_t* word) {
+    if (const uint64_t* mapped = (remote + offset).ptr<uint64_t>()) *word = *mapped;
+}
+
+// `defer` must not be taken for the amount to add.
+extern "C" __global__ void short_forms(rdma::Queue q, rdma::Remote dst, Buffer src, rdma::RemoteSignal signals) {
+    q.signal(signals);
+    q.signal(signals[1], Post::defer);
+    q.wait(q.put_signal(dst, src, src.size(), signals[2], Post::defer));
+}
+
 extern "C" __global__ void wait_ns(rdma::Queue q, Signal signal, uint64_t ns, uint64_t* timed_out) {
     *timed_out = q.wait_signal(signal, 1, Timeout::ns(ns)) == Status::timeout;
 }

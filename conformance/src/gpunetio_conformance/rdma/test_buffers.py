@@ -110,6 +110,43 @@ def test_array_and_dlpack_are_views_and_read_is_a_copy(dev: Device, memory: Memo
     assert (view.tolist(), shared.tolist(), copy.tolist()) == ([3.0] * 64, [3.0] * 64, [0.0] * 64)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "values", "expected"),
+    [
+        ("uint64", [2**63 + 1, 1], [2**63 + 1, 1]),
+        ("uint64", [2**64 - 1, 0], [2**64 - 1, 0]),
+        ("float32", 1.5, [1.5, 1.5]),
+        ("int16", numpy.arange(4)[::2], [0, 2]),
+        ("uint8", memoryview(b"abcd")[::2], [97, 99]),
+        ("u1,f4", [(1, 2.0), (3, 4.0)], [(1, 2.0), (3, 4.0)]),
+    ],
+)
+def test_write_stores_exactly_the_values_given(dev: Device, dtype: str, values: Any, expected: list[Any]) -> None:
+    buffer = dev.alloc(2, dtype)
+    buffer.write(values)
+    assert buffer.read().tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [
+        ("uint8", [1, 256]),
+        ("uint8", -1),
+        ("int32", [1, 1.5]),
+        ("int32", [1, 2, 3]),
+        ("float32", [[1], [1, 2]]),
+        ("float32", [1j, 2]),
+        ("float32", None),
+        ("float32", "12"),
+    ],
+)
+def test_write_refuses_values_that_do_not_fit(dev: Device, dtype: str, values: Any) -> None:
+    buffer = dev.alloc(2, dtype)
+    with pytest.raises(gpunetio.UsageError):
+        buffer.write(values)
+    assert buffer.read().tolist() == [0, 0]
+
+
 def test_an_empty_buffer_takes_an_empty_put(link: Link) -> None:
     source, target = link.near.dev.alloc(0), link.far.dev.alloc((3, 0))
     link.near.run(Call.put_signal(), Call.wait(), memory=source, peer_memory=link.near.dev.attach(target.descriptor))

@@ -31,6 +31,28 @@ def test_a_connected_queue_refuses_another_peer_and_goes_on(link: Link) -> None:
     link.far.expect((0, link.near.before[:8]))
 
 
+def test_a_post_waits_for_the_other_end_to_connect(link: Link) -> None:
+    near, far = link.near.dev.queue(), link.far.dev.queue()
+    near.connect(far.address)
+    run = link.near.start(Call.put(bytes=8), Call.mark(), Call.wait(), queues=[near]).await_mark()
+    far.connect(near.address)
+    run.succeeds()
+    link.far.expect((0, link.near.before[:8]))
+
+
+def test_a_queue_may_connect_to_itself(dev: Device) -> None:
+    end = End(dev, 1)
+    end.meet(end.introduction())
+    end.run(Call.put_signal(remote=100, bytes=50), Call.wait_signal())
+    end.expect((100, end.before[:50]))
+
+
+def test_a_remote_s_pointer_is_null_or_shows_the_peer_s_memory(link: Link) -> None:
+    seen = link.near.dev.alloc(1, "uint64")
+    kernels("direct", link.near.dev).peek(1, 1, (link.near.peer_memory, 16, seen)).wait()
+    assert seen.read()[0] in (0, link.far.words[2])
+
+
 def test_a_damaged_address_is_refused_and_the_queue_can_still_connect(link: Link) -> None:
     near, far = link.near.dev.queue(), link.far.dev.queue()
     address = far.address

@@ -1,6 +1,7 @@
 """Guarantee 7: closing and freeing beside a kernel that waits."""
 
 import gc
+import threading
 import weakref
 from collections.abc import Callable
 
@@ -9,7 +10,7 @@ import pytest
 
 import gpunetio
 from gpunetio_conformance.fixtures import OpenDevice
-from gpunetio_conformance.link import End, Link, assert_same, connect, promptly
+from gpunetio_conformance.link import QUIET, End, Link, assert_same, connect, promptly
 from gpunetio_conformance.script import Run, kernels
 from gpunetio_conformance.steps import NEVER, Call
 
@@ -93,6 +94,17 @@ def test_the_control_path_works_beside_a_waiting_kernel(link: Link, open_device:
             assert_same(buffer.read(), link.near.before[:4096], "The buffer")
         link.far.expect()
     wake(link, waiter)
+
+
+@pytest.mark.parametrize("ending", ["reset", "close"])
+def test_another_thread_may_end_the_kernel_that_this_one_awaits(link: Link, ending: str) -> None:
+    run = waiting(link.near)
+    other = threading.Timer(QUIET, link.near.queue.reset if ending == "reset" else link.near.dev.close)
+    other.start()
+    with promptly():
+        run.fails("aborted")
+        other.join()
+    run.wait()
 
 
 def test_a_running_kernel_may_still_store_to_a_closed_buffer(link: Link) -> None:

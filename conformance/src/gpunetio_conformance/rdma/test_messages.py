@@ -5,6 +5,7 @@ import pytest
 
 from gpunetio_conformance.fixtures import MakeLink
 from gpunetio_conformance.link import SHORT, Link, assert_same, failure
+from gpunetio_conformance.script import eventually
 from gpunetio_conformance.steps import Call
 
 pytestmark = pytest.mark.requires("send")
@@ -58,6 +59,21 @@ def test_a_receive_stays_posted_after_an_explicit_timeout(link: Link) -> None:
     link.near.run(Call.send(bytes=33), Call.wait())
     assert receiver.wait().answers() == [("timeout", 0), ("ok", 33)]
     link.far.expect((0, link.near.before[:33]))
+
+
+def test_a_receipt_gives_the_same_answer_twice(link: Link) -> None:
+    receiver = link.far.start(Call.recv(bytes=64), Call.wait_receipt(), Call.wait_receipt())
+    link.near.run(Call.send(bytes=5), Call.wait())
+    assert receiver.wait().answers() == [("ok", 5), ("ok", 5)]
+
+
+def test_a_receipt_whose_slot_was_reused_never_gives_another_s_length(make_link: MakeLink) -> None:
+    link = make_link(depth=1)
+    count = 2 * link.far.queue.depth + 1
+    receiver = link.far.start(*[Call.recv(bytes=64), Call.wait_receipt()] * count, Call.hold(), Call.wait_receipt(of=0))
+    link.near.run(Call.send(bytes=5), Call.send(bytes=numpy.full((count - 1, 1), 9)), Call.flush())
+    eventually(receiver.release().launch.done, "the kernel's end")
+    assert receiver.answers()[-1] in (("ok", 5), ("error", 0))
 
 
 def test_a_receive_outlives_its_kernel(link: Link) -> None:

@@ -92,6 +92,20 @@ def test_a_transfer_of_over_a_gibibyte_is_split(link: Link, call: Call) -> None:
 
 
 @pytest.mark.large
+@pytest.mark.requires("send")
+def test_a_send_may_be_as_long_as_the_advertised_limit_and_no_longer(link: Link) -> None:
+    longest = link.near.dev.info.limits["max_send_bytes"]
+    need_memory(2 * longest)
+    source, target = numpy.full(longest + 1, 7, numpy.uint8), numpy.zeros(longest + 1, numpy.uint8)
+    with link.near.dev.register(source) as mine, link.far.dev.register(target) as theirs:
+        receiver = link.far.start(Call.recv(bytes=longest + 1), Call.wait_receipt(), memory=theirs)
+        link.near.run(Call.send(bytes=longest), Call.wait(), memory=mine)
+        assert receiver.wait().answers() == [("ok", longest)]
+        link.near.start(Call.send(bytes=longest + 1), memory=mine).fails("error", "over the limit")
+    assert (target[:-1].min(), target[:-1].max(), target[-1]) == (7, 7, 0)
+
+
+@pytest.mark.large
 def test_offsets_above_four_gibibytes(link: Link) -> None:
     need_memory(4 * GIB)
     big, high = numpy.zeros(4 * GIB + 4096, numpy.uint8), 4 * GIB + 64

@@ -76,6 +76,13 @@ def test_signals_add_in_64_bits(link: Link) -> None:
     link.far.expect()
 
 
+def test_a_signal_adds_one_unless_told_otherwise(link: Link) -> None:
+    near = link.near
+    kernels("direct", near.dev).short_forms(1, 1, (near.queue, near.peer_memory, near.memory, near.peer_signals)).wait()
+    link.far.expect_signals(1, 1, 1)
+    link.far.expect((0, near.before))
+
+
 def test_no_signal_is_lost_among_many_threads_and_queues(link: Link) -> None:
     thread = numpy.arange(512)
     queues = [link.near.queue, link.more_queues()[0]]

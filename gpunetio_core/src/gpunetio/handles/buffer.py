@@ -116,7 +116,7 @@ class Buffer(Handle):
 
     def _as_bytes(self, values: Any) -> NDArray[numpy.uint8]:
         if isinstance(values, bytes | bytearray | memoryview):
-            converted = numpy.frombuffer(values, numpy.uint8)
+            converted = numpy.frombuffer(values if memoryview(values).c_contiguous else bytes(values), numpy.uint8)
         else:
             converted = self._convert(values)
         if converted.nbytes != self.nbytes:
@@ -133,7 +133,7 @@ class Buffer(Handle):
             given_type = view.foreign_type
             values = numpy.empty(view.shape, view.dtype)
             self.device._executor.fetch(view, values)
-        values = numpy.asarray(values)
+        values = self._as_array(values)
         own_type = self._foreign[0] if self._foreign else None
         if given_type != own_type and (given_type or values.dtype != self.dtype):
             raise UsageError(
@@ -147,3 +147,17 @@ class Buffer(Handle):
         if converted is not values and self.dtype.kind in "iub" and not numpy.array_equal(converted, values):
             raise UsageError(f"Some of the values do not fit {self.dtype}. If that is meant, use astype() first.")
         return numpy.full(self.shape, converted) if converted.ndim == 0 else converted
+
+    def _as_array(self, values: Any) -> NDArray[Any]:
+        exact = None
+        if isinstance(values, list | tuple):
+            # Left to guess, NumPy rounds [2**63 + 1, 1] to floats, and reads records as rows.
+            exact = object if self.dtype.kind in "iu" else self.dtype if self.dtype.names else None
+        try:
+            array = numpy.asarray(values, exact)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise UsageError(f"The values do not convert to {self.dtype}: {error}.") from None
+        # NumPy would make NaN of None, parse text, and drop imaginary parts.
+        if self.dtype.kind in "iufb" and (values is None or array.dtype.kind in "cSU"):
+            raise UsageError(f"A buffer of {self.dtype} takes real numbers, or raw bytes. Convert the values first.")
+        return array

@@ -64,7 +64,7 @@ class Signals(Handle):
 
     def wait(self, index: int, at_least: int, *, timeout: float | None = None) -> int:
         """Blocks the calling thread until counter `index` has reached `at_least`, and returns its value."""
-        index = whole_number(index, "index")
+        index, at_least = whole_number(index, "index"), whole_number(at_least, "at_least")
         if not 0 <= index < self._count:
             raise UsageError(f"There is no signal {index}: these are 0 to {self._count - 1}.")
         words, aborts = self._registration.memory, self.device._aborts
