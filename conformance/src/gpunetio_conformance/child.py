@@ -3,11 +3,13 @@
 import os
 import signal
 import sys
+import threading
+from collections.abc import Callable
 from typing import IO
 
 import gpunetio
 from gpunetio_conformance.link import SHORT, End, Link
-from gpunetio_conformance.script import PATIENCE
+from gpunetio_conformance.script import PATIENCE, Run
 from gpunetio_conformance.steps import NEVER, Call
 
 
@@ -25,19 +27,28 @@ def _link(timeout: float = PATIENCE) -> Link:
     return Link(gpunetio.open("rdma", timeout=timeout), gpunetio.open("rdma", timeout=timeout))
 
 
-def interrupted() -> None:
-    """Waits for an endless kernel until Ctrl-C, then shows that the process can still use the device."""
+def _interrupted(wait: Callable[[Run, End], object]) -> None:
+    """Waits beside an endless kernel until Ctrl-C, then shows that the process can still use the device."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
     link = _link()
     run = link.near.start(Call.mark(), Call.wait_signal(timeout=NEVER)).await_mark()
     try:
-        print("waiting", flush=True)
-        run.launch.wait()
+        # Said late and by another thread, so that the signal finds this one inside the wait.
+        threading.Timer(SHORT, lambda: print("waiting", flush=True)).start()
+        wait(run, link.near)
     except KeyboardInterrupt:
         print(run.launch.done(), *run.answers(), flush=True)
     link.reconnect()
     link.near.run(Call.put(bytes=64), Call.wait())
     link.far.expect((0, link.near.before[:64]))
+
+
+def awaits_launch() -> None:
+    _interrupted(lambda run, _: run.launch.wait())
+
+
+def awaits_signal() -> None:
+    _interrupted(lambda _, end: end.signals.wait(0, 1))
 
 
 def leaves() -> None:
@@ -71,4 +82,5 @@ def peer() -> None:
 
 
 if __name__ == "__main__":
-    {role.__name__: role for role in (interrupted, leaves, raises, blocking_launches, peer)}[sys.argv[1]]()
+    roles = awaits_launch, awaits_signal, leaves, raises, blocking_launches, peer
+    {role.__name__: role for role in roles}[sys.argv[1]]()

@@ -47,8 +47,9 @@ def join(dev: Device, spawn: Spawn) -> tuple[End, Child]:
 
 
 @pytest.mark.guarantee(7)
-def test_ctrl_c_aborts_the_kernel_and_the_program_can_go_on(spawn: Spawn) -> None:
-    child = spawn("interrupted")
+@pytest.mark.parametrize("role", ["awaits_launch", "awaits_signal"])
+def test_ctrl_c_aborts_the_kernel_and_the_program_can_go_on(spawn: Spawn, role: str) -> None:
+    child = spawn(role)
     assert hear(child) == "waiting"
     with promptly():
         child.send_signal(signal.SIGINT)

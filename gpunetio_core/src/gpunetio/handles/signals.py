@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gpunetio._native import ffi, lib
 from gpunetio.errors import QueueError, UsageError, WaitTimeout
-from gpunetio.executors.activity import ACTIVITY
+from gpunetio.executors.activity import ACTIVITY, stop
 from gpunetio.executors.base import Memory, MemoryKind
 from gpunetio.handles.base import Handle, pack, whole_number
 from gpunetio.handles.registration import Registration
@@ -63,12 +63,27 @@ class Signals(Handle):
         return values
 
     def wait(self, index: int, at_least: int, *, timeout: float | None = None) -> int:
-        """Blocks the calling thread until counter `index` has reached `at_least`, and returns its value."""
+        """Blocks the calling thread until counter `index` has reached `at_least`, and returns its value.
+
+        Ctrl-C aborts the device's running kernels, as it does in a launch's `wait`.
+        """
         index, at_least = whole_number(index, "index"), whole_number(at_least, "at_least")
         if not 0 <= index < self._count:
             raise UsageError(f"There is no signal {index}: these are 0 to {self._count - 1}.")
+        try:
+            return self._poll(index, at_least, self.device._timeout(timeout))
+        except KeyboardInterrupt:
+            if running := ACTIVITY.using(self.device):
+                self.device.abort()
+                stop(running)
+            raise
+
+    def close(self) -> None:
+        self._registration.close()
+        ACTIVITY.tidy()
+
+    def _poll(self, index: int, at_least: int, limit: float) -> int:
         words, aborts = self._registration.memory, self.device._aborts
-        limit = self.device._timeout(timeout)
         start = time.monotonic()
         while (value := _load(words, index)) < at_least:
             waited = time.monotonic() - start
@@ -81,10 +96,6 @@ class Signals(Handle):
                 )
             time.sleep(min(waited / 32, 0.001))
         return value
-
-    def close(self) -> None:
-        self._registration.close()
-        ACTIVITY.tidy()
 
     def _resources(self) -> object:
         return self._registration.memory, self._mirrors
