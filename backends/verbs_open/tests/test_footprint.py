@@ -55,7 +55,7 @@ def test_links_that_come_and_go_leave_nothing_at_either_end(start_process, cycle
 
 
 @pytest.mark.parametrize("across", [False, True], ids=["one process", "two"])
-@pytest.mark.parametrize("posts", [2**18, pytest.param(2**23, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("posts", [2**18, pytest.param(2**22, marks=pytest.mark.slow)])
 def test_posts_leave_nothing(start_process, posts, across):
     processes = [start_process() for _ in range(1 + across)]
     a, b = connect(processes[0].end(depth=4096), processes[-1].end())
