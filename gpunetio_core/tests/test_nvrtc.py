@@ -1,0 +1,91 @@
+"""Every kernel of the project builds for a GPU. This needs no GPU, so CI sees a break in device code."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import gpunetio
+from gpunetio.executors.program import read_signatures
+from gpunetio.kernels.compile import make_program
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+FOLDERS = [ROOT / name for name in ("gpunetio_core/src", "backends", "conformance/src")]
+FILES = sorted(path for folder in FOLDERS for path in folder.rglob("*.cu") if "src" in path.relative_to(ROOT).parts)
+EXAMPLES = sorted(path for path in (ROOT / "docs/examples").glob("*.py") if "__global__" in path.read_text())
+
+EVERY_CALL = r"""
+#include <gpunetio/rdma.cuh>
+using namespace gpunetio;
+
+extern "C" __global__ void every_call(Span<rdma::Queue> queues, rdma::Remote far, Buffer near,
+                                      rdma::RemoteSignal out, Signal in, size_t* result) {
+    rdma::Queue q = queues[threadIdx.x];
+    q.put(far, near, 8, Post::defer);
+    q.put_signal(far, near, 8, out[1]);
+    q.signal(out);
+    q.put_value(far, 1.5f);
+    q.get(near, far, 8);
+    q.fetch_add(near, far, 1);
+    q.compare_swap(near, far, 1, 2);
+    q.ring();
+    *result = q.test(q.send(near, 4)) + q.wait(q.recv(near, 4)).bytes + q.read_signal(in);
+    if (q.flush() == q.status()) q.wait_signal(in, 1, Timeout::ms(3));
+}
+"""
+
+
+@pytest.fixture
+def build(missing_tool):
+    def kernels(source, architecture="sm_90"):
+        try:
+            from gpunetio.executors.cuda.nvrtc import Nvrtc
+
+            compiler = Nvrtc(architecture)
+        except (ImportError, gpunetio.Unavailable):
+            missing_tool("NVRTC is missing: pip install --group nvrtc")
+        program = make_program(source, tuple(map(Path, gpunetio.include_dirs())), {}, ())
+        return set(read_signatures(compiler.build(program)))
+
+    return kernels
+
+
+def declared(text):
+    return set(re.findall(r'extern "C" __global__ void (\w+)\(', text))
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
+def test_a_kernel_file_builds(build, path):
+    kernels = build(path)
+    assert kernels
+    assert kernels >= declared(path.read_text())
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+def test_an_examples_kernels_build(build, path):
+    (source,) = re.findall(r'r"""(.*?)"""', path.read_text(), re.DOTALL)
+    assert build(source) == declared(source)
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_121"])
+def test_every_call_builds_for_each_generation(build, architecture):
+    assert build(EVERY_CALL, architecture) == {"every_call"}
+
+
+def test_our_headers_sit_beside_cudas_own(build):
+    includes = "#include <cuda/std/cstdint>\n#include <cuda_fp16.h>\n#include <stdint.h>\n"
+    assert build(includes + EVERY_CALL + includes) == {"every_call"}
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
+def test_nvcc_builds_every_call_with_no_stack(tmp_path):
+    (tmp_path / "kernel.cu").write_text(EVERY_CALL)
+    includes = [f"-I{folder}" for folder in gpunetio.include_dirs()]
+    command = ["nvcc", "-std=c++17", "-arch=sm_90", "-c", "-Xptxas", "-v", *includes, "kernel.cu"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0, result.stderr
+    assert set(re.findall(r"(\d+) bytes stack frame", result.stderr)) == {"0"}
