@@ -69,8 +69,14 @@ struct Queue {
         state.timeout_ns = 60 * kSecond;
         state.report = address(&report);
         state.max_send_bytes = GPUNETIO_MLX5_MAX_ENTRY_PAYLOAD;
-        mlx5.constants = {sends.rings(),    receives.rings(),       address(&doorbell), address(&discard),
-                          address(claimed), nic.share(&discard, 8), number,             GPUNETIO_MLX5_DOORBELL_HOST};
+        mlx5.constants.number = number;
+        mlx5.constants.send = sends.rings();
+        mlx5.constants.receive = receives.rings();
+        mlx5.constants.doorbell = address(&doorbell);
+        mlx5.constants.doorbell_kind = GPUNETIO_MLX5_DOORBELL_HOST;
+        mlx5.constants.discard = address(&discard);
+        mlx5.constants.discard_key = nic.share(&discard, 8);
+        mlx5.constants.claimed = address(claimed);
         sends.start(mlx5.sends);
         receives.start(mlx5.receives);
         gpunetio_soft_queue spec{mlx5.constants, kDevice, kFirst, kDepth, &report};
