@@ -1,5 +1,6 @@
 """The keys of gpunetio.toml."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -34,6 +35,12 @@ def _names(value: Any) -> Any:
     return value
 
 
+def _folder(value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike | None) or value == "" or "\0" in str(value):
+        raise ValueError("it should be the path of a folder")
+    return value
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 
 
@@ -49,6 +56,6 @@ class Config(Section):
     timeout: float = Field(default=30, gt=0, le=LONGEST_TIMEOUT, allow_inf_nan=False)
     gpu: int | None = Field(default=None, ge=0)
     seed: int = Field(default=0, ge=0, lt=2**64)
-    cache_dir: Path | None = None
+    cache_dir: Annotated[Path | None, BeforeValidator(_folder)] = None
     rdma: FamilyConfig = FamilyConfig()
     backends: dict[str, dict[str, Any]] = {}

@@ -50,11 +50,16 @@ class Settings:
         place = tuple(part for part in first["loc"] if isinstance(part, str))
         if first["type"] == "extra_forbidden":
             raise self.error(prefix + place, f"is not a known key. {_suggest_key(model, place)}")
+        if first["type"] == "missing":
+            raise self.error(prefix + place, "is not set, and has no default.")
+        if first["type"] in ("too_short", "string_too_short") and not first["input"]:
+            raise self.error(prefix + place, "cannot be empty. Give it a value, or leave it out.")
         problem = f"cannot be {reprlib.repr(first['input'])}"
         if first["type"] == "literal_error":
             raise self.error(prefix + place, f"{problem}. {suggest(str(first['input']), _choices(model, place))}")
         if first["type"] in ("model_type", "dict_type"):
-            raise self.error(prefix + place, f"{problem}: it is a table of further keys.")
+            joined = "In a variable's name, two underscores go before each."
+            raise self.error(prefix + place, f"{problem}: it is a table of further keys. {joined}")
         reason = first["msg"].removeprefix("Value error, ").replace("Input", "it").replace("tuple", "name or list")
         raise self.error(prefix + place, f"{problem}: {reason}.")
 

@@ -47,8 +47,8 @@ def from_variables() -> Iterator[Entry]:
 
 def from_file() -> Iterator[Entry]:
     named = os.environ.get(FILE_VARIABLE, "").strip()
-    path = Path(named or DEFAULT_FILE).expanduser()
-    if not named and not path.exists():
+    path = Path(os.path.expanduser(named or DEFAULT_FILE))
+    if not named and not os.path.lexists(path):
         return
     try:
         with path.open("rb") as file:
@@ -61,7 +61,7 @@ def from_file() -> Iterator[Entry]:
         raise ConfigError(f"{path}: the config file cannot be read: {error.strerror}. {remedy}") from None
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path}: byte {error.start} is not UTF-8. Save the file as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:  # TOMLDecodeError, or a number too long to convert
         raise ConfigError(f'{path}: not valid TOML: {error}. Lines look like: executor = "cpu"') from None
     except RecursionError:
         raise ConfigError(f"{path}: its brackets are nested too deeply. No key needs more than one list.") from None

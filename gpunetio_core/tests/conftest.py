@@ -1,0 +1,112 @@
+"""Fixtures for the core's tests. None is automatic."""
+
+import importlib
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import gpunetio
+from gpunetio import hooks
+
+PLUGINS = Path(__file__).parent / "plugins"
+
+
+@pytest.fixture
+def no_config(monkeypatch, tmp_path):
+    """No variable, no file and no card, in an empty current folder."""
+    for name in list(os.environ):
+        if name.upper().startswith("GPUNETIO_") and name != "GPUNETIO_CACHE_DIR":
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("SYSFS_PATH", str(tmp_path / "sys"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def install(monkeypatch, tmp_path_factory):
+    """Installs a package as pip would: files, and a dist-info folder with its entry points."""
+    monkeypatch.syspath_prepend(PLUGINS)
+    written = []
+
+    def install_package(*, backends=(), add_ons=(), files=()):
+        site = tmp_path_factory.mktemp("site")
+        info = site / f"{site.name}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {site.name}\nVersion: 1.0\n")
+        lines = []
+        for group, entries in (("gpunetio.backends", backends), ("gpunetio.hooks", add_ons)):
+            lines += [f"[{group}]", *(f"{name} = {target}" for name, target in dict(entries).items())]
+        (info / "entry_points.txt").write_text("\n".join(lines))
+        for name, text in dict(files).items():
+            (site / name).write_text(textwrap.dedent(text))
+            written.append(Path(name).stem)
+        monkeypatch.syspath_prepend(site)
+        hooks.manager.cache_clear()
+        return site
+
+    yield install_package
+    hooks.manager.cache_clear()
+    for name in written:
+        sys.modules.pop(name, None)
+
+
+@pytest.fixture
+def stub(install):
+    """Installs the tiny backend under another name, with other candidates or attributes."""
+    tiny = importlib.import_module("tiny_backend").Tiny
+
+    def install_stub(name, /, *candidates, **attributes):
+        if candidates:
+            attributes["probe"] = lambda self, request: candidates
+        install(backends={name: f"stub_{name}:Stub"}, files={f"stub_{name}.py": ""})
+        importlib.import_module(f"stub_{name}").Stub = type("Stub", (tiny,), {"name": name} | attributes)
+
+    return install_stub
+
+
+@pytest.fixture(scope="module")
+def any_device():
+    """On a GPU where there is one."""
+    with gpunetio.open("rdma") as device:
+        yield device
+
+
+@pytest.fixture(scope="module")
+def cpu_device():
+    with gpunetio.open("rdma", executor="cpu") as device:
+        yield device
+
+
+@pytest.fixture(params=["g++", "clang++"])
+def each_cxx(request, monkeypatch, missing_tool):
+    if not shutil.which(request.param):
+        missing_tool(f"Install {request.param}.")
+    monkeypatch.setenv("CXX", request.param)
+    return request.param
+
+
+@pytest.fixture
+def run_python():
+    """Runs a program in a new interpreter, with more variables."""
+
+    def run(program, *arguments, **variables):
+        command = [sys.executable, "-c", textwrap.dedent(program), *map(str, arguments)]
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)
+
+    return run
+
+
+@pytest.fixture
+def nvrtc(missing_tool):
+    """It needs no GPU."""
+    try:
+        from gpunetio.executors.cuda.nvrtc import Nvrtc
+
+        return Nvrtc("sm_90")
+    except (ImportError, gpunetio.Unavailable) as error:
+        return missing_tool(f"Install NVRTC, with pip install --group nvrtc: {error}")
