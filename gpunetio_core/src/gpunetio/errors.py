@@ -71,6 +71,6 @@ class FallbackWarning(UserWarning):
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, and lists them all."""
     names = sorted(choices)
-    nearest = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.4)
+    nearest = difflib.get_close_matches(word.lower()[:100], names, n=1, cutoff=0.4)
     listed = f"Valid: {', '.join(names) or 'none'}."
     return f"Did you mean '{nearest[0]}'? {listed}" if nearest else listed

@@ -1,44 +1,51 @@
 """Loads entry points so that a broken one is reported and stops no other."""
 
 import collections
+import functools
+import importlib.metadata
+import sys
 from collections.abc import Collection
 from importlib.metadata import EntryPoint
-from typing import Any
+from typing import Any, NoReturn
 
 import stevedore
 
 
+@functools.cache
+def _entry_points(group: str, _search_path: tuple[str, ...]) -> list[EntryPoint]:
+    return list({(one.name, one.value): one for one in importlib.metadata.entry_points(group=group)}.values())
+
+
 class _Loader(stevedore.NamedExtensionManager[Any]):
-    """stevedore takes a broken install for an absent one unless it is given a callback."""
+    def list_entry_points(self) -> list[EntryPoint]:
+        # stevedore's own list is cached on disk by a rounded time, and so misses a quick reinstall.
+        return _entry_points(self.namespace, tuple(sys.path))
 
-    def __init__(self, group: str, names: Collection[str]) -> None:
-        self.failures: dict[str, str] = {}
-        super().__init__(
-            group,
-            list(names),
-            on_load_failure_callback=self._record,
-            on_missing_entrypoints_callback=None,
-        )
 
-    def _record(self, _manager: object, entry_point: EntryPoint, error: BaseException) -> None:
-        self.failures[entry_point.name] = f"{type(error).__name__}: {error}"
+def _reraise(_manager: object, _entry_point: EntryPoint, error: BaseException) -> NoReturn:
+    """Without a callback, stevedore takes a broken install for an absent one."""
+    raise error
 
 
 def installed(group: str) -> dict[str, set[str]]:
     """Each name in the group, with what it points to. Nothing is imported."""
     targets = collections.defaultdict(set)
-    for entry_point in _Loader(group, ()).list_entry_points():
+    for entry_point in _entry_points(group, tuple(sys.path)):
         targets[entry_point.name].add(entry_point.value)
     return dict(sorted(targets.items()))
 
 
 def load_group(group: str, names: Collection[str] | None = None) -> tuple[dict[str, Any], dict[str, str]]:
     """What loaded, and the loader's message for what did not."""
-    wanted = {name: targets for name, targets in installed(group).items() if names is None or name in names}
-    clashes = {
-        name: f"two packages claim this name ({' and '.join(sorted(targets))}); uninstall one"
-        for name, targets in wanted.items()
-        if len(targets) > 1
-    }
-    loader = _Loader(group, wanted.keys() - clashes.keys())
-    return {extension.name: extension.plugin for extension in loader}, clashes | loader.failures
+    loaded, failures = {}, {}
+    for name, targets in installed(group).items():
+        if names is not None and name not in names:
+            continue
+        if len(targets) > 1:
+            failures[name] = f"two packages claim this name ({' and '.join(sorted(targets))}); uninstall one"
+            continue
+        try:
+            loaded[name] = _Loader(group, [name], on_load_failure_callback=_reraise)[name].plugin
+        except (Exception, SystemExit) as error:  # whatever a third party's module does on import
+            failures[name] = f"{type(error).__name__}: {error}"
+    return loaded, failures

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from gpunetio import rdma
 from gpunetio._native import lib
-from gpunetio.backend import Candidate
+from gpunetio.backend import Candidate, Device
 from gpunetio.config import Settings
 from gpunetio.errors import ConfigError, FallbackWarning, Unavailable, suggest
 from gpunetio.executors import choice
@@ -93,7 +93,7 @@ def _open_best(family: str, survey: Survey, slot: int) -> tuple[Port, list[Candi
             continue
         backend = survey.backends[candidate.backend]
         try:
-            driver = backend.open(candidate, survey.requests[candidate.backend])
+            driver = _checked(backend.open(candidate, survey.requests[candidate.backend]))
         except ConfigError:
             raise
         except Exception as error:  # whatever a third party's code raises
@@ -108,6 +108,18 @@ def _open_best(family: str, survey: Survey, slot: int) -> tuple[Port, list[Candi
     )
 
 
+def _checked(driver: object) -> Device:
+    if not isinstance(driver, Device):
+        raise Unavailable(f"its open() returned {driver!r}, which is no gpunetio.backend.Device")
+    missing = [name for name in ("protocol", "address_model", "descriptor_model") if not hasattr(driver, name)]
+    if "max_depth" not in getattr(driver, "limits", ()):
+        missing.append("limits['max_depth']")
+    if missing:
+        driver.close()
+        raise Unavailable(f"{type(driver).__name__} has no {' and no '.join(missing)}")
+    return driver
+
+
 def _warn_of_unused_hardware(chosen: Candidate, candidates: Sequence[Candidate]) -> None:
     passed_over = [one for one in candidates[: candidates.index(chosen)] if one.hardware_present]
     if passed_over:
@@ -118,4 +130,4 @@ def _warn_of_unused_hardware(chosen: Candidate, candidates: Sequence[Candidate])
 
 
 def _explain(candidate: Candidate) -> str:
-    return f"{candidate.label}: {candidate.reason}. {candidate.remedy}".rstrip()
+    return f"{candidate.label}: {candidate.reason.rstrip('.')}. {candidate.remedy}".rstrip()

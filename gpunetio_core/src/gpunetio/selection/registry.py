@@ -44,6 +44,8 @@ def _instantiate(name: str, loaded: Any) -> Backend:
         raise _Malformed(f"it calls itself '{loaded.name}'; that must be its entry point's name, in [a-z0-9_]")
     if not issubclass(loaded.config_model, Section):
         raise _Malformed("its config_model is no subclass of gpunetio.backend.Section")
+    if not isinstance(loaded.priority, int):
+        raise _Malformed(f"its priority is {loaded.priority!r}, which is no integer")
     for code in loaded.families.values():
         _check_code(code)
     return loaded()

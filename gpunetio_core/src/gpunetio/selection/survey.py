@@ -38,38 +38,48 @@ class Survey:
         self._nic = None if extra or section.nic.lower() == "auto" else section.nic
 
         loaded, failures = registry.load(None if names is None else {*names, *settings.config.backends})
-        configs = {
-            name: settings.validate(backend.config_model, settings.config.backends.get(name, {}), ("backends", name))
-            for name, backend in loaded.items()
-        }
-        self.backends = {name: backend for name, backend in loaded.items() if names is None or name in names}
-        self.requests = {
-            name: Request(family=family, executor=executor, config=configs[name], nic=self._nic)
-            for name in self.backends
-        }
-        self._named_drivers = {
-            name: driver
-            for name, backend in self.backends.items()
-            if family in backend.families and (driver := backend.named_driver(configs[name]))
-        }
-        self._automatic = names is None
-
-        found = [
-            _absent(name, f"it did not load: {message}", "Reinstall or uninstall its package.")
-            for name, message in failures.items()
-            if names is None or name in names
-        ]
-        for name, backend in self.backends.items():
+        self.backends: dict[str, Backend] = {}
+        self.requests: dict[str, Request] = {}
+        self._named_drivers: dict[str, str] = {}
+        found = []
+        for name, message in failures.items():
+            if names is None or name in names:
+                found.append(_absent(name, f"it did not load: {message}", "Reinstall or uninstall its package."))
+                # Its model cannot be asked, but a driver that the user named must still never fall back.
+                if (driver := str(settings.config.backends.get(name, {}).get("driver", "auto")).lower()) != "auto":
+                    self._named_drivers[name] = driver
+        for name, backend in loaded.items():
+            try:
+                table = settings.config.backends.get(name, {})
+                config = settings.validate(backend.config_model, table, ("backends", name))
+            except ConfigError as error:
+                if names is not None or name in settings.config.backends:
+                    raise
+                found.append(_absent(name, f"it is not configured ({error})", f"Add a [backends.{name}] table."))
+                continue
+            if names is not None and name not in names:
+                continue
+            self.backends[name] = backend
+            self.requests[name] = Request(family=family, executor=executor, config=config, nic=self._nic)
             if family in backend.families:
-                found += [self._judge(candidate) for candidate in self._probe(name, backend)]
+                found += self._probe(name, backend)
             elif names is not None:
                 found.append(_absent(name, f"it does not serve the {family} family", "Name another backend."))
-        found.sort(key=lambda candidate: self._rank(candidate, names))
-        self.candidates = self._consult_add_ons(found)
+
+        # A backend from also= is opened by name anyway, so its driver does not bind the main choice.
+        self._insisted = [name for name in self._named_drivers if names is None and name not in section.also]
+        ranked = sorted(map(self._judge, found), key=lambda candidate: self._rank(candidate, names))
+        self.candidates = self._consult_add_ons(ranked)
 
     def _probe(self, name: str, backend: Backend) -> list[Candidate]:
+        request = self.requests[name]
         try:
-            found = [replace(one, backend=name, tier=Tier(one.tier)) for one in backend.probe(self.requests[name])]
+            if driver := backend.named_driver(request.config):
+                self._named_drivers[name] = driver
+            found = [
+                replace(one, backend=name, tier=Tier(one.tier), distance=int(one.distance))
+                for one in backend.probe(request)
+            ]
         except ConfigError:
             raise
         except Exception as error:  # whatever a third party's code raises
@@ -78,11 +88,13 @@ class Survey:
 
     def _judge(self, candidate: Candidate) -> Candidate:
         """The user's own wishes come first, and never warn."""
+        if not candidate.driver and not candidate.available:
+            return candidate
         unwanted = replace(candidate, hardware_present=False)
-        if self._named_drivers.get(candidate.backend, candidate.driver) != candidate.driver and candidate.driver:
+        if self._named_drivers.get(candidate.backend, candidate.driver) != candidate.driver:
             return unwanted.unavailable(f"the config names the driver '{self._named_drivers[candidate.backend]}'")
-        if self._automatic and self._named_drivers and candidate.backend not in self._named_drivers:
-            return unwanted.unavailable(f"the config names a driver of {', '.join(self._named_drivers)}")
+        if self._insisted and candidate.backend not in self._insisted:
+            return unwanted.unavailable(f"the config names a driver of {', '.join(self._insisted)}")
         if not candidate.available:
             return candidate
         if self._nic and not (candidate.nic and self._nic in (candidate.nic, candidate.nic.partition(":")[0])):
@@ -105,14 +117,13 @@ class Survey:
         except Exception as error:  # it may be there to veto, so going on without it is not safe
             raise Error(f"An add-on raised {error!r} while ranking candidates. Mend or uninstall it.") from error
         # An add-on can reorder and veto, but can neither invent a candidate nor revive one.
-        originals = {candidate.label: candidate for candidate in found}
-        kept = [
-            original.unavailable(one.reason, one.remedy) if original.available and one.reason else original
-            for one in ranked
-            if (original := originals.pop(one.label, None))
-        ]
-        removed = [one.unavailable("an add-on vetoed it") if one.available else one for one in originals.values()]
-        return kept + removed
+        kept, left = [], list(found)
+        for one in ranked:
+            alike = [original for original in left if isinstance(one, Candidate) and original.label == one.label]
+            if alike:
+                original = left.pop(left.index(one if one in alike else alike[0]))
+                kept.append(original.unavailable(one.reason, one.remedy) if original.available else original)
+        return kept + [one.unavailable("an add-on vetoed it") if one.available else one for one in left]
 
 
 def _absent(backend: str, reason: str, remedy: str) -> Candidate:
