@@ -53,7 +53,7 @@ void Block::begin(uint64_t block) {
     random_.seed(uint32_t((launch_.seed * 0x9e3779b97f4a7c15 + block * 0xbf58476d1ce4e5b9) >> 33) + 1);
     uint3 place = unflatten(block, launch_.grid);
     for (Fiber& fiber : fibers_) {
-        fiber.indices.block = place;
+        fiber.indices.blockIdx = place;
         warps_[fiber.warp].live |= 1u << fiber.indices.lane;
         runnable_.push_back(&fiber);
     }

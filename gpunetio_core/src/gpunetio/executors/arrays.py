@@ -12,7 +12,8 @@ from gpunetio.errors import UsageError
 # From dlpack.h.
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _NUMPY_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
-_BFLOAT, _READ_ONLY = 4, 1
+_BFLOAT = 4
+_READ_ONLY, _COPIED = 1, 2
 
 
 class _Tensor(ctypes.Structure):
@@ -95,10 +96,10 @@ def inspect(array: Any) -> ArrayView:
     return ArrayView(
         (tensor.data or 0) + tensor.byte_offset,
         shape,
-        numpy.dtype(f"{kind or 'u'}{width}"),
+        numpy.dtype(f"{kind or ('u' if width in (1, 2, 4, 8) else 'V')}{width}"),
         foreign_type,
         tensor.device_id if tensor.device_type in (_CUDA, _CUDA_MANAGED) else None,
-        bool(versioned and versioned.flags & _READ_ONLY),
+        bool(versioned and versioned.flags & (_READ_ONLY | _COPIED)),  # its owner would not see writes to a copy
         (array, capsule),  # an unconsumed capsule holds the memory until it is collected
     )
 
@@ -106,14 +107,16 @@ def inspect(array: Any) -> ArrayView:
 def _export(array: Any) -> object:
     if getattr(array, "requires_grad", False):
         array = array.detach()
-    # -1 asks for no synchronisation: we order streams ourselves.
-    keywords = {"stream": -1} if array.__dlpack_device__()[0] in (_CUDA, _CUDA_MANAGED) else {}
+    if callable(negated := getattr(array, "is_neg", None)) and negated():  # PyTorch would export the wrong sign
+        raise TypeError("The tensor is negated lazily. Pass tensor.resolve_neg().")
     try:
+        # -1 asks for no synchronisation: we order streams ourselves.
+        keywords = {"stream": -1} if array.__dlpack_device__()[0] in (_CUDA, _CUDA_MANAGED) else {}
         try:
             return array.__dlpack__(max_version=(1, 0), **keywords)
         except TypeError:  # the protocol's way of saying that it predates version 1
             return array.__dlpack__(**keywords)
-    except (BufferError, RuntimeError) as error:
+    except (BufferError, RuntimeError, ValueError) as error:
         raise TypeError(f"The array cannot share its memory: {error}") from None
 
 

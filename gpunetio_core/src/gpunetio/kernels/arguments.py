@@ -1,5 +1,6 @@
 """Checks a launch's arguments against the kernel's signature, and packs them."""
 
+import ctypes
 import numbers
 import struct
 from typing import Any
@@ -20,6 +21,7 @@ def spell(spelling: str) -> str:
     """A parameter's type as its author would write it."""
     kind, rest = spelling[:1], spelling[1:]
     if kind == "*":
+        rest = rest.partition("%")[0]
         return f"const {spell(rest[1:])}*" if rest.startswith("!") else f"{spell(rest)}*"
     if kind in ("i", "u"):
         return f"{'u' * (kind == 'u')}int{8 * int(rest)}_t"
@@ -29,24 +31,36 @@ def spell(spelling: str) -> str:
     return {"@": rest, "b": "bool", "f": floating, "v": "void", "x": f"a struct of {rest} bytes"}.get(kind, "None")
 
 
-def pack(parameter: Parameter, value: Any, executor: Executor) -> bytes:
-    """Raises TypeError with the part of a sentence that says what is wrong with the value."""
+def pack(parameter: Parameter, value: Any, executor: Executor, kept: list[object]) -> bytes:
+    """Raises TypeError with the part of a sentence that says what is wrong with the value. Adds to `kept`
+    whatever must outlive the kernel."""
     kind = parameter.type[0]
     if isinstance(value, Handle) and value.device._executor is not executor:
         raise TypeError("its device has another executor or GPU than the kernel's")
     if kind in "@[":
         # A table of only None is a Span of anything.
         if not isinstance(value, Handle) or value._kernel_type not in (parameter.type, kind):
-            raise TypeError(_got(value))
+            is_local = isinstance(value, Handle) and value._kernel_type in ("@Buffer", "@Signal")
+            advice = "; for a peer's memory, pass dev.attach(its descriptor)"
+            raise TypeError(_got(value) + (advice if is_local and "Remote" in parameter.type else ""))
         return value.handle
     if kind == "*":
-        return _address(parameter.type[1:], value, executor).to_bytes(8, "little")
+        return _address(parameter.type[1:], value, executor, kept).to_bytes(8, "little")
     if kind == "x":
-        data = value.tobytes() if isinstance(value, numpy.generic | numpy.ndarray) else value
-        if not isinstance(data, bytes) or len(data) != parameter.size:
-            raise TypeError(f"{_got(value)}; pass bytes or a NumPy value of that size")
-        return data
+        return _struct(parameter.size, value)
     return _scalar(kind, parameter.size, value)
+
+
+def _struct(size: int, value: Any) -> bytes:
+    if isinstance(value, numpy.generic | numpy.ndarray) and not value.dtype.hasobject:
+        data = value.tobytes()
+    elif isinstance(value, bytes | bytearray | memoryview | ctypes.Structure):
+        data = bytes(value)
+    else:
+        raise TypeError(f"{_got(value)}; pass bytes, a NumPy value or a ctypes structure of that size")
+    if len(data) != size:
+        raise TypeError(f"got {len(data)} bytes; mind the padding, which NumPy adds only with align=True")
+    return data
 
 
 def _scalar(kind: str, size: int, value: Any) -> bytes:
@@ -64,7 +78,7 @@ def _scalar(kind: str, size: int, value: Any) -> bytes:
         raise TypeError(f"{value} is out of its range") from None
 
 
-def _address(pointee: str, value: Any, executor: Executor) -> int:
+def _address(pointee: str, value: Any, executor: Executor, kept: list[object]) -> int:
     if value is None:
         return 0
     if isinstance(value, Buffer):
@@ -79,10 +93,13 @@ def _address(pointee: str, value: Any, executor: Executor) -> int:
         raise TypeError(f"{_got(value)}; pass an array, a buffer or None")
     if view.readonly and not pointee.startswith("!"):
         raise TypeError("the array is read-only; make the pointer const, or pass a copy")
-    if not _holds(view, pointee.lstrip("!")):
+    element, _, stated = pointee.lstrip("!").partition("%")
+    if not _holds(view, element):
         raise TypeError(f"its elements are {view.foreign_type or view.dtype}")
-    if view.address % view.dtype.alignment:
-        raise TypeError("the array is not aligned to its elements")
+    alignment = int(stated or element[1:] or 1)
+    if view.nbytes and view.address % alignment:
+        raise TypeError(f"the array is not aligned to {alignment} bytes; pass a copy, or another slice")
+    kept.append(view)  # a DLPack producer may free what it exported as soon as the capsule goes
     return view.address
 
 
@@ -93,15 +110,10 @@ def _holds(view: arrays.ArrayView, element: str) -> bool:
     kinds = {"i": "iu", "u": "iu", "f": "f", "b": "b"}[element[0]]
     width = view.dtype.itemsize
     if view.dtype.kind == "c" and element[0] == "f":
-        return width == 2 * int(element[1:])
+        return view.dtype.isnative and width == 2 * int(element[1:])
     holds_bits = width == 2 and element == "u2"  # the portable way to carry 16-bit floats
     return view.dtype.isnative and width == int(element[1:]) and (view.dtype.kind in kinds or holds_bits)
 
 
 def _got(value: Any) -> str:
-    if not isinstance(value, Handle):
-        return f"got {type(value).__name__}"
-    advice = (
-        "; for a peer's memory, pass dev.attach(its descriptor)" if value._kernel_type in ("@Buffer", "@Signal") else ""
-    )
-    return f"got {spell(value._kernel_type)}{advice}"
+    return f"got {spell(value._kernel_type) if isinstance(value, Handle) else type(value).__name__}"

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import secrets
 import tempfile
 import time
 import warnings
@@ -14,6 +15,7 @@ from gpunetio.errors import CompileError
 MAX_BYTES = 512 << 20
 RECENT = 3600  # seconds for which a file may be in another process's hands
 CHECKSUM_BYTES = 32
+KEY_DIGITS = 40
 
 
 @functools.cache
@@ -39,9 +41,10 @@ class Cache:
         """None if it is missing or damaged."""
         try:
             data = self.path(key).read_bytes()
-            os.utime(self.path(key))  # pruning takes the least recently used
         except OSError:
             return None
+        with contextlib.suppress(OSError):
+            os.utime(self.path(key))  # pruning takes the least recently used
         binary, checksum = data[:-CHECKSUM_BYTES], data[-CHECKSUM_BYTES:]
         return binary if hashlib.sha256(binary).digest() == checksum else None
 
@@ -50,17 +53,20 @@ class Cache:
         self._prune()
 
     def write(self, path: Path, data: bytes) -> None:
+        partial = self.folder / f"{secrets.token_hex(KEY_DIGITS // 2)}.partial"
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self.folder, suffix=".partial", delete=False) as file:
-                file.write(data)
-            os.replace(file.name, path)
+            partial.write_bytes(data)
+            partial.replace(path)
         except OSError as error:
+            with contextlib.suppress(OSError):
+                partial.unlink()
             raise CompileError(f"{path} cannot be written: {error.strerror}. Make room, or set cache_dir.") from None
 
     def _prune(self) -> None:
         files = []
-        for path in (*self.folder.glob("*.module"), *self.folder.glob("*.partial")):
+        ours = "[0-9a-f]" * KEY_DIGITS  # cache_dir may name a folder that holds other things
+        for path in (*self.folder.glob(f"{ours}.module"), *self.folder.glob(f"{ours}.partial")):
             with contextlib.suppress(OSError):  # another process may be pruning too
                 status = path.stat()
                 files.append((status.st_mtime, status.st_size, path))
@@ -68,4 +74,5 @@ class Cache:
         for used, size, path in sorted(files, reverse=True):
             kept += size
             if time.time() - used > RECENT and (kept > MAX_BYTES or path.suffix == ".partial"):
-                path.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    path.unlink()

@@ -8,15 +8,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy
+
 from gpunetio.errors import CompileError, UsageError
 from gpunetio.executors.base import Executor
 from gpunetio.executors.program import Compiler, Program, Signature, read_signatures
 from gpunetio.handles.device import Device
 from gpunetio.kernels import headers
-from gpunetio.kernels.cache import Cache
+from gpunetio.kernels.cache import KEY_DIGITS, Cache
 from gpunetio.kernels.module import Module
 
 MAX_SOURCE_BYTES = 16 << 20
+_PATH_OPTION = re.compile(r"^--?(I|isystem|iquote|idirafter|include|pre-include)=?")
 Defines = Mapping[str, str | int | float | bool | None]
 
 # Unloading waits for every kernel, so a module stays for the life of the process, and is loaded only once.
@@ -66,14 +69,16 @@ def make_program(
         raise TypeError(f"The source must be text or a Path, not {type(source).__name__}.")
     if len(source) > MAX_SOURCE_BYTES or "\0" in source:
         raise CompileError(f"The source must be text of at most {MAX_SOURCE_BYTES} characters, with no NUL.")
-    if isinstance(options, str) or not all(isinstance(option, str) and "\0" not in option for option in options):
+    if re.fullmatch(r"[\w./~-]+\.cuh?", source):
+        raise TypeError(f"The source is a file's name, where text is expected. Pass pathlib.Path({source!r}).")
+    if not isinstance(options, list | tuple) or not all(isinstance(one, str) and "\0" not in one for one in options):
         raise TypeError('options= takes a list of strings, such as ["-I/opt/include"].')
     flags = (*(_define(key, value) for key, value in defines.items()), *_join_values(options))
     return Program(source.removeprefix("\ufeff"), name, flags, folders)
 
 
 def _define(name: str, value: object) -> str:
-    text = "1" if value is None else str(int(value)) if isinstance(value, bool) else str(value)
+    text = "1" if value is None else str(int(value)) if isinstance(value, bool | numpy.bool_) else str(value)
     if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or re.search(r"[\n\r\0]|\\$", text):
         raise UsageError(f"defines= cannot take {name!r}: {value!r}. A name is an identifier, and a value one line.")
     return f"-D{name}={text}"
@@ -84,13 +89,16 @@ def _join_values(options: Sequence[str]) -> Iterator[str]:
     remaining = iter(options)
     for option in remaining:
         joined = option + next(remaining, "") if option in ("-I", "-D", "-U") else option
-        yield joined.replace("--include-path=", "-I", 1).replace("--define-macro=", "-D", 1)
+        yield re.sub("^--include-path=", "-I", re.sub("^--define-macro=", "-D", joined))
 
 
 def _key(program: Program, compiler: Compiler) -> str:
-    folders = [*program.include_dirs, *(Path(option[2:]) for option in program.options if option.startswith("-I"))]
-    roots = f"{compiler.prelude}\n#include <gpunetio/core/signature.cuh>\n{program.source}".encode()
+    paths = [_PATH_OPTION.sub("", option) for option in program.options]
+    # Both compilers look for a quoted include in the current folder too.
+    folders = [*program.include_dirs, *(Path(path) for path in paths if os.path.isdir(path)), Path()]
+    forced = "".join(f'#include "{path}"\n' for path in paths if path[:1] not in "-" and not os.path.isdir(path))
+    roots = f"{compiler.prelude}\n#include <gpunetio/core/signature.cuh>\n{forced}{program.source}".encode()
     digest = hashlib.sha256(repr((compiler.identity, program.name, program.options, roots)).encode())
     for text in headers.included_texts(roots, folders):
         digest.update(secrets.token_bytes() if text is None else hashlib.sha256(text).digest())
-    return digest.hexdigest()[:40]
+    return digest.hexdigest()[:KEY_DIGITS]

@@ -1,6 +1,7 @@
 """The include path: the core's headers, each backend's, and the generated list that joins them."""
 
 import hashlib
+import os
 import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from gpunetio._native import lib
 from gpunetio.backend import DeviceCode
 from gpunetio.config import Settings
+from gpunetio.executors.program import INCLUDE
 from gpunetio.families import FAMILIES
 from gpunetio.kernels.cache import Cache
 from gpunetio.selection import registry
@@ -16,12 +18,12 @@ from gpunetio.selection import registry
 Codes = Mapping[tuple[str, str], DeviceCode]
 """By family and backend."""
 
-_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*(?:[<"]([^>"\n]+)[>"]|(\w))', re.MULTILINE)
+_INCLUDE = re.compile(rb'^(?:\xef\xbb\xbf)?[ \t]*#[ \t]*include[ \t]*(?:[<"]([^>"\n]+)[>"]|(\w))', re.MULTILINE)
 
 
 def get_include() -> str:
     """The core's headers, for a backend's native code."""
-    return str(Path(__file__).parents[1] / "include")
+    return str(INCLUDE)
 
 
 def include_dirs() -> list[str]:
@@ -66,7 +68,8 @@ def included_texts(source: bytes, folders: Sequence[Path]) -> Iterator[bytes | N
                 yield None
                 continue
             for path in (folder / name.decode(errors="surrogateescape") for folder in search):
-                if path.is_file() and (identity := (path.stat().st_dev, path.stat().st_ino)) not in seen:
+                readable = os.path.isfile(path) and os.access(path, os.R_OK)  # else the compiler says what is wrong
+                if readable and (identity := (path.stat().st_dev, path.stat().st_ino)) not in seen:
                     seen.add(identity)
                     pending.append((path.read_bytes(), (path.parent, *folders)))
                     yield pending[-1][0]

@@ -36,7 +36,8 @@ class Kernel:
         grid_size, block_size = _dimensions("grid", grid, LARGEST_GRID), _dimensions("block", block, LARGEST_BLOCK)
         if block_size[0] * block_size[1] * block_size[2] > MAX_BLOCK_THREADS:
             raise UsageError(f"A block has at most {MAX_BLOCK_THREADS} threads, not {block_size}. Use more blocks.")
-        parameters = self._pack(args)
+        kept: list[object] = [stream]
+        parameters = self._pack(args, kept)
         handles = [value for value in args if isinstance(value, Handle)]
         queues = list(dict.fromkeys(queue for handle in handles for queue in handle._queues()))
         for queue in queues:
@@ -46,7 +47,7 @@ class Kernel:
                 )
         owners = [*(queue.device for queue in queues), *(handle.device for handle in handles)]
         devices = list(dict.fromkeys(owners or self._devices[:1]))
-        kept = (args[:], [handle._resources() for handle in handles], stream)
+        kept += [*args, *(handle._resources() for handle in handles)]
 
         def start() -> Running:
             for device in devices:
@@ -60,7 +61,7 @@ class Kernel:
 
         return Launch(self.name, ACTIVITY.start(start), queues, devices)
 
-    def _pack(self, args: Sequence[Any]) -> bytes:
+    def _pack(self, args: Sequence[Any], kept: list[object]) -> bytes:
         if not isinstance(args, tuple | list):
             raise TypeError(f"{self!r} takes its arguments as a tuple. One argument is written (value,).")
         if len(args) != len(self._signature):
@@ -68,10 +69,10 @@ class Kernel:
         packed = bytearray()
         for place, (parameter, value) in enumerate(zip(self._signature, args, strict=True), 1):
             try:
-                data = arguments.pack(parameter, value, self._devices[0]._executor)
+                data = arguments.pack(parameter, value, self._devices[0]._executor, kept)
             except TypeError as error:
                 raise TypeError(
-                    f"Argument {place} of {self!r} must be {arguments.spell(parameter.type)}: {error}."
+                    f"Argument {place} of {self!r} must be {arguments.spell(parameter.type)}: {str(error).rstrip('.')}."
                 ) from None
             packed += bytes(parameter.offset - len(packed)) + data
         return bytes(packed)
@@ -109,7 +110,7 @@ class Module:
         return self._kernels[name]
 
     def _missing(self, name: str) -> str:
-        return f'No kernel {name} is declared extern "C" __global__ in the module. {suggest(name, self._kernels)}'
+        return f'No kernel {name} is declared extern "C" __global__ in the module. {suggest(str(name), self._kernels)}'
 
 
 def _dimensions(name: str, given: int | Sequence[int], largest: Dimensions) -> Dimensions:

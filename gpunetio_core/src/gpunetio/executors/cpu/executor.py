@@ -12,7 +12,7 @@ from typing import Any
 import numpy
 
 from gpunetio._native import ffi, lib
-from gpunetio.errors import CompileError, KernelError, Unavailable
+from gpunetio.errors import CompileError, KernelError, Unavailable, UsageError
 from gpunetio.executors.activity import Running
 from gpunetio.executors.arrays import ArrayView
 from gpunetio.executors.base import Copier, Dimensions, Executor, Memory, MemoryKind, Stream
@@ -78,34 +78,45 @@ class CpuExecutor(Executor):
         return {name: ffi.cast("void*", entry.value) for name, entry in entries.items()}
 
     def stream(self) -> Stream:
-        process = os.getpid()
-
-        def release(native: Any) -> None:
-            if os.getpid() == process:  # in a forked child, its lock may be held for ever
-                lib.gpunetio_cpu_stream_release(native)
-
-        return Stream(self, ffi.gc(lib.gpunetio_cpu_stream_create(), release))
+        return _CpuStream(self)
 
     def launch(
         self, function: Any, grid: Dimensions, block: Dimensions, parameters: bytes, stream: object, seed: int
     ) -> Running:
-        if not isinstance(stream, Stream) or stream.executor is not self:
+        if not isinstance(stream, _CpuStream) or stream.executor is not self:
             raise TypeError(f"Under the cpu executor, stream= takes a dev.stream(), not {type(stream).__name__}.")
+        if stream.process != os.getpid():
+            raise UsageError("The stream belongs to the process that this one was forked from. Make another.")
         number = lib.gpunetio_cpu_launch(stream.native, function, [*grid, *block], parameters, len(parameters), seed)
         if not number:
             raise KernelError(f"The kernel could not start: {os.strerror(ffi.errno)}. Raise ulimit -u.")
         return _CpuLaunch(stream, number)
 
 
+class _CpuStream(Stream):
+    """A forked child has none of its threads, and may find its lock held for ever."""
+
+    def __init__(self, executor: Executor) -> None:
+        self.process = process = os.getpid()
+
+        def release(native: Any) -> None:
+            if os.getpid() == process:
+                lib.gpunetio_cpu_stream_release(native)
+
+        super().__init__(executor, ffi.gc(lib.gpunetio_cpu_stream_create(), release))
+
+
 class _CpuLaunch(Running):
     _taking_error = threading.Lock()
 
-    def __init__(self, stream: Stream, number: int) -> None:
+    def __init__(self, stream: _CpuStream, number: int) -> None:
         self._stream = stream
         self._number = number
         self._error: str | None = None
 
     def wait(self, seconds: float) -> bool:
+        if self._stream.process != os.getpid():
+            raise UsageError("The launch belongs to the process that this one was forked from. Wait for it there.")
         return bool(lib.gpunetio_cpu_wait(self._stream.native, self._number, int(seconds * 1e9)))
 
     def failure(self) -> str | None:

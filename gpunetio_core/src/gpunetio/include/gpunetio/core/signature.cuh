@@ -1,6 +1,7 @@
 // Spells out a kernel's parameters as text inside its binary, where Python finds it to check launches.
 // One parameter is "type/size/alignment;". A type is b, i, u or f with a size in bytes, v for void, x for
 // anything else, @Name for a handle, [type for a Span, *type for a pointer and *!type for one to const.
+// A pointer to an x ends with % and the alignment that it needs.
 #pragma once
 
 namespace gpunetio::signature {
@@ -51,14 +52,18 @@ GPUNETIO_KIND(double, "f")
 template <class T, class = void>
 struct Plain {
     template <class Out>
-    static __host__ __device__ constexpr void spell(Out& text) { text.add("v"); }
+    static __host__ __device__ constexpr void spell(Out& text, bool = false) { text.add("v"); }
 };
 template <class T>
 struct Plain<T, decltype(void(sizeof(T[1])))> {
     template <class Out>
-    static __host__ __device__ constexpr void spell(Out& text) {
+    static __host__ __device__ constexpr void spell(Out& text, bool is_pointee = false) {
         text.add(Kind<T>::letter);
         text.add_number(sizeof(T));
+        if (is_pointee && *Kind<T>::letter == 'x') {
+            text.add("%");
+            text.add_number(alignof(T));
+        }
     }
 };
 
@@ -101,7 +106,7 @@ struct Type<T*, void> {
     template <class Out>
     static __host__ __device__ constexpr void spell(Out& text) {
         text.add(Pointee<T>::prefix);
-        Plain<typename Pointee<T>::Bare>::spell(text);
+        Plain<typename Pointee<T>::Bare>::spell(text, true);
     }
 };
 

@@ -12,27 +12,28 @@
 #define __device__
 #define __host__
 #define __constant__
+#define __managed__
 #define __grid_constant__
 #define __forceinline__ inline
 #define __noinline__
 #define __launch_bounds__(...)
 #define __maxnreg__(...)
-#define __align__(n) __attribute__((aligned(n)))
+#define __align__(n) __attribute__((__aligned__(n)))
 // A block never leaves its OS thread, and has it to itself.
 #define __shared__ thread_local
 
-#define threadIdx (gpunetio_cpu_thread()->thread)
-#define blockIdx (gpunetio_cpu_thread()->block)
-#define blockDim (gpunetio_cpu_thread()->block_size)
-#define gridDim (gpunetio_cpu_thread()->grid_size)
+// These expand among the user's own macros, so they use no name but CUDA's and ours.
+#define threadIdx (gpunetio_cpu_thread()->threadIdx)
+#define blockIdx (gpunetio_cpu_thread()->blockIdx)
+#define blockDim (gpunetio_cpu_thread()->blockDim)
+#define gridDim (gpunetio_cpu_thread()->gridDim)
 constexpr int warpSize = 32;
 
 #define __trap() gpunetio_cpu_trap("__trap()", __FILE__, __LINE__)
-#undef assert
-#define assert(holds) ((holds) ? void() : gpunetio_cpu_trap("failed assert(" #holds ")", __FILE__, __LINE__))
 
 #include <gpunetio/cpu/arithmetic.h>
 #include <gpunetio/cpu/atomics.h>
+#include <gpunetio/cpu/standard/assert.h>
 #include <gpunetio/cpu/vectors.h>
 #include <gpunetio/cpu/warps.h>
 
@@ -53,13 +54,14 @@ struct Call {
     Call(void (*kernel)(Parameters...), Parameters... arguments) { kernel(arguments...); }
 };
 
+}  // namespace gpunetio::cpu
+
 template <class... Parameters>
-void call(void (*kernel)(Parameters...), const char* block) {
+void gpunetio_cpu_call(void (*kernel)(Parameters...), const char* block) {
+    using namespace gpunetio::cpu;
     size_t offset = 0;
     Call<Parameters...>{kernel, next_parameter<Parameters>(block, offset)...};  // braces fix the order
 }
 
-}  // namespace gpunetio::cpu
-
 #define GPUNETIO_CPU_ENTRY(kernel) \
-    extern "C" void gpunetio_entry_##kernel(const char* block) { ::gpunetio::cpu::call(::kernel, block); }
+    extern "C" void gpunetio_entry_##kernel(const char* gpunetio_block) { gpunetio_cpu_call(::kernel, gpunetio_block); }

@@ -11,7 +11,7 @@ struct uint3 {
 };
 
 struct gpunetio_cpu_indices {
-    uint3 thread, block, block_size, grid_size;
+    uint3 threadIdx, blockIdx, blockDim, gridDim;
     unsigned lane;
 };
 
@@ -24,7 +24,12 @@ struct gpunetio_cpu_votes {
 GPUNETIO_CPU_API const gpunetio_cpu_indices* gpunetio_cpu_thread();
 /* Meets the lanes of `mask`. A shuffle gives `source`'s value; a ballot and a match give a mask. */
 GPUNETIO_CPU_API uint64_t gpunetio_cpu_warp(gpunetio_cpu_collective, unsigned mask, uint64_t value, unsigned source);
+/* Groups lanes by the address that they call from, so the calls in two branches must stay two. */
+#if __has_attribute(nomerge)
+GPUNETIO_CPU_API __attribute__((nomerge, convergent)) unsigned gpunetio_cpu_active_mask();
+#else
 GPUNETIO_CPU_API unsigned gpunetio_cpu_active_mask();
+#endif
 GPUNETIO_CPU_API gpunetio_cpu_votes gpunetio_cpu_barrier(int vote);
 GPUNETIO_CPU_API void gpunetio_cpu_sleep(unsigned ns);
 GPUNETIO_CPU_API uint64_t gpunetio_cpu_now_ns();
