@@ -25,17 +25,19 @@ struct Queue {
 
     GPUNETIO_DEVICE bool test(Control, Ticket ticket) {
         const uint64_t* completed = &shared->completed;
-        auto probe = [=](uint64_t index, auto load) { return index < load(completed) ? Entry::done : Entry::pending; };
+        auto probe = [=](uint64_t index) {
+            return index < platform::load<platform::system>(completed) ? Entry::done : Entry::pending;
+        };
         return slots.reap(ticket, doorbell, probe, [](uint64_t, uint64_t) {});
     }
 
 private:
     GPUNETIO_DEVICE Ticket post(Control control, Work work, Post when) {
-        Claim claim = slots.reserve();
-        if (!slots.make_room(control, claim, [&](Ticket old) { return test(control, old); })) return Ticket::refused();
-        reinterpret_cast<Work*>(shared + 1)[slots.slot(claim.mine)] = work;
-        slots.publish(claim, when, doorbell);
-        return {claim.mine + 1};
+        Claim claim = slots.reserve(control, when, [this, control](Ticket old) { return test(control, old); });
+        if (!claim) return Ticket::refused();
+        reinterpret_cast<Work*>(shared + 1)[slots.slot(claim.mine())] = work;
+        slots.publish(claim, doorbell);
+        return {claim.mine() + 1};
     }
 };
 
