@@ -7,7 +7,7 @@ import pytest
 
 import gpunetio
 from gpunetio_conformance.fixtures import MakeLink
-from gpunetio_conformance.link import QUIET, SHORT, Link, promptly
+from gpunetio_conformance.link import QUIET, SHORT, Link, assert_same, promptly
 from gpunetio_conformance.steps import NEVER, Call
 
 pytestmark = pytest.mark.requires("fault_injection")
@@ -106,6 +106,20 @@ def test_a_kernel_s_end_is_not_completion_but_a_later_flush_is(link: Link) -> No
     link.near.run(Call.flush())
     link.far.expect_signals(1)
     link.far.expect((0, link.near.before[:8]))
+
+
+@pytest.mark.guarantee(2)
+@pytest.mark.parametrize("entries", [1, 2, 3])
+def test_wherever_a_queue_stalls_no_signal_is_ahead_of_its_data(link: Link, entries: int) -> None:
+    at = 64 * numpy.arange(4)[:, None]
+    link.near.queue.inject(stall=True, after=entries)
+    link.near.run(Call.put_signal(remote=at, local=at, bytes=64))
+    time.sleep(QUIET)
+    signalled = 64 * int(link.far.signals.read()[0])
+    assert_same(link.far.memory.read()[:signalled], link.near.before[:signalled], "The signalled bytes")
+    link.near.queue.inject()
+    link.near.run(Call.flush())
+    link.far.expect_signals(4)
 
 
 @pytest.mark.guarantee(2)
