@@ -16,15 +16,6 @@ extern "C" __global__ void post_only(rdma::Queue q, Buffer mine, rdma::Remote th
     else post_one(verb, q, pretend(mine) + at, theirs + at, tell, bytes);
 }
 
-// The store path of a whole warp, which posts take only on a GPU.
-extern "C" __global__ void write_as_warp(Buffer ring, uint64_t first, uint64_t remote, uint32_t remote_key,
-                                         uint32_t number, uint32_t bytes) {
-    uint64_t at = threadIdx.x * bytes;
-    mlx5::SendEntry entry =
-        mlx5::transfer_entry(GPUNETIO_MLX5_WRITE, remote + at, remote_key, LOCAL_ADDRESS + at, LOCAL_KEY, bytes);
-    mlx5::write_warp_entries(ring.ptr<mlx5::Segment>(), ring.size() / 64 - 1, entry, first, number);
-}
-
 // Reads `slot` as the completion of entry `index`, and leaves {0 pending, 1 done, 2 failed}, its length and its code.
 extern "C" __global__ void read_completion(Buffer slot, uint64_t index, uint32_t depth, bool receives, Buffer results) {
     uint64_t ring = reinterpret_cast<uint64_t>(slot.ptr<char>()) - index % depth * 64;

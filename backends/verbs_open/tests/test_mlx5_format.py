@@ -118,7 +118,7 @@ def lane_entry(index, lane):
     return f"00{index & 0xFFFF:04x}{control[6:]}{remote_at:016x}{remote[16:]}{data[:16]}{local_at:016x}"
 
 
-@pytest.mark.parametrize("first", [0, 65535 - 13])
+@pytest.mark.parametrize("first", [0, 65535 - 13, 2**32 - 2])
 @pytest.mark.parametrize("threads", [32, 7, 64])
 def test_each_lane_s_post_has_an_entry_of_its_own(post, threads, first):
     queue, rung = post("put", 64, first, threads)
@@ -127,15 +127,6 @@ def test_each_lane_s_post_has_an_entry_of_its_own(post, threads, first):
     assert sorted(lanes) == list(range(threads))
     assert [entry[:48].hex() for entry in entries] == [lane_entry(first + i, lane) for i, lane in enumerate(lanes)]
     assert rung == {"record": f"{(first + threads) & 0xFFFF:08x}", "register": entries[-1][:8].hex()}
-
-
-@pytest.mark.parametrize("first", [0, 65535 - 13, 2**32 - 2])
-def test_a_whole_warp_s_transposed_stores_give_the_same_entries(device, module, first):
-    ring = device.alloc((DEPTH, 64))
-    arguments = (ring, first, REMOTE["address"], REMOTE["key"], VECTORS["number"], 64)
-    module.write_as_warp((1,), (32,), arguments).wait()
-    entries = [ring.read()[(first + i) % DEPTH, :48].tobytes().hex() for i in range(DEPTH)]
-    assert entries == [lane_entry(first + lane, lane) for lane in range(32)] + ["00" * 48] * 32
 
 
 def read_completion(device, module, vector, receives, moved=0):
