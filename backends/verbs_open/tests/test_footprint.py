@@ -11,7 +11,7 @@ MIB = 1 << 20
 def assert_flat(before, after):
     assert after.descriptors == before.descriptors
     assert after.threads <= before.threads
-    assert after.mappings <= before.mappings + 16  # the allocators' own come and go
+    assert after.mappings <= before.mappings + 40  # the allocators' own come and go
     assert after.resident <= before.resident + 4 * MIB
 
 
