@@ -3,11 +3,13 @@
 import gc
 import subprocess
 import sys
+import time
 
 import numpy
 import pytest
 
 import gpunetio
+from gpunetio.executors import activity
 
 pytestmark = pytest.mark.gpu
 
@@ -158,6 +160,22 @@ def test_first_launches_that_print_or_need_a_large_stack_stall_nothing(rig, capf
 
     rig.beside_a_waiting_kernel(first_launches)
     assert out.read()[0] == 4000
+
+
+def test_a_graph_can_be_captured_beside_a_waiting_kernel(rig):
+    runtime, stream = rig.dev.xp.cuda.runtime, rig.dev.xp.cuda.Stream(non_blocking=True)
+    target = rig.dev.alloc(8, memory="gpu")
+    address = target.array.data.ptr
+
+    def capture():
+        stream.begin_capture(runtime.streamCaptureModeGlobal)
+        time.sleep(5 * activity.WATCH_INTERVAL)
+        runtime.memsetAsync(address, 7, 8, stream.ptr)
+        return stream.end_capture()
+
+    rig.beside_a_waiting_kernel(capture).launch(stream)
+    stream.synchronize()
+    assert target.read().tolist() == [7] * 8
 
 
 def test_loading_a_new_module_beside_a_waiting_kernel_is_refused(rig):

@@ -74,7 +74,7 @@ def _growth(case: str, repeats: int, step: Callable[[], object]) -> Iterator[Row
         gc.collect()
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"), _count("fd")
 
-    for _ in range(max(repeats // 20, 1)):  # lets pools and caches reach their size
+    for _ in range(repeats):  # lets pools and caches, CUDA's among them, reach their size
         step()
     resident, descriptors = use()
     for _ in range(repeats):
@@ -98,6 +98,9 @@ def _count(folder: str) -> int:
 BENCHMARKS = (
     Benchmark("compile", "The first compile() of the README's example in a new process.", "", compile_time),
     Benchmark(
-        "footprint", "The whole process's use of the CPU, threads, resident memory and descriptors.", "", footprint
+        "footprint",
+        "The whole process's use of the CPU, threads, memory and descriptors. Growth is in the second of two runs.",
+        "",
+        footprint,
     ),
 )

@@ -29,6 +29,10 @@ class Running(ABC):
     def wait(self, seconds: float) -> bool:
         """Whether it has ended, after waiting about this long at most. Ctrl-C is held back meanwhile."""
 
+    def glance(self) -> bool:
+        """Whether it has ended, asked so as to disturb nothing that another thread is doing."""
+        return self.wait(0)
+
     @abstractmethod
     def failure(self) -> str | None:
         """Once it has ended: what went wrong in the kernel itself."""
@@ -90,10 +94,10 @@ class Activity:
         while self._busy.wait():
             time.sleep(WATCH_INTERVAL)
             with self.lock:
-                if not self.running():
+                self._running = collections.deque(launch for launch in self._running if not launch.glance())
+                if not self._running:
                     lib.gpunetio_set_kernels_running(False)
                     self._busy.clear()
-                    self.tidy()
 
 
 def wait_for(launches: Iterable[Running], seconds: float) -> bool:

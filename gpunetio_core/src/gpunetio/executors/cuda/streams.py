@@ -109,6 +109,14 @@ class Mark(Running):
                 time.sleep(min((now - self._made) / 64, 0.001))
         return True
 
+    def glance(self) -> bool:
+        # In the default mode, this thread's query would break a graph that another thread is capturing.
+        _, mode = driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            return self.wait(0)
+        finally:
+            driver.cuThreadExchangeStreamCaptureMode(mode)
+
     def failure(self) -> str | None:
         if not self._status:
             return None

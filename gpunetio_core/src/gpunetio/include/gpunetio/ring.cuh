@@ -70,7 +70,7 @@ public:
     // Starts deferred entries.
     template <class Doorbell>
     GPUNETIO_DEVICE void ring(const Doorbell& doorbell) {
-        ring_if_owed(platform::load<platform::gpu>(&raw_.gate), doorbell);
+        if (is_owed(platform::load<platform::gpu>(&raw_.gate))) knock(doorbell);
     }
 
     // Whether every entry before `ticket` is done; never blocks, and starts deferred entries.
@@ -80,10 +80,16 @@ public:
     template <class Doorbell, class Probe, class Failed>
     GPUNETIO_DEVICE bool reap(Ticket ticket, const Doorbell& doorbell, Probe probe, Failed failed) {
         using namespace platform;
-        uint64_t gate = load<gpu>(&raw_.gate);
-        uint32_t polling = load<gpu>(&raw_.polling);
-        uint64_t completed = load<gpu>(&raw_.completed);
-        ring_if_owed(gate, doorbell);
+        uint64_t gate, completed;
+        uint32_t polling;
+        // Loading again after a knock leaves fewer registers to keep across that call.
+        for (bool knocked = false;; knocked = true) {
+            gate = load<gpu>(&raw_.gate);
+            polling = load<gpu>(&raw_.polling);
+            completed = load<gpu>(&raw_.completed);
+            if (knocked || !is_owed(gate)) break;
+            knock(doorbell);
+        }
         if (ticket.value <= completed) {
             fence_acquire<platform::system>();  // what the drainer wrote for those entries, such as fetched data
             return true;
@@ -92,7 +98,7 @@ public:
         // Negative if `completed` overtook our older look at the gate.
         int32_t outstanding = int32_t(position(gate) - uint32_t(completed));
         if (outstanding <= 0) return false;
-        if (ticket.value == completed + 1) return reap_next(completed, probe, failed);
+        if (outstanding == 1 && ticket.value == completed + 1) return reap_next(completed, probe, failed);
 
         // Many readers of host memory starve the bus, so one thread polls for all the others.
         if (polling || compare_exchange(&raw_.polling, 0u, 1u)) return false;
@@ -108,6 +114,7 @@ private:
     static constexpr uint32_t kKnocks = kCrowded - 1;
     static GPUNETIO_DEVICE uint64_t gate_at(uint64_t index) { return index << 32; }
     static GPUNETIO_DEVICE uint32_t position(uint64_t gate) { return uint32_t(gate >> 32); }
+    static GPUNETIO_DEVICE bool is_owed(uint64_t gate) { return (gate & (kOwed | kKnocks)) == kOwed; }
 
     template <class Test>
     static GPUNETIO_OUTLINED bool await_room(Control control, Ticket oldest, Test test) {
@@ -125,11 +132,6 @@ private:
         else doorbell.ring(claim.end());
         uint64_t seen = gate_at(claim.first) | claim.gate;
         return platform::compare_exchange(&raw_.gate, seen, gate_at(claim.end()) | (defer ? kOwed : 0)) == seen;
-    }
-
-    template <class Doorbell>
-    GPUNETIO_DEVICE void ring_if_owed(uint64_t gate, const Doorbell& doorbell) {
-        if ((gate & (kOwed | kKnocks)) == kOwed) knock(doorbell);
     }
 
     // The first to knock holds the gate. It lets go after each doorbell and knocks again if others came
@@ -201,7 +203,7 @@ private:
         platform::raise_to(&raw_.completed, count);
     }
 
-    // The oldest entry has few waiters, so they read its completion themselves.
+    // A lone entry has few waiters, so they read its completion themselves.
     template <class Probe, class Failed>
     GPUNETIO_DEVICE bool reap_next(uint64_t completed, Probe probe, Failed failed) {
         Entry entry = probe(completed);

@@ -66,7 +66,8 @@ GPUNETIO_DEVICE Segment receive_entry(uint64_t local, uint32_t local_key, uint32
 GPUNETIO_DEVICE void write_entry(Segment* slot, const SendEntry& entry, uint64_t index, uint32_t queue_number) {
     platform::store_words(slot, segment::control(entry, index, queue_number));
 #pragma unroll
-    for (int i = 0; i < 3; ++i) platform::store_words(slot + 1 + i, entry.body[i]);
+    for (int i = 0; i < 2; ++i) platform::store_words(slot + 1 + i, entry.body[i]);
+    if (entry.segments > 3) platform::store_words(slot + 3, entry.body[2]);
 }
 
 }  // namespace gpunetio::mlx5
