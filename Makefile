@@ -52,7 +52,8 @@ test-slow: tools
 test-all: tools lint test test-slow
 
 # A cuda extra brings its own NVRTC, of the driver's version.
-tools: $(PACKAGE) $(VENV)/.plot $(addprefix $(VENV)/.group-,test lint $(if $(EXTRA),,nvrtc))
+tools: $(PACKAGE) $(addprefix $(VENV)/.group-,test lint $(if $(EXTRA),,nvrtc))
+tools: $(addprefix $(VENV)/.extra-,plot $(if $(filter cuda12,$(EXTRA)),,baseline))
 
 clean:
 	rm -rf $(VENV) dist
@@ -84,7 +85,7 @@ $(VENV)/.group-%: $(VENV)/.pip pyproject.toml
 	@touch $@
 
 # Read from pyproject.toml, since installing '.[plot]' would compile the extensions again.
-$(VENV)/.plot: $(VENV)/.pip pyproject.toml
+$(VENV)/.extra-%: $(VENV)/.pip pyproject.toml
 	$(INSTALL) $$($(VENV)/bin/python -c 'import tomllib; \
-	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["plot"])')
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$*"])')
 	@touch $@
