@@ -122,6 +122,6 @@ def test_a_bfloat16_tensor_keeps_its_type_and_is_never_converted_by_its_bits(any
         assert tensor.tolist() == torch.from_dlpack(buffer).tolist() == [1, 2, 3]
         assert buffer.read().tolist() == [0x3F80, 0x4000, 0x4040]
         with pytest.raises(gpunetio.UsageError, match="cannot convert float64 to bfloat16"):
-            buffer.write([1.0, 2.0, 3.0])
+            buffer.write(numpy.ones(3))
     with pytest.raises(gpunetio.UsageError, match="cannot convert bfloat16 to float32"):
         any_device.alloc(3, "float32").write(tensor)
