@@ -39,7 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
     gpunetio.open("rdma", backend=arguments.backend).close()
 
     package = Path(__file__).parent
-    options = ["-p", "gpunetio_conformance.plugin", "-p", "no:cacheprovider", "--noconftest"]
+    options = ["-p", "gpunetio_conformance.plugin", "--noconftest"]
+    options += ["-p", "no:cacheprovider", "-p", "no:benchmark"]  # each leaves a folder in the working directory
     options += ["-c", str(package / "pytest.ini"), f"--rootdir={package}", "--pyargs", "gpunetio_conformance"]
     if arguments.backend:
         options.append(f"--gpunetio-backend={arguments.backend}")

@@ -136,9 +136,8 @@ class Buffer(Handle):
         values = self._as_array(values)
         own_type = self._foreign[0] if self._foreign else None
         if given_type != own_type and (given_type or values.dtype != self.dtype):
-            raise UsageError(
-                f"NumPy cannot convert {given_type or values.dtype} to {own_type or self.dtype}. Convert it first."
-            )
+            given = given_type or ("Python numbers" if values.dtype.hasobject else values.dtype)
+            raise UsageError(f"NumPy cannot convert {given} to {own_type or self.dtype}. Convert it first.")
         try:
             with numpy.errstate(invalid="ignore"):
                 converted = values.astype(self.dtype, order="C", copy=False)

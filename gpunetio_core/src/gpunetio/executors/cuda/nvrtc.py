@@ -45,7 +45,7 @@ class Nvrtc(Compiler):
                 f"NVRTC did not load: {str(error).splitlines()[0]}. Install it: pip install nvidia-cuda-nvrtc."
             ) from None
         self._architecture = architecture
-        self.identity = f"nvrtc {version} {architecture}"
+        self.identity = repr(("nvrtc", version, architecture, REGISTERS, STANDARD_HEADERS, _DECLARATIONS_ONLY))
 
     def build(self, program: Program) -> bytes:
         source = program.source

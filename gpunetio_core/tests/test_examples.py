@@ -1,0 +1,51 @@
+"""The manual's programs run, and what the manual quotes is what runs."""
+
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+import gpunetio
+from gpunetio.bench import costs
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = sorted((ROOT / "docs/examples").glob("*.py"))
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.MULTILINE | re.DOTALL)
+    return [pytest.param(block, id=page.name) for page in PAGES for block in pattern.findall(page.read_text())]
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+def test_an_example_runs_and_checks_its_own_result(example, tmp_path):
+    result = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout
+
+
+@pytest.mark.parametrize("block", blocks("python"))
+def test_python_in_the_manual_is_part_of_an_example(block):
+    assert any(block in example.read_text() for example in EXAMPLES)
+
+
+@pytest.mark.parametrize("block", blocks("toml"))
+def test_config_in_the_manual_opens(block, tmp_path, monkeypatch):
+    (tmp_path / "gpunetio.toml").write_text(block)
+    monkeypatch.chdir(tmp_path)
+    with gpunetio.open("rdma") as dev:
+        assert dev.timeout == tomllib.loads(block).get("timeout", 30)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http|\.\.\.)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_compile_benchmark_times_the_readmes_kernel():
+    assert costs.EXAMPLE.read_text() in (ROOT / "README.md").read_text()
