@@ -6,6 +6,7 @@ import pytest
 
 import gpunetio
 from gpunetio.bench import Session, WrongResult, transfers
+from gpunetio.bench.plan import KINDS
 from gpunetio.cli.main import main
 
 
@@ -67,4 +68,4 @@ def test_bad_usage_is_refused_before_the_run(capsys, arguments, words):
 def test_with_no_name_they_are_listed(capsys):
     assert main(["bench"]) == 0
     names = [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]]
-    assert names == ["rate", "latency", "bandwidth", "posting", "compile", "footprint"]
+    assert names == ["rate", "latency", "bandwidth", "posting", "compile", "footprint", *KINDS]

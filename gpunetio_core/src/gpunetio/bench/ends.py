@@ -102,7 +102,8 @@ class End:
         """Every wait in the kernels has a deadline. `watch` raises sooner, when the peer has gone."""
         while self._running:
             try:
-                return self._running.wait(GLANCE)
+                self._running.wait(GLANCE)
+                return
             except gpunetio.WaitTimeout:
                 watch()
 

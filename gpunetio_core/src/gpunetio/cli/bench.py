@@ -173,7 +173,9 @@ def _print_outcome(outcome: pair.Outcome, role: str) -> None:
         (name.capitalize(), f"{'this process' if role in (name, 'both') else 'the peer'}: {side}")
         for name, side in (("requester", outcome.requester), ("target", outcome.target))
     ]
-    facts.append(("Messages", f"{plan.iterations} of each size" + f" on each of {plan.queues} queues" * (plan.queues > 1)))
+    facts.append(
+        ("Messages", f"{plan.iterations} of each size" + f" on each of {plan.queues} queues" * (plan.queues > 1))
+    )
     facts.append(("Contents", f"not verified: {outcome.unverified}" if outcome.unverified else "verified"))
     output.print_table(("", ""), facts)
     lines: dict[str, list[str]] = {}

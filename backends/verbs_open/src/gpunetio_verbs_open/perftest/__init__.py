@@ -1,0 +1,25 @@
+"""The options that verbs_open adds to `gpunetio bench`: a GID index, and perftest as the other end."""
+
+import argparse
+from typing import Any
+
+from gpunetio_verbs_open.perftest.write_bw import WriteBw
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    handshake = WriteBw()
+
+    class GidIndex(argparse.Action):
+        def __call__(self, parser: object, namespace: argparse.Namespace, index: Any, option: object = None) -> None:
+            namespace.settings = (namespace.settings or {}) | {"verbs_open": {"gid_index": index}}
+            handshake.gid_named = True
+
+    group = parser.add_argument_group("verbs_open")
+    group.add_argument("-x", "--gid-index", type=int, action=GidIndex, metavar="N", help="the GID index of this end")
+    group.add_argument(
+        "--perftest",
+        dest="handshake",
+        action="store_const",
+        const=handshake,
+        help="the other end is a stock ib_write_bw with the same -s or -a, -q and -x; it verifies no data",
+    )
