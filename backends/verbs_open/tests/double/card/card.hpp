@@ -1,0 +1,244 @@
+// A ConnectX and its kernel driver, as libibverbs and libmlx5 see them. It shares no code with the product.
+#pragma once
+
+#include <endian.h>
+#include <rdma/ib_user_ioctl_verbs.h>
+#include <rdma/ib_user_verbs.h>
+#include <rdma/rdma_user_ioctl_cmds.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdint>
+#include <cstring>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace card {
+
+using Bytes = std::vector<uint8_t>;
+using Gid = std::array<uint8_t, 16>;
+
+constexpr uint32_t PAGE = 4096, BLOCK = 64, MAX_RING = 32768, MAX_READS = 16, MAX_MESSAGE = 1u << 30;
+constexpr uint32_t NUMBERS_PER_STATION = 4096;  // a queue's number is its process's station, then 12 bits
+
+enum State : uint8_t { RESET, INIT, RTR, RTS, ERROR = 6 };
+enum Event : uint32_t { CQ_ERROR, QP_FATAL, QP_REQUEST_ERROR, QP_ACCESS_ERROR, PORT_ACTIVE = 9, PORT_ERROR };
+enum Opcode : uint8_t {
+    NOP = 0x00, WRITE = 0x08, WRITE_IMM, SEND, SEND_IMM, READ = 0x10, COMPARE_SWAP, FETCH_ADD, DUMP = 0x23
+};
+enum Syndrome : uint8_t {
+    OK = 0x00, LOCAL_LENGTH, LOCAL_OPERATION, LOCAL_PROTECTION = 0x04, FLUSHED, BAD_RESPONSE = 0x10,
+    REMOTE_REQUEST = 0x12, REMOTE_ACCESS, REMOTE_OPERATION, RETRIES, RNR_RETRIES
+};
+
+inline uint32_t big32(const uint8_t* at) { uint32_t v; memcpy(&v, at, 4); return be32toh(v); }
+inline uint64_t big64(const uint8_t* at) { uint64_t v; memcpy(&v, at, 8); return be64toh(v); }
+inline void put32(uint8_t* at, uint32_t v) { v = htobe32(v); memcpy(at, &v, 4); }
+inline uint32_t read_record(const uint32_t* word) { return be32toh(__atomic_load_n(word, __ATOMIC_ACQUIRE)); }
+
+// Thrown by a command, and handed to the library as errno.
+struct Refusal {
+    int error;
+    const char* why;
+};
+inline void require(bool condition, int error, const char* why) {
+    if (!condition) throw Refusal{error, why};
+}
+
+// One JSON line of the log.
+class Line {
+  public:
+    explicit Line(const char* event);
+    Line& operator()(const char* key, int64_t value);
+    Line& text(const char* key, const std::string& value);
+    Line& hex(const char* key, const void* bytes, size_t count);
+    void write();
+
+  private:
+    std::string json;
+};
+
+// A descriptor from which the library reads fixed-size events, each of which starts with its object's handle.
+class Events {
+  public:
+    explicit Events(size_t event_bytes);
+    Events(const Events&) = delete;
+    ~Events();
+    int open() const;
+    void post(uint64_t object, uint32_t type = 0);
+    uint32_t withdraw(uint64_t object);  // drops its unread events, and returns how many were read
+
+  private:
+    size_t event_bytes;
+    int ends[2];
+    std::map<uint64_t, uint32_t> posted;
+};
+
+struct Port {
+    uint8_t state, active_mtu;
+    bool ethernet;
+    uint16_t lid;
+    uint32_t gids, pkeys;
+};
+
+struct Context {
+    int fd;
+    std::string device;
+    std::vector<uint8_t> port_states;
+    Events events{sizeof(ib_uverbs_async_event_desc)};
+};
+
+struct Domain {
+    Context* context;
+};
+
+struct Region {
+    Context* context;
+    uint32_t domain, access;
+    uint64_t iova, address, length;
+    bool on_gpu;
+};
+
+struct Page {  // a UAR
+    Context* context;
+    int fd;  // until the library maps it
+    uint8_t* bytes;
+    std::vector<struct QueuePair*> queues;
+};
+
+struct CompletionQueue {
+    Context* context;
+    uint64_t user_handle;
+    uint8_t* entries;
+    uint32_t* record;
+    uint32_t count, entry_bytes;
+    bool ignore_overrun;
+    std::shared_ptr<Events> channel;
+    uint32_t produced = 0;
+    int fired = -1;  // the arming sequence number that last raised an event
+    bool overrun = false;
+};
+
+// Where a queue's packets come from and go to.
+struct Path {
+    Gid source, destination;
+    uint16_t source_lid, destination_lid, pkey;
+    uint8_t gid_type, mtu, port_mtu;
+    bool global;
+};
+
+// The part of a message that crosses the wire at once.
+struct Piece {
+    uint64_t address, operand, compare;
+    uint32_t key, psn, total, offset, length, immediate;
+    uint8_t opcode;
+    bool last() const { return offset + length == total; }
+};
+
+struct Segment {
+    uint32_t length, key;
+    uint64_t address;
+};
+
+// A send entry, parsed.
+struct Work {
+    Piece message{};
+    uint32_t blocks = 1;
+    uint8_t flags = 0;
+    Syndrome fault = OK;
+    Bytes inlined;
+    std::vector<Segment> segments;
+};
+
+// All that a move to RESET clears.
+struct Progress {
+    ib_uverbs_modify_qp attributes{};
+    Path path{};
+    uint32_t rung = 0, completed = 0, received = 0;  // blocks, blocks and receive entries
+    uint32_t offset = 0;                             // acknowledged bytes of the oldest entry
+    uint32_t timeouts = 0, refusals = 0;
+    uint64_t resume_at = 0, awaited = 0;  // a time, and the serial of the request in flight
+    std::vector<std::pair<Work, Piece>> in_flight;
+};
+
+struct QueuePair : Progress {
+    Context* context;
+    uint64_t user_handle;
+    uint32_t number, user_index, domain, page;
+    CompletionQueue *send_cq, *receive_cq;
+    uint8_t *send_ring, *receive_ring;
+    uint32_t* record;
+    uint32_t send_blocks, receive_count, receive_shift;
+    bool scatter_to_cqe;
+    ib_uverbs_qp_cap capacity;
+    State state = RESET;
+};
+
+// Everything in this process, by handle. Commands and the engine take turns under `lock`.
+struct Card {
+    std::mutex lock;
+    std::map<int, Context> contexts;
+    std::map<int, std::shared_ptr<Events>> channels;
+    std::map<uint32_t, Domain> domains;
+    std::map<uint32_t, Region> regions;  // the handle is also both keys
+    std::map<uint32_t, Page> pages;
+    std::map<uint32_t, CompletionQueue> cqs;
+    std::map<uint32_t, QueuePair> qps;  // the handle is also the number
+    uint32_t next_handle = 1;
+    bool trace = false;
+};
+Card& the();
+
+template <class Object>
+Object& find(std::map<uint32_t, Object>& objects, uint32_t handle, const Context& context) {
+    auto found = objects.find(handle);
+    require(found != objects.end() && found->second.context == &context, EINVAL, "no such object in this context");
+    return found->second;
+}
+
+// log.cpp
+std::string knob(const char* name);
+void fail_if_chosen(const std::string& command);
+void add_live_counts(Line& line, const Context* only = nullptr);
+
+// ports.cpp
+std::string device_of(const std::string& node);
+uint8_t port_count(const Context&);
+uint8_t port_state(const Context&, uint32_t port);
+Port read_port(const Context&, uint32_t port);
+std::optional<ib_uverbs_gid_entry> read_gid(const Context&, uint32_t port, uint32_t index);
+uint16_t read_pkey(const Context&, uint32_t port, uint32_t index);
+uint64_t read_guid(const Context&);
+
+// memory.cpp, gpu.cpp
+void pin(uint64_t address, uint64_t length, bool writable);
+uint32_t add_region(Region, bool dmabuf, Line&);
+const Region* permitted(const QueuePair&, uint32_t key, uint64_t iova, uint64_t length, uint32_t access);
+void read_region(const Region&, uint64_t iova, void* to, size_t length);
+void write_region(const Region&, uint64_t iova, const void* from, size_t length);
+bool permitted(const QueuePair&, const std::vector<Segment>&, uint32_t access);
+bool gather(const QueuePair&, const std::vector<Segment>&, uint32_t offset, uint8_t* to, uint32_t length);
+bool scatter(const QueuePair&, const std::vector<Segment>&, uint32_t offset, const uint8_t* from, uint32_t length);
+bool is_gpu_memory(uint64_t address);
+void prepare_gpu(uint64_t address);
+void copy_from_gpu(void* to, uint64_t from, size_t length);
+void copy_to_gpu(uint64_t to, const void* from, size_t length);
+
+// completions.cpp
+void complete_send(QueuePair&, const Work&, Syndrome);
+void complete_receive(QueuePair&, const Piece&, Syndrome, const uint8_t* scattered = nullptr);
+void fail(QueuePair&, const char* why, std::optional<Event> = {});
+void notify(CompletionQueue&);
+
+// engine.cpp
+uint64_t now();
+std::unique_lock<std::mutex> take_turn();
+void take_doorbells();
+void start_engine();
+void stop_engine();
+
+}  // namespace card

@@ -1,0 +1,115 @@
+// Registered memory, and the checks on each access to it.
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+
+#include "card.hpp"
+
+namespace card {
+
+// Refuses what the kernel could not pin. That includes GPU memory, whose addresses the CPU may not touch.
+void pin(uint64_t address, uint64_t length, bool writable) {
+    FILE* maps = fopen("/proc/self/maps", "re");
+    require(maps, errno, "/proc/self/maps cannot be read");
+    uint64_t end = address + length;
+    unsigned long from, to;
+    char mode[5];
+    while (address < end && fscanf(maps, "%lx-%lx %4s%*[^\n]", &from, &to, mode) == 3)
+        if (from <= address && address < to && mode[0] == 'r' && (!writable || mode[1] == 'w')) address = to;
+    fclose(maps);
+    require(address >= end, EFAULT, "the pages cannot be pinned");
+}
+
+static void check_limit(const Region& added) {
+    std::string limit = knob("MEMORY_LIMIT");
+    if (limit.empty()) return;
+    auto pinned = [](const Region& region) {
+        return region.on_gpu ? 0 : (region.address % PAGE + region.length + PAGE - 1) / PAGE * PAGE;
+    };
+    uint64_t total = pinned(added);
+    for (auto& [key, region] : the().regions) total += pinned(region);
+    require(total <= strtoull(limit.c_str(), nullptr, 0), ENOMEM, "past the locked-memory limit");
+}
+
+uint32_t add_region(Region region, bool dmabuf, Line& line) {
+    region.on_gpu = is_gpu_memory(region.address);
+    line("address", region.address)("iova", region.iova)("length", region.length)("access", region.access);
+    line("gpu", region.on_gpu);
+    find(the().domains, region.domain, *region.context);
+    bool writable = region.access & IB_UVERBS_ACCESS_LOCAL_WRITE;
+    bool written = region.access & (IB_UVERBS_ACCESS_REMOTE_WRITE | IB_UVERBS_ACCESS_REMOTE_ATOMIC);
+    require(writable || !written, EINVAL, "remote writes need local write access");
+    require(!(region.access & IB_UVERBS_ACCESS_ON_DEMAND), EOPNOTSUPP, "no paging on demand");
+    require(region.length && region.address + region.length > region.address, EINVAL, "a bad length");
+    require(region.address % PAGE == region.iova % PAGE, EINVAL, "address and iova differ within the page");
+    if (region.on_gpu) {
+        require(dmabuf || knob("PEER_MEMORY") != "0", EFAULT, "no peer-memory module");
+        prepare_gpu(region.address);
+    } else {
+        check_limit(region);
+        pin(region.address, region.length, writable);
+    }
+    // Keys are far apart, so that one that is slightly wrong names nothing.
+    uint32_t key = (the().next_handle++ + 1) << 8 | 0x5a;
+    the().regions[key] = region;
+    line("key", key);
+    return key;
+}
+
+const Region* permitted(const QueuePair& qp, uint32_t key, uint64_t iova, uint64_t length, uint32_t access) {
+    auto found = the().regions.find(key);
+    if (found == the().regions.end()) return nullptr;
+    const Region& region = found->second;
+    bool within = iova >= region.iova && length <= region.length && iova - region.iova <= region.length - length;
+    return within && region.domain == qp.domain && (region.access & access) == access ? &region : nullptr;
+}
+
+bool permitted(const QueuePair& qp, const std::vector<Segment>& segments, uint32_t access) {
+    return std::all_of(segments.begin(), segments.end(), [&](const Segment& segment) {
+        return permitted(qp, segment.key, segment.address, segment.length, access);
+    });
+}
+
+void read_region(const Region& region, uint64_t iova, void* to, size_t length) {
+    uint64_t from = region.address + (iova - region.iova);
+    if (region.on_gpu) copy_from_gpu(to, from, length);
+    else memcpy(to, reinterpret_cast<void*>(from), length);
+}
+
+void write_region(const Region& region, uint64_t iova, const void* from, size_t length) {
+    uint64_t to = region.address + (iova - region.iova);
+    if (region.on_gpu) copy_to_gpu(to, from, length);
+    else memcpy(reinterpret_cast<void*>(to), from, length);
+}
+
+template <class Copy>
+static bool walk(const QueuePair& qp, const std::vector<Segment>& segments, uint32_t access, uint32_t skip,
+                 uint32_t length, Copy copy) {
+    uint32_t done = 0;
+    for (const Segment& segment : segments) {
+        uint32_t skipped = std::min(skip, segment.length), count = std::min(segment.length - skipped, length - done);
+        skip -= skipped;
+        if (!count) continue;
+        const Region* region = permitted(qp, segment.key, segment.address + skipped, count, access);
+        if (!region) return false;
+        copy(*region, segment.address + skipped, done, count);
+        done += count;
+    }
+    return done == length;
+}
+
+bool gather(const QueuePair& qp, const std::vector<Segment>& segments, uint32_t offset, uint8_t* to, uint32_t length) {
+    return walk(qp, segments, 0, offset, length, [&](const Region& region, uint64_t iova, uint32_t at, uint32_t count) {
+        read_region(region, iova, to + at, count);
+    });
+}
+
+bool scatter(const QueuePair& qp, const std::vector<Segment>& segments, uint32_t offset, const uint8_t* from,
+             uint32_t length) {
+    return walk(qp, segments, IB_UVERBS_ACCESS_LOCAL_WRITE, offset, length,
+                [&](const Region& region, uint64_t iova, uint32_t at, uint32_t count) {
+                    write_region(region, iova, from + at, count);
+                });
+}
+
+}  // namespace card

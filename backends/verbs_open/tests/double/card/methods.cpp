@@ -1,0 +1,155 @@
+// The methods that exist only by ioctl(2), or say more there. For the rest, the library falls back to write(2).
+#include <rdma/ib_user_ioctl_cmds.h>
+#include <rdma/mlx5-abi.h>
+#include <rdma/mlx5_user_ioctl_cmds.h>
+#include <rdma/mlx5_user_ioctl_verbs.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "commands.hpp"
+
+namespace card {
+
+namespace {
+
+struct Method {
+    Context& context;
+    ib_uverbs_ioctl_hdr& header;
+    Line& line;
+
+    ib_uverbs_attr& operator[](uint16_t id) {
+        for (uint16_t i = 0; i < header.num_attrs; i++)
+            if (header.attrs[i].attr_id == id) return header.attrs[i];
+        throw Refusal{EINVAL, "an attribute is missing"};
+    }
+    void give(uint16_t id, const void* bytes, size_t count) {
+        ib_uverbs_attr& attribute = (*this)[id];
+        memset(reinterpret_cast<void*>(attribute.data), 0, attribute.len);
+        memcpy(reinterpret_cast<void*>(attribute.data), bytes, std::min<size_t>(count, attribute.len));
+        attribute.flags |= UVERBS_ATTR_F_VALID_OUTPUT;
+    }
+    template <class T>
+    void give(uint16_t id, const T& value) {
+        give(id, &value, sizeof value);
+    }
+};
+
+void get_context(Method& method) {
+    mlx5_ib_alloc_ucontext_resp response{};  // tot_bfregs stays 0, so that pages are asked for one by one
+    response.qp_tab_size = 1 << 18, response.cache_line_size = 64;
+    response.bf_reg_size = knob("BLUEFLAME") == "0" ? 0 : 512;
+    response.max_sq_desc_sz = 1024, response.max_rq_desc_sz = 512;
+    response.max_send_wqebb = response.max_recv_wr = MAX_RING;
+    response.num_ports = method.context.port_states.size();
+    response.cqe_version = 1, response.log_uar_size = 12, response.num_uars_per_page = 1;
+    response.cmds_supp_uhw = MLX5_USER_CMDS_SUPP_UHW_QUERY_DEVICE;
+    response.response_length = std::min<size_t>(sizeof response, method[UVERBS_ATTR_UHW_OUT].len);
+    method.give(UVERBS_ATTR_UHW_OUT, response);
+    method.give(UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS, uint32_t(1));
+    // Without this the library strips relaxed ordering from every registration.
+    method.give(UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT, uint64_t(IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS));
+}
+
+void alloc_async_event(Method& method) {
+    method[UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE].data = method.context.events.open();
+}
+
+void query_gid(Method& method) {
+    uint32_t port = method[UVERBS_ATTR_QUERY_GID_ENTRY_PORT].data;
+    uint32_t index = method[UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX].data;
+    method.line("port", port)("gid_index", index);
+    auto entry = read_gid(method.context, port, index);
+    require(entry.has_value(), ENODATA, "the entry is empty");
+    method.give(UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY, *entry);
+}
+
+void query_gid_table(Method& method) {
+    std::vector<ib_uverbs_gid_entry> entries;
+    for (uint32_t port = 1; port <= method.context.port_states.size(); port++)
+        for (uint32_t index = 0, count = read_port(method.context, port).gids; index < count; index++)
+            if (auto entry = read_gid(method.context, port, index)) entries.push_back(*entry);
+    size_t bytes = entries.size() * sizeof entries[0];
+    require(bytes <= method[UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES].len, EINVAL, "no room for the table");
+    method.give(UVERBS_ATTR_QUERY_GID_TABLE_RESP_ENTRIES, entries.data(), bytes);
+    method.give(UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES, uint64_t(entries.size()));
+}
+
+// The descriptor does not reveal its memory, so the iova must be that memory's address in this process.
+void reg_dmabuf_mr(Method& method) {
+    require(knob("DMABUF") != "0", EOPNOTSUPP, "no dma-buf support");
+    uint64_t offset = method[UVERBS_ATTR_REG_DMABUF_MR_OFFSET].data, iova = method[UVERBS_ATTR_REG_DMABUF_MR_IOVA].data;
+    uint64_t length = method[UVERBS_ATTR_REG_DMABUF_MR_LENGTH].data;
+    method.line("offset", offset);
+    off_t size = lseek(int(method[UVERBS_ATTR_REG_DMABUF_MR_FD].data), 0, SEEK_END);
+    require(size >= 0 || errno != EBADF, EBADF, "not a descriptor");
+    require(size <= 0 || offset + length <= uint64_t(size), EINVAL, "the range leaves the dma-buf");
+    require(offset % PAGE == iova % PAGE, EINVAL, "offset and iova differ within the page");
+    uint32_t domain = method[UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE].data;
+    uint32_t access = method[UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS].data;
+    uint32_t key = add_region({&method.context, domain, access, iova, iova, length, false}, true, method.line);
+    method[UVERBS_ATTR_REG_DMABUF_MR_HANDLE].data = key;
+    method.give(UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY, key);
+    method.give(UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY, key);
+}
+
+void alloc_uar(Method& method) {
+    method.line("blueflame", method[MLX5_IB_ATTR_UAR_OBJ_ALLOC_TYPE].data == MLX5_IB_UAPI_UAR_ALLOC_TYPE_BF);
+    std::string limit = knob("DOORBELL_PAGES");
+    auto is_ours = [&](auto& item) { return item.second.context == &method.context; };
+    long held = std::count_if(the().pages.begin(), the().pages.end(), is_ours);
+    require(limit.empty() || held < atol(limit.c_str()), EPERM, "the doorbell page is denied");
+    int fd = memfd_create("connectx-double-uar", MFD_CLOEXEC);
+    require(fd >= 0 && !ftruncate(fd, PAGE), ENOMEM, "no memory for the page");
+    void* bytes = mmap(nullptr, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    require(bytes != MAP_FAILED, ENOMEM, "no memory for the page");
+    // A completion queue names its page in 16 bits.
+    uint32_t handle = 1;
+    while (the().pages.count(handle)) handle++;
+    the().pages[handle] = {&method.context, fd, static_cast<uint8_t*>(bytes), {}};
+    method.line("uar", handle);
+    method[MLX5_IB_ATTR_UAR_OBJ_ALLOC_HANDLE].data = handle;
+    method.give(MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_OFFSET, uint64_t(handle) * PAGE);
+    method.give(MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_LENGTH, PAGE);
+    method.give(MLX5_IB_ATTR_UAR_OBJ_ALLOC_PAGE_ID, handle);
+}
+
+void destroy_uar(Method& method) {
+    uint32_t handle = method[MLX5_IB_ATTR_UAR_OBJ_DESTROY_HANDLE].data;
+    find(the().pages, handle, method.context);
+    release_page(handle);
+}
+
+constexpr struct {
+    uint16_t object, method;
+    const char* name;
+    void (*run)(Method&);
+} METHODS[] = {
+    {UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT, "get_context", get_context},
+    {UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY, "query_gid", query_gid},
+    {UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE, "query_gid_table", query_gid_table},
+    {UVERBS_OBJECT_ASYNC_EVENT, UVERBS_METHOD_ASYNC_EVENT_ALLOC, "alloc_async_event", alloc_async_event},
+    {UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR, "reg_dmabuf_mr", reg_dmabuf_mr},
+    {MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_ALLOC, "alloc_uar", alloc_uar},
+    {MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_DESTROY, "destroy_uar", destroy_uar},
+};
+
+}  // namespace
+
+void release_page(uint32_t handle) {
+    Page page = the().pages.extract(handle).mapped();
+    munmap(page.bytes, PAGE);
+    if (page.fd >= 0) close(page.fd);
+}
+
+int run_method(Context& context, ib_uverbs_ioctl_hdr& header) {
+    for (auto& known : METHODS) {
+        if (known.object != header.object_id || known.method != header.method_id) continue;
+        return logged(known.name, context, [&](Line& line) {
+            Method method{context, header, line};
+            known.run(method);
+        });
+    }
+    return EPROTONOSUPPORT;
+}
+
+}  // namespace card

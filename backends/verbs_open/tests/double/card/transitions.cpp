@@ -1,0 +1,124 @@
+// A queue's states, with the attributes that each move needs and allows, as InfiniBand defines them for RC.
+#include <arpa/inet.h>
+
+#include "commands.hpp"
+
+namespace card {
+
+namespace {
+
+enum Mask : uint32_t {  // enum ibv_qp_attr_mask
+    STATE = 1 << 0, CURRENT_STATE = 1 << 1, ACCESS = 1 << 3, PKEY_INDEX = 1 << 4, PORT = 1 << 5, ROUTE = 1 << 7,
+    PATH_MTU = 1 << 8, TIMEOUT = 1 << 9, RETRY_COUNT = 1 << 10, RNR_RETRY = 1 << 11, RECEIVE_PSN = 1 << 12,
+    READS_OUT = 1 << 13, RNR_TIMER = 1 << 15, SEND_PSN = 1 << 16, READS_IN = 1 << 17, DESTINATION = 1 << 20
+};
+
+constexpr struct {
+    State from, to;
+    uint32_t needed, allowed;
+} MOVES[] = {
+    {RESET, INIT, PKEY_INDEX | PORT | ACCESS, 0},
+    {INIT, INIT, 0, PKEY_INDEX | PORT | ACCESS},
+    {INIT, RTR, ROUTE | PATH_MTU | DESTINATION | RECEIVE_PSN | READS_IN | RNR_TIMER, ACCESS | PKEY_INDEX},
+    {RTR, RTS, TIMEOUT | RETRY_COUNT | RNR_RETRY | SEND_PSN | READS_OUT, CURRENT_STATE | ACCESS | RNR_TIMER},
+    {RTS, RTS, 0, CURRENT_STATE | ACCESS | RNR_TIMER},
+};
+
+bool is_legal(State from, State to, uint32_t mask) {
+    mask &= ~STATE;
+    if (to == RESET || (to == ERROR && from != RESET)) return !mask;
+    for (auto& move : MOVES)
+        if (move.from == from && move.to == to) return (mask & ~move.allowed) == move.needed;
+    return false;
+}
+
+bool is_ipv4(const Gid& gid) { return !big64(gid.data()) && big32(gid.data() + 8) == 0xffff; }
+
+Path resolve(const Context& context, const ib_uverbs_modify_qp& attributes) {
+    const ib_uverbs_qp_dest& route = attributes.dest;
+    require(route.port_num == attributes.port_num, EINVAL, "the route names another port");
+    require(attributes.path_mtu && route.sl < 16, EINVAL, "a bad path MTU or service level");
+    Port port = read_port(context, attributes.port_num);
+    Path path{};
+    path.source_lid = port.lid, path.destination_lid = route.dlid;
+    path.mtu = attributes.path_mtu, path.port_mtu = port.active_mtu;
+    path.pkey = read_pkey(context, attributes.port_num, attributes.pkey_index);
+    path.global = route.is_global;
+    require(path.global || !port.ethernet, EINVAL, "RoCE needs a global route");
+    if (!path.global) return path;
+    auto source = read_gid(context, attributes.port_num, route.sgid_index);
+    require(source.has_value(), ENODATA, "the source GID is empty");
+    path.gid_type = source->gid_type;
+    memcpy(path.source.data(), source->gid, 16);
+    memcpy(path.destination.data(), route.dgid, 16);
+    require(is_ipv4(path.source) == is_ipv4(path.destination), EINVAL, "one GID is IPv4 and the other is not");
+    return path;
+}
+
+void log_route(Line& line, const ib_uverbs_qp_dest& route) {
+    char gid[INET6_ADDRSTRLEN];
+    line.text("dgid", inet_ntop(AF_INET6, route.dgid, gid, sizeof gid));
+    line("dlid", route.dlid)("is_global", route.is_global)("gid_index", route.sgid_index)("sl", route.sl);
+    line("traffic_class", route.traffic_class)("hop_limit", route.hop_limit)("flow_label", route.flow_label);
+}
+
+}  // namespace
+
+void modify_qp(Call& call) {
+    auto in = call.take<ib_uverbs_modify_qp>();
+    QueuePair& qp = find(the().qps, in.qp_handle, call.context);
+    State to = in.attr_mask & STATE ? State(in.qp_state) : qp.state;
+    call.line("qpn", qp.number)("state", to)("mask", in.attr_mask);
+
+    ib_uverbs_modify_qp next = qp.attributes;
+    bool in_range = true;
+    auto take = [&](Mask bit, const char* name, auto field, uint32_t most) {
+        if (!(in.attr_mask & bit)) return;
+        call.line(name, next.*field = in.*field);
+        in_range &= in.*field <= most;
+    };
+    using Attributes = ib_uverbs_modify_qp;
+    in.sq_psn &= 0xffffff, in.rq_psn &= 0xffffff;
+    take(ACCESS, "access", &Attributes::qp_access_flags, 15);
+    take(PKEY_INDEX, "pkey_index", &Attributes::pkey_index, 127);
+    take(PORT, "port", &Attributes::port_num, 255);
+    take(PATH_MTU, "path_mtu", &Attributes::path_mtu, 5);
+    take(TIMEOUT, "timeout", &Attributes::timeout, 31);
+    take(RETRY_COUNT, "retry_cnt", &Attributes::retry_cnt, 7);
+    take(RNR_RETRY, "rnr_retry", &Attributes::rnr_retry, 7);
+    take(RNR_TIMER, "min_rnr_timer", &Attributes::min_rnr_timer, 31);
+    take(RECEIVE_PSN, "rq_psn", &Attributes::rq_psn, 0xffffff);
+    take(SEND_PSN, "sq_psn", &Attributes::sq_psn, 0xffffff);
+    take(READS_OUT, "max_rd_atomic", &Attributes::max_rd_atomic, MAX_READS);
+    take(READS_IN, "max_dest_rd_atomic", &Attributes::max_dest_rd_atomic, MAX_READS);
+    take(DESTINATION, "dest_qpn", &Attributes::dest_qp_num, 0xffffff);
+    if (in.attr_mask & ROUTE) log_route(call.line, next.dest = in.dest);
+
+    require(is_legal(qp.state, to, in.attr_mask), EINVAL, "an illegal move, or the wrong attributes for it");
+    require(in_range, EINVAL, "an attribute is out of range");
+    if (in.attr_mask & (PORT | PKEY_INDEX)) read_pkey(call.context, next.port_num, next.pkey_index);
+    if (to == RTR) qp.path = resolve(call.context, next);
+    qp.attributes = next;
+    qp.state = to;
+    if (to == ERROR) qp.awaited = 0;
+    if (to == RESET) static_cast<Progress&>(qp) = {};
+}
+
+void query_qp(Call& call) {
+    QueuePair& qp = find(the().qps, call.take<ib_uverbs_query_qp>().qp_handle, call.context);
+    const ib_uverbs_modify_qp& held = qp.attributes;
+    ib_uverbs_query_qp_resp out{};
+    out.qp_state = out.cur_qp_state = qp.state;
+    out.dest = held.dest, out.dest_qp_num = held.dest_qp_num, out.port_num = held.port_num;
+    out.rq_psn = held.rq_psn, out.sq_psn = held.sq_psn, out.path_mtu = held.path_mtu;
+    out.qp_access_flags = held.qp_access_flags, out.pkey_index = held.pkey_index;
+    out.max_rd_atomic = held.max_rd_atomic, out.max_dest_rd_atomic = held.max_dest_rd_atomic;
+    out.timeout = held.timeout, out.retry_cnt = held.retry_cnt;
+    out.rnr_retry = held.rnr_retry, out.min_rnr_timer = held.min_rnr_timer;
+    out.max_send_wr = qp.capacity.max_send_wr, out.max_recv_wr = qp.capacity.max_recv_wr;
+    out.max_send_sge = qp.capacity.max_send_sge, out.max_recv_sge = qp.capacity.max_recv_sge;
+    out.max_inline_data = qp.capacity.max_inline_data;
+    call.give(out);
+}
+
+}  // namespace card

@@ -1,0 +1,207 @@
+"""Builds the double, lays out its sysfs tree, and gives the environment that puts a new process on it.
+
+    if remedy := missing():
+        missing_tool(remedy)
+    double = Double(tmp_path, {"mlx5_0": [Port(state="down"), roce("10.0.0.1")]}, memory_limit=1 << 20)
+    double.run([sys.executable, "-c", ...])  # or subprocess.Popen(..., env=os.environ | double.env)
+    assert double.log("modify_qp")[1]["path_mtu"] == 3 and not double.leaks()
+
+`devices` maps names to their ports; the default is mlx5_0 with one InfiniBand port. Processes reach each other if they
+share `fabric`, a folder: by default, those of one Double do. `set_state` changes a port under running processes.
+Tests may add files under `double.sysfs`. The other knobs are the variables DOUBLE_<KNOB>, which a process may change
+as it runs:
+
+    doorbell_pages=N   a context gets N doorbell pages, then EPERM. libmlx5 takes one at open, and one for every two
+                       queues or thread domains. With 0 no queue can be made; with 1, only if blueflame=False
+    blueflame=False    bf.size is 0
+    memory_limit=N     registering host memory past N bytes in a process fails with ENOMEM
+    dmabuf=False       ibv_reg_dmabuf_mr fails with EOPNOTSUPP. Otherwise its iova must be the memory's own address
+    peer_memory=False  registering a GPU pointer fails with EFAULT. Rings in GPU memory always do
+    atomics=False      the device reports no atomics
+    permitted=False    opening the device fails with EACCES
+    fail=N             the process's Nth command fails with EIO; "create_qp:2" counts only that command. Releases are
+                       not counted, and the count restarts when the variable changes
+    trace=True         also log each doorbell and each send entry
+
+Each line of the log has `pid` and `event`. A command (reg_mr, create_cq, create_qp, modify_qp, alloc_uar, ...) adds its
+attributes, `errno`, `why` if it failed, and the process's live contexts, pds, mrs, cqs, qps and uars. `close` counts
+what its context still held. `dropped` and `queue_error` say `why` a transfer failed; `stray_doorbell` named no queue
+of its page.
+
+Unlike a card, the double does not keep registered pages alive, stops serving while its process is stopped, and lets a
+doorbell start the other queues of the same page. What it writes on errors is our reading of the specification.
+"""
+
+import ctypes.util
+import fcntl
+import functools
+import hashlib
+import ipaddress
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+KNOBS = {"doorbell_pages", "memory_limit", "fail", "trace"}
+SWITCHES = {"blueflame", "dmabuf", "peer_memory", "atomics", "permitted"}
+STATES = {"down": 1, "init": 2, "armed": 3, "active": 4}
+EMPTY, UNREADABLE = "empty", "unreadable"  # entries of a GID table; querying them gives ENODATA and EINVAL
+
+
+@dataclass(frozen=True)
+class Port:
+    link: str = "infiniband"  # or "ethernet"
+    state: str = "active"
+    mtu: int = 4096
+    gids: tuple | None = None  # (address, "v1" or "v2"), EMPTY or UNREADABLE; by default the link-local ones
+    pkeys: tuple = (0xFFFF,)
+    lid: int | None = None  # by default the port's place among all, from 1
+
+
+def roce(*addresses, mtu=1024, **more):
+    """An Ethernet port with the table that Linux makes: link-local and then each address, in both versions."""
+    gids = [(address, version) for address in ("fe80::1", *addresses) for version in ("v1", "v2")]
+    return Port("ethernet", mtu=mtu, gids=(*gids, EMPTY, EMPTY), **more)
+
+
+@functools.cache
+def missing():
+    """What to install before the double can run, or None."""
+    if not (ctypes.util.find_library("ibverbs") and ctypes.util.find_library("mlx5")):
+        return "the ConnectX double needs rdma-core's libraries: apt install libibverbs1 ibverbs-providers"
+    if not shutil.which("g++") or not Path("/usr/include/rdma/mlx5-abi.h").exists():
+        return "the ConnectX double needs a compiler and the kernel's headers: apt install g++ linux-libc-dev"
+    return None
+
+
+def compiled(name, sources, *flags):
+    """Compiles the .cpp files among `sources` as one unit, unless that has been done."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpunetio-double"
+    digest = hashlib.sha256(b"\0".join(path.read_bytes() for path in sources))
+    digest.update(repr(flags).replace(str(HERE), "").encode())
+    target = cache / f"{digest.hexdigest()[:16]}-{name}"
+    cache.mkdir(parents=True, exist_ok=True)
+    with open(f"{target}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not target.exists():
+            unit = "".join(f'#include "{path}"\n' for path in sources if path.suffix == ".cpp")
+            command = ["g++", "-std=c++17", "-O1", "-Wall", "-x", "c++", "-", "-o", f"{target}.new", *flags]
+            subprocess.run(command, input=unit, text=True, check=True)
+            os.replace(f"{target}.new", target)
+    return target
+
+
+@functools.cache
+def library():
+    # It brings its own C++ runtime, so as not to choose one for the programs that it is loaded into.
+    flags = ["-shared", "-fPIC", "-pthread", "-U_FORTIFY_SOURCE", "-static-libstdc++", "-static-libgcc", "-ldl"]
+    exports = f"-Wl,--version-script={HERE / 'card' / 'exports.map'}"
+    return compiled("double.so", sorted((HERE / "card").iterdir()), *flags, exports)
+
+
+def write_files(folder, files):
+    for name, text in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as new:
+            new.write(f"{text}\n")
+        os.replace(new.name, path)  # a running double never reads half a file
+
+
+def state_files(state):
+    physical = "3: Disabled" if state == "down" else "5: LinkUp"
+    return {"state": f"{STATES[state]}: {state.upper()}", "phys_state": physical}
+
+
+def port_files(port, place):
+    ethernet = {"infiniband": False, "ethernet": True}[port.link]
+    local = f"fe80::200:0:0:{place:x}"
+    gids = port.gids if port.gids is not None else [(local, "v1"), (local, "v2") if ethernet else EMPTY]
+    lid = port.lid if port.lid is not None else 0 if ethernet else place
+    files = state_files(port.state) | {
+        "link_layer": "Ethernet" if ethernet else "InfiniBand",
+        "lid": hex(lid),
+        "rate": "100 Gb/sec (4X EDR)",
+        "double/mtu": [256, 512, 1024, 2048, 4096].index(port.mtu) + 1,  # Linux has no files for these three
+        "double/gids": len(gids),
+        "double/pkeys": len(port.pkeys),
+    }
+    files |= {f"pkeys/{index}": f"{pkey:#06x}" for index, pkey in enumerate(port.pkeys)}
+    for index, entry in enumerate(gids):
+        if entry == EMPTY:
+            files[f"gids/{index}"] = bytes(16).hex(":", 2)
+        elif entry != UNREADABLE:
+            address, version = entry
+            packed = ipaddress.IPv6Address(address if ":" in address else f"::ffff:{address}").packed
+            files[f"gids/{index}"] = packed.hex(":", 2)
+            files[f"gid_attrs/types/{index}"] = {"v1": "IB/RoCE v1", "v2": "RoCE v2"}[version]
+            if ethernet:
+                files[f"gid_attrs/ndevs/{index}"] = "lo"
+    return files
+
+
+class Double:
+    def __init__(self, folder, devices=None, *, fabric=None, **knobs):
+        if unknown := knobs.keys() - KNOBS - SWITCHES:
+            raise TypeError(f"the double has no knob {min(unknown)!r}; it has {sorted(KNOBS | SWITCHES)}")
+        folder = Path(folder).resolve()
+        self.sysfs, self.log_path = folder / "sys", folder / "double.log"
+        self.fabric = Path(fabric or folder / "fabric")
+        self.fabric.mkdir(parents=True, exist_ok=True)
+        self.describe({"mlx5_0": [Port()]} if devices is None else devices)
+        self.env = {
+            "LD_PRELOAD": f"{library()} {os.environ.get('LD_PRELOAD', '')}".strip(),
+            "SYSFS_PATH": str(self.sysfs),
+            "DOUBLE_FABRIC": str(self.fabric),
+            "DOUBLE_LOG": str(self.log_path),
+            "RDMAV_DRIVERS": "mlx5",  # for machines that have the libraries but no /etc/libibverbs.d
+        }
+        for name, value in knobs.items():
+            if value is not None:
+                self.env[f"DOUBLE_{name.upper()}"] = str(int(value) if isinstance(value, bool) else value)
+
+    def describe(self, devices):
+        verbs, place = self.sysfs / "class/infiniband_verbs", 0
+        write_files(verbs, {"abi_version": 6})
+        for index, (name, ports) in enumerate(devices.items()):
+            write_files(verbs / f"uverbs{index}", {"ibdev": name, "abi_version": 1, "dev": "1:3"})
+            device = self.sysfs / "class/infiniband" / name
+            files = {
+                "node_type": "1: CA",
+                "node_guid": f"0200:0000:0000:{index + 1:04x}",
+                "fw_ver": "20.39.1002",
+                "device/vendor": "0x15b3",
+                "device/device": "0x101b",
+                "device/modalias": "pci:v000015B3d0000101Bsv000015B3sd00000007bc02sc07i00",
+                f"device/infiniband_verbs/uverbs{index}/ibdev": name,
+            }
+            write_files(device, files)
+            for number, port in enumerate(ports, 1):
+                place += 1
+                write_files(device / f"ports/{number}", port_files(port, place))
+
+    def set_state(self, state, device="mlx5_0", port=1):
+        """Running processes notice within 50 ms, and raise the port's event."""
+        write_files(self.sysfs / f"class/infiniband/{device}/ports/{port}", state_files(state))
+
+    def run(self, command, env=None, timeout=120, **more):
+        """Runs a command on the double, and captures its output."""
+        env = os.environ | self.env | (env or {})
+        return subprocess.run(command, env=env, timeout=timeout, capture_output=True, text=True, **more)
+
+    def log(self, *events):
+        """The lines of those events, or all, oldest first."""
+        lines = self.log_path.read_text().splitlines() if self.log_path.exists() else []
+        return [line for line in map(json.loads, lines) if not events or line["event"] in events]
+
+    def leaks(self):
+        """The closes that left objects behind, and the last word of each process that left a context open."""
+        lines = [line for line in self.log() if "contexts" in line]
+        closes = [line for line in lines if line["event"] == "close"]
+        last = {line["pid"]: line for line in lines}
+        left_behind = [line for line in closes if any(line[kind] for kind in ("pds", "mrs", "cqs", "qps"))]
+        return left_behind + [line for line in last.values() if line["contexts"]]

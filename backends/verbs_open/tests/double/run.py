@@ -1,0 +1,59 @@
+"""Runs a command on the ConnectX double: python run.py [knobs] COMMAND... lab.py explains the knobs."""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+
+from lab import STATES, SWITCHES, Double, Port, missing, roce
+
+
+def parse():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--devices", type=int, default=1, metavar="N")
+    parser.add_argument("--ports", type=int, default=1, metavar="N", help="on each device")
+    parser.add_argument("--link", choices=["infiniband", "ethernet"], default="infiniband")
+    parser.add_argument("--state", choices=STATES, default="active")
+    parser.add_argument("--mtu", type=int, choices=[256, 512, 1024, 2048, 4096], default=4096)
+    parser.add_argument("--fabric", metavar="FOLDER", help="runs that name the same folder reach each other")
+    parser.add_argument("--log", metavar="FILE", help="append the log to this file")
+    parser.add_argument("--trace", action="store_true", help="also log doorbells and send entries")
+    parser.add_argument("--doorbell-pages", type=int, metavar="N")
+    parser.add_argument("--memory-limit", type=int, metavar="BYTES")
+    parser.add_argument("--fail", metavar="[COMMAND:]N")
+    for name in sorted(SWITCHES):
+        parser.add_argument(f"--no-{name.replace('_', '-')}", dest=name, action="store_false")
+    parser.add_argument("command", nargs=argparse.REMAINDER)
+    options = vars(parser.parse_args())
+    if not options["command"]:
+        parser.error("name a command to run")
+    return options
+
+
+def main():
+    knobs = parse()
+    if remedy := missing():
+        return remedy
+    command, log, link = knobs.pop("command"), knobs.pop("log"), knobs.pop("link")
+    shape = {"state": knobs.pop("state"), "mtu": knobs.pop("mtu")}
+    numbers = range(1, knobs.pop("ports") + 1)
+    devices = {
+        f"mlx5_{index}": [roce(f"10.0.{index}.{n}", **shape) if link == "ethernet" else Port(**shape) for n in numbers]
+        for index in range(knobs.pop("devices"))
+    }
+    with tempfile.TemporaryDirectory(prefix="double-") as folder:
+        env = os.environ | Double(folder, devices, **knobs).env | {"DOUBLE_LOG": os.path.abspath(log) if log else ""}
+        try:
+            child = subprocess.Popen(command, env=env)
+        except OSError as error:
+            return f"cannot run {command[0]}: {error.strerror}"
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal tells the child itself
+        signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+        status = child.wait()
+        return status if status >= 0 else 128 - status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
