@@ -54,6 +54,38 @@ uint32_t gpunetio_soft_quiesce(gpunetio_soft_nic*, uint32_t number);
 void gpunetio_soft_suspend(gpunetio_soft_nic*, uint32_t number);
 void gpunetio_soft_destroy(gpunetio_soft_nic*, uint32_t number);
 
+/* The CPU-assisted doorbell. gpunetio_mlx5_ring is a drain's `post`, with one of these as its context. */
+typedef struct gpunetio_mlx5_assist {
+    uint64_t entries, record, doorbell; /* addresses for the CPU */
+    uint32_t depth;
+} gpunetio_mlx5_assist;
+uint64_t gpunetio_mlx5_ring(void* assist, uint64_t first, uint64_t end);
+/* The code of the error that failed a queue pair, from its completions; 0 if there is none. */
+uint32_t gpunetio_mlx5_first_error(uint64_t send_completions, uint64_t receive_completions, uint32_t depth);
+
+/* The proxy driver. `post` and `poll` are a drain's, with what `create` returned as their context. */
+typedef struct gpunetio_proxy_queue {
+    gpunetio_mlx5_constants rings;
+    uint32_t depth;
+    void* pair;        /* an ibv_qp */
+    void* completions; /* its one ibv_cq */
+    void* report;
+} gpunetio_proxy_queue;
+void* gpunetio_proxy_create(const gpunetio_proxy_queue*);
+void gpunetio_proxy_destroy(void* relay);
+uint64_t gpunetio_proxy_post(void* relay, uint64_t first, uint64_t end);
+int gpunetio_proxy_poll(void* relay);
+
+/* For the proxy benchmark: a provider that only tallies and completes requests, and its baseline loop. */
+typedef struct gpunetio_null_provider {
+    void* pair;
+    void* completions;
+    uint64_t writes, bytes, addresses;
+} gpunetio_null_provider;
+gpunetio_null_provider* gpunetio_null_create(void);
+void gpunetio_null_destroy(gpunetio_null_provider*);
+void gpunetio_null_post_singly(gpunetio_null_provider*, uint64_t count, uint32_t bytes);
+
 #ifdef __cplusplus
 }
 #endif

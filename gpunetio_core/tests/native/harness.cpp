@@ -70,6 +70,7 @@ struct Queue {
         state.report = address(&report);
         state.max_send_bytes = GPUNETIO_MLX5_MAX_ENTRY_PAYLOAD;
         mlx5.constants.number = number;
+        mlx5.constants.max_payload = GPUNETIO_MLX5_MAX_ENTRY_PAYLOAD;
         mlx5.constants.send = sends.rings();
         mlx5.constants.receive = receives.rings();
         mlx5.constants.doorbell = address(&doorbell);

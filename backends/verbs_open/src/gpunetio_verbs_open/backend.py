@@ -1,23 +1,22 @@
 from __future__ import annotations
 
+import argparse
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
-from gpunetio.backend import Backend, Candidate, Device, DeviceCode, Request, Section, Tier
-from gpunetio_verbs_open import sysfs
+from gpunetio import FallbackWarning
+from gpunetio.backend import Backend, Candidate, Device, DeviceCode, Request, Tier
+from gpunetio_verbs_open import probe, topology
+from gpunetio_verbs_open.config import Config
 from gpunetio_verbs_open.soft.device import SoftDevice
 
 if TYPE_CHECKING:
     from gpunetio.bench import Benchmark
 
 INCLUDE = Path(__file__).parent / "include"
-
-
-class Config(Section):
-    driver: Literal["auto", "mlx5", "proxy", "soft"] = "auto"
-    doorbell: Literal["auto", "regular", "blueflame", "cpu"] = "auto"
 
 
 class VerbsOpen(Backend):
@@ -30,26 +29,29 @@ class VerbsOpen(Backend):
     )
 
     def probe(self, request: Request) -> Iterable[Candidate]:
-        cards = sysfs.rdma_devices()
-        for driver, tier in (("mlx5", Tier.DIRECT), ("proxy", Tier.PROXY)):
-            found = f"it cannot use {', '.join(cards)}" if cards else "no RDMA card was found either"
-            yield Candidate(
-                driver,
-                tier,
-                reason=f"this version of gpunetio has no {driver} driver, and {found}",
-                remedy="Use the soft driver, which joins queues on this host.",
-                hardware_present=bool(cards),
-            )
+        yield from probe.card_candidates(request)
         soft = Candidate("soft", Tier.HOST_ONLY, capabilities=SoftDevice.CAPABILITIES)
-        if request.config.doorbell not in ("auto", "cpu"):
-            reason = f"the config names the doorbell '{request.config.doorbell}', which only a card has"
-            soft = soft.unavailable(reason, "Set doorbell to 'auto'.")
-        yield soft
+        reason = request.config.why_only_mlx5()
+        yield soft.unavailable(reason, "Set it to 'auto'.") if reason else soft
 
     def open(self, candidate: Candidate, request: Request) -> Device:
-        return SoftDevice(request.executor)
+        if candidate.driver == "soft":
+            return SoftDevice(request.executor)
+        path = topology.Path(candidate.distance)
+        if path.slow:
+            message = f"The path from the GPU to {candidate.nic} is slow: {path.words}. Use a GPU on that NIC's socket."
+            warnings.warn(message, FallbackWarning, stacklevel=4)
+        device = probe.open_card(candidate, request)
+        device.choices["path"] = path.words
+        return device
 
     def benchmarks(self) -> Iterable[Benchmark]:
         from gpunetio_verbs_open.bench.posting import POSTING
+        from gpunetio_verbs_open.bench.proxy import PROXY
 
-        return [POSTING]
+        return [POSTING, PROXY]
+
+    def extend_bench(self, parser: argparse.ArgumentParser) -> None:
+        from gpunetio_verbs_open import perftest
+
+        perftest.add_arguments(parser)

@@ -5,5 +5,14 @@ from pathlib import Path
 
 
 def rdma_devices() -> list[str]:
-    root = Path(os.environ.get("SYSFS_PATH", "/sys"))  # libibverbs honours the same variable
-    return sorted(path.name for path in root.glob("class/infiniband/*"))
+    return sorted(path.name for path in _root().glob("class/infiniband/*"))
+
+
+def is_mlx5(device: str) -> bool:
+    """Whether its kernel driver is mlx5, whatever libraries are installed."""
+    driver = _root() / "class/infiniband" / device / "device/driver"
+    return device.startswith("mlx5") or driver.resolve().name.startswith("mlx5")
+
+
+def _root() -> Path:
+    return Path(os.environ.get("SYSFS_PATH", "/sys"))  # libibverbs honours the same variable

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -112,3 +113,7 @@ class Backend(ABC):
     def benchmarks(self) -> Iterable[Benchmark]:
         """More for `gpunetio bench`, beside those that run on every backend."""
         return ()
+
+    def extend_bench(self, parser: argparse.ArgumentParser) -> None:  # noqa: B027 - optional
+        """Adds options to `gpunetio bench`. On the parsed arguments they may set `settings`, which is
+        `gpunetio.open`'s `backends`, and `handshake`, a `gpunetio.bench.Handshake`."""

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from gpunetio._native import ffi, lib
 from gpunetio.errors import Unavailable
 from gpunetio.executors.base import Executor, Memory, MemoryKind
 
@@ -56,6 +57,16 @@ class QueueRequest:
         self.memory.append(self.executor.allocate(nbytes, kind or self.executor.own_memory))
         return self.memory[-1]
 
+    def fail(self, code: int) -> None:
+        """Fails the queue from the host, with a code for `Queue.describe`. Any thread may call it."""
+        lib.gpunetio_fail_from_host(ffi.cast("gpunetio_report*", self.report), lib.GPUNETIO_CAUSE_BACKEND, code)
+
+    @classmethod
+    def for_trial(cls, executor: Executor) -> QueueRequest:
+        """For a smallest queue, which no kernel will see: a driver may make one to prove that it can."""
+        report = executor.allocate(ffi.sizeof("gpunetio_report"), "host")
+        return cls(executor=executor, depth=1, first_index=0, report=report.address, memory=[report])
+
 
 class Buffer(ABC):
     """One registration of memory."""
@@ -93,6 +104,11 @@ class Queue(ABC):
     @abstractmethod
     def close(self) -> None:
         """No byte moves after this returns. Kernels may still touch memory from `QueueRequest.allocate`."""
+
+    def check(self) -> int:
+        """The code of a failure that no kernel or host thread has reported, such as that of a post which nobody
+        awaited; else 0. Called whenever the host looks for an error, so it must be quick."""
+        return 0
 
     def describe(self, code: int) -> str:
         """Puts a code from `Control::fail` into words, with its remedy."""

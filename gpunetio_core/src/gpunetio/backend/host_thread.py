@@ -44,7 +44,7 @@ class Drain:
                 "context": ffi.cast("void*", context),
                 "post": ffi.cast("uint64_t (*)(void*, uint64_t, uint64_t)", post),
                 "poll": ffi.cast("int (*)(void*)", poll),
-                "doorbell": ffi.cast("uint32_t*", doorbell.address),
+                "doorbell": ffi.cast("uint32_t*", doorbell.host_address),
                 "report": ffi.cast("gpunetio_report*", request.report),
                 "taken": request.first_index,
                 "wake_fd": -1,

@@ -37,6 +37,11 @@ class Doorbell(ABC):
     name: str  # for `info`
     address: int  # what the device-side doorbell stores to
 
+    @property
+    def host_address(self) -> int:
+        """Where a `Drain` finds it."""
+        return self.address
+
     @abstractmethod
     def reset(self) -> None:
         """Goes back to announcing nothing."""

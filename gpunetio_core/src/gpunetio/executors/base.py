@@ -102,6 +102,8 @@ class Executor(ABC):
     name: Literal["cuda", "cpu"]
     hardware: str  # the processor's name, for reports
     gpu: int | None
+    architecture: int | None = None  # the GPU's, as 90 for sm_90
+    pci_address: str | None = None  # the GPU's, as sysfs spells it
     own_memory: MemoryKind  # the kind on which kernels' atomics work
     xp: ModuleType
 
@@ -137,6 +139,21 @@ class Executor(ABC):
     @abstractmethod
     def copier(self) -> Copier:
         """For a native thread that must reach GPU memory."""
+
+    @abstractmethod
+    def map_registers(self, address: int, nbytes: int) -> tuple[int, Callable[[], object]]:
+        """Where kernels find these pages of a card's registers, and the function that unmaps them, for
+        `after_kernels`. Raises Unavailable if the system forbids it."""
+
+    @abstractmethod
+    def export_dmabuf(self, memory: Memory) -> tuple[int, int]:
+        """A file descriptor, for the caller to close, that covers all of this GPU memory, and the memory's offset
+        within it. Raises Unavailable with the reason."""
+
+    def after_kernels(self, release: Callable[[], object]) -> None:
+        """Runs `release` once none of our kernels is running: now, if none is."""
+        ACTIVITY.defer(release)
+        ACTIVITY.tidy()
 
     @abstractmethod
     def await_caller(self, timeout: float) -> None:

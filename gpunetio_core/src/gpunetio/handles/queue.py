@@ -160,7 +160,10 @@ class Queue(Handle):
 
     def _read_report(self) -> QueueError | None:
         if not (self._report.kernel_failure or self._report.host_failure):
-            return None
+            if not (code := self._driver.check()):
+                return None
+            lib.gpunetio_fail_from_host(self._report, lib.GPUNETIO_CAUSE_BACKEND, code)
+            self.device._ailing.add(self)
         failure = lib.gpunetio_load_acquire(ffi.addressof(self._report, "kernel_failure"))
         from_host = self._report.host_failure
         # Closing is no failure, unless it got in a kernel's way.

@@ -10,6 +10,13 @@ extern "C" __global__ void post(rdma::Queue q, rdma::Remote dst, Buffer src, uns
     for (unsigned round = 0; round < rounds; ++round) q.put(dst + at, src + at, kMessageBytes);
 }
 
+extern "C" __global__ void post_and_flush(rdma::Queue q, rdma::Remote dst, Buffer src, unsigned rounds, Tally* tally) {
+    size_t at = begin_posting(tally);
+    for (unsigned round = 0; round < rounds; ++round) q.put(dst + at, src + at, kMessageBytes);
+    __syncthreads();
+    if (threadIdx.x == 0 && q.flush() == Status::ok) atomicMax(&tally->end, (unsigned long long)platform::now_ns());
+}
+
 // Checks each entry that the doorbell record announces, and writes its completion. It moves no payload.
 extern "C" __global__ void card(uint64_t entries, uint64_t completions, uint64_t record, uint32_t depth,
                                 uint32_t number, uint64_t total, uint64_t timeout_ns, Tally* tally) {

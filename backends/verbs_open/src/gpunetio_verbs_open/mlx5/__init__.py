@@ -1,1 +1,1 @@
-"""The host's half of the mlx5 queue format, shared by every driver."""
+"""The mlx5 queue format, which every driver's kernels write, and the driver that hands it to a ConnectX."""

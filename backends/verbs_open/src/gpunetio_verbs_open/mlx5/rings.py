@@ -1,10 +1,10 @@
-"""Lays out a queue pair's rings in one block of memory, and builds the state that mlx5/queue.cuh works on."""
+"""Lays out a queue pair's rings, and builds the state that mlx5/queue.cuh works on."""
 
 from typing import Any
 
 import numpy
 
-from gpunetio.backend import Doorbell, MemoryKind, QueueRequest, Ring
+from gpunetio.backend import Doorbell, Memory, MemoryKind, QueueRequest, Ring
 from gpunetio_verbs_open._native import ffi, lib
 
 ENTRY, SEGMENT, COMPLETION = (
@@ -16,36 +16,57 @@ CACHE_LINE = 128
 
 
 class Rings:
-    def __init__(self, request: QueueRequest, kind: MemoryKind) -> None:
+    """`memory` holds all but the entries, which are there too unless `entries_kind` puts them elsewhere.
+    Each part starts at a multiple of `alignment`."""
+
+    def __init__(
+        self,
+        request: QueueRequest,
+        kind: MemoryKind,
+        entries_kind: MemoryKind | None = None,
+        alignment: int = CACHE_LINE,
+    ) -> None:
         self._first = request.first_index
         self._sends, self._receives = Ring(request), Ring(request)
         self.depth = depth = self._sends.depth
-        sizes = {
-            "send_entries": depth * ENTRY,
+        self._alignment = alignment
+        self._parts: dict[str, tuple[Memory, int, int]] = {}
+        # As libmlx5 has them: receive entries, and send entries straight after.
+        entries = {"entries": depth * (SEGMENT + ENTRY)}
+        rest = {
             "send_completions": depth * COMPLETION,
             "receive_completions": depth * COMPLETION,
-            "receive_entries": depth * SEGMENT,
-            "record": CACHE_LINE,  # the receive ring's word, then the send ring's
-            "discard": CACHE_LINE,
+            "record": 8,  # the receive ring's word, then the send ring's
+            "discard": 8,
         }
-        self.memory = request.allocate(sum(sizes.values()), kind)
-        self._offsets = dict(zip(sizes, numpy.cumsum([0, *sizes.values()]).tolist(), strict=False))
-        self._claimed = request.allocate(depth * 4)
+        if entries_kind in (None, kind):
+            self.memory = self._lay_out(request, kind, entries | rest)
+        else:
+            self._lay_out(request, entries_kind, entries)
+            self.memory = self._lay_out(request, kind, rest)
+        memory, offset, _ = self._parts["entries"]
+        self._parts["receive_entries"] = memory, offset, depth * SEGMENT
+        self._parts["send_entries"] = memory, offset + depth * SEGMENT, depth * ENTRY
+        self._claimed = request.allocate(depth * 4 + 8)  # and then BlueFlame's word
         self.reset()
 
     def address(self, part: str) -> int:
-        offset: int = self._offsets[part]
-        return self.memory.address + offset
+        memory, offset, _ = self._parts[part]
+        return memory.address + offset
+
+    def room(self, part: str) -> int:
+        return self._parts[part][2]
 
     def reset(self) -> None:
         """Empties both directions. Nothing may be executing them."""
-        completions = numpy.zeros((2 * self.depth, COMPLETION), numpy.uint8)
+        completions = numpy.zeros((self.depth, COMPLETION), numpy.uint8)
         completions[:, -1] = lib.GPUNETIO_MLX5_INVALID << 4
-        self.memory.write(completions.ravel(), self._offsets["send_completions"])
-        self.memory.write(2 * (self._first & 0xFFFF).to_bytes(4, "big"), self._offsets["record"])
+        for part in ("send_completions", "receive_completions"):
+            self.memory.write(completions.ravel(), self._parts[part][1])
+        self.memory.write(2 * (self._first & 0xFFFF).to_bytes(4, "big"), self._parts["record"][1])
         # Each slot starts as if the receipt one lap before its first had been read.
         receipts = numpy.arange(self.depth, dtype=numpy.uint32) + numpy.uint32((self._first + 1 - self.depth) % 2**32)
-        self._claimed.write(numpy.roll(receipts, self._first % self.depth).view(numpy.uint8))
+        self._claimed.write(numpy.roll(receipts, self._first % self.depth).tobytes() + bytes(8))
         self._sends.reset()
         self._receives.reset()
 
@@ -59,6 +80,8 @@ class Rings:
             "discard": self.address("discard"),
             "discard_key": discard_key,
             "claimed": self._claimed.address,
+            "blueflame_word": self._claimed.address + self.depth * 4,
+            "max_payload": lib.GPUNETIO_MLX5_MAX_ENTRY_PAYLOAD,
             "number": number,
         }
 
@@ -67,3 +90,12 @@ class Rings:
         for field, ring in (("sends", self._sends), ("receives", self._receives)):
             ffi.buffer(ffi.addressof(state, field))[:] = ring.state()
         return bytes(ffi.buffer(state))
+
+    def _lay_out(self, request: QueueRequest, kind: MemoryKind, sizes: dict[str, int]) -> Memory:
+        padded = {part: size + -size % self._alignment for part, size in sizes.items()}
+        memory = request.allocate(sum(padded.values()) + self._alignment, kind)
+        offset = -memory.address % self._alignment
+        for part, size in padded.items():
+            self._parts[part] = memory, offset, size
+            offset += size
+        return memory

@@ -26,11 +26,18 @@ SYNDROMES = {
     0x14: Syndrome("remote_operation", "the peer could not carry out the request. See its own queue's error"),
     0x15: Syndrome(
         "retries_exceeded",
-        "the peer does not answer: it has exited, or its queue is closed, failed or connected to another. "
-        "Reset both queues and connect them again",
+        "the peer does not answer: it has exited, the link is down, or its queue is closed, failed or connected to "
+        "another. Reset both queues and connect them again",
     ),
     0x16: Syndrome("rnr_retries_exceeded", "the peer posted no receive in time"),
     0x22: Syndrome("remote_abort", "the peer aborted the operation"),
+    0xFC: Syndrome("post_refused", "the card's provider refused a request. The kernel's log (dmesg) may say why"),
+    0xFD: Syndrome("card_failed", "the card reported a fatal error. See the kernel's log (dmesg)"),
+    0xFE: Syndrome(
+        "peer_refused",
+        "the card refused the peer's request, for a closed buffer or an access that it does not allow, and that "
+        "fails both ends. See the peer's error, then reset both queues",
+    ),
     0xFF: Syndrome("unexpected_completion", "a completion had a kind or format that this queue never asks for"),
 }
 

@@ -5,7 +5,7 @@ import mmap
 import os
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,12 @@ class CpuExecutor(Executor):
         ctypes.memmove(dst, src, nbytes)
 
     def copier(self) -> Copier:
+        raise Unavailable(NO_GPU_MEMORY)
+
+    def map_registers(self, address: int, nbytes: int) -> tuple[int, Callable[[], object]]:
+        return address, lambda: None
+
+    def export_dmabuf(self, memory: Memory) -> tuple[int, int]:
         raise Unavailable(NO_GPU_MEMORY)
 
     def await_caller(self, timeout: float) -> None:

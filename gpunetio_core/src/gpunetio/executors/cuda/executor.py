@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from gpunetio.executors.activity import ACTIVITY, Running, wait_for
 from gpunetio.executors.arrays import ArrayView
 from gpunetio.executors.base import Copier, Dimensions, Executor, Memory, MemoryKind, Stream
 from gpunetio.executors.choice import CUDA_REMEDY
-from gpunetio.executors.cuda import pinning
+from gpunetio.executors.cuda import gpudirect, pinning
 from gpunetio.executors.cuda.context import Context, CudaError, call, resolve_gpu
 from gpunetio.executors.cuda.nvrtc import WARM_PRINTF, Nvrtc
 from gpunetio.executors.cuda.streams import CudaStream, Streams, foreign_stream, gpu_is_busy
@@ -52,6 +52,9 @@ class CudaExecutor(Executor):
         self.gpu = gpu
         self.context = Context(gpu)
         self.hardware = self.context.name
+        self.architecture = self.context.architecture
+        place = (self.context.attribute(f"PCI_{part}_ID") for part in ("DOMAIN", "BUS", "DEVICE"))
+        self.pci_address = "{:04x}:{:02x}:{:02x}.0".format(*place)
         self._compiler = Nvrtc(f"sm_{self.context.architecture}")
         self._streams = Streams(self, self.context)
         self._transfers = self._streams.take()
@@ -130,6 +133,12 @@ class CudaExecutor(Executor):
         native.copier.staging = ffi.cast("uint8_t*", staging.address)
         native.copier.staging_bytes = staging.nbytes
         return Copier(int(ffi.cast("uintptr_t", native)), (native, staging, stream))
+
+    def map_registers(self, address: int, nbytes: int) -> tuple[int, Callable[[], object]]:
+        return gpudirect.map_registers(self.context, address, nbytes)
+
+    def export_dmabuf(self, memory: Memory) -> tuple[int, int]:
+        return gpudirect.export_dmabuf(self.context, memory.address, memory.nbytes)
 
     def await_caller(self, timeout: float) -> None:
         with self.context:

@@ -159,8 +159,8 @@ struct Queue {
         Status status = await(GPUNETIO_CALL_WAIT_RECEIPT, [&](auto* backend, Control control) {
             if constexpr (offers<detail::has_recv, decltype(backend)>) {
                 start_deferred(backend, control);
-                if (!receipt.was_refused())
-                    return control.wait_until([&] { return backend->test_receipt(control, receipt, &bytes); }, timeout);
+                auto arrived = [&] { return backend->test_receipt(control, receipt, &bytes); };
+                if (!receipt.was_refused()) return with_data(backend, control, control.wait_until(arrived, timeout));
             }
             return refusal(control);
         });
@@ -177,17 +177,20 @@ struct Queue {
     }
 
     GPUNETIO_DEVICE uint64_t read_signal(Signal signal) const {
-        if (!*this) return 0;
-        Control control(state(), GPUNETIO_CALL_READ_SIGNAL);
-        bool valid = gpunetio::detail::check_signal(control, state()->device, signal.raw);
-        return valid ? gpunetio::detail::read_signal(signal.raw) : 0;
+        uint64_t value = 0;
+        visit(GPUNETIO_CALL_READ_SIGNAL, [&](auto* backend, Control control) {
+            if (!gpunetio::detail::check_signal(control, state()->device, signal.raw)) return;
+            value = gpunetio::detail::read_signal(signal.raw);
+            if (value && with_data(backend, control, Status::ok) != Status::ok) value = 0;
+        });
+        return value;
     }
 
     GPUNETIO_DEVICE Status wait_signal(Signal signal, uint64_t at_least, Timeout timeout = {}) const {
         return await(GPUNETIO_CALL_WAIT_SIGNAL, [&](auto* backend, Control control) {
             if (!gpunetio::detail::check_signal(control, state()->device, signal.raw)) return refusal(control);
             start_deferred(backend, control);
-            return gpunetio::detail::wait_signal(control, signal.raw, at_least, timeout);
+            return with_data(backend, control, gpunetio::detail::wait_signal(control, signal.raw, at_least, timeout));
         });
     }
 
@@ -237,6 +240,14 @@ private:
     static GPUNETIO_DEVICE void start_deferred(Backend* backend, Control control) {
         if constexpr (detail::has_ring<Backend>::value) backend->ring(control);
         else backend->test(control, Ticket{});
+    }
+
+    // A signal or message has been seen, if `status` is ok. Some cards need more before its data can be read.
+    template <class Backend>
+    static GPUNETIO_DEVICE Status with_data(Backend* backend, Control control, Status status) {
+        if constexpr (detail::has_acquire_incoming<Backend>::value)
+            if (status == Status::ok) return backend->acquire_incoming(control);
+        return status;
     }
 
     // For a backend with no inline data: one value at a time goes through the queue's scratch word.

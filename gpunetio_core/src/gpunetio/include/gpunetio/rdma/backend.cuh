@@ -14,6 +14,7 @@
 //             Receipt recv(Control, Local dst, uint64_t capacity);
 //             bool test_receipt(Control, Receipt, uint64_t* bytes);
 //             void ring(Control);
+//             Status acquire_incoming(Control);   makes what came before a signal or message visible; may wait
 //
 // The core has checked bounds, ownership and earlier failures before any of them runs. A backend that
 // cannot post calls Control::fail and returns Ticket::refused().
@@ -79,6 +80,7 @@ GPUNETIO_DETECT(send)
 GPUNETIO_DETECT(recv)
 GPUNETIO_DETECT(test_receipt)
 GPUNETIO_DETECT(ring)
+GPUNETIO_DETECT(acquire_incoming)
 #undef GPUNETIO_DETECT
 
 // One line of the list that the core generates for each compile.

@@ -32,6 +32,32 @@ struct RegisterDoorbell {
     }
 };
 
+// BlueFlame: a lone entry is copied whole to the register, so that the card need not fetch it. Several get a
+// plain doorbell. The register's two halves are used in turn, as libmlx5 uses them.
+struct BlueFlameDoorbell {
+    const gpunetio_mlx5_constants* queue;
+    uint32_t depth;
+
+    GPUNETIO_DEVICE void ring(uint32_t end) const {
+        using namespace platform;
+        constexpr int kWords = GPUNETIO_MLX5_ENTRY_BYTES / sizeof(uint64_t);
+        RecordDoorbell{pointer<uint32_t>(queue->send.record)}.ring(end);  // its fences also acquire the word below
+        uint64_t before = load<gpu>(pointer<uint64_t>(queue->blueflame_word));
+        uint32_t half = uint32_t(before);
+        uint64_t* to = pointer<uint64_t>(queue->doorbell + half);
+        // The slot cannot be reused yet: completions count only once the ringer has moved the gate.
+        const uint64_t* entry = pointer<uint64_t>(queue->send.entries) + ((end - 1) & (depth - 1)) * kWords;
+        uint64_t words[kWords];  // all read first, so that the stores leave back to back
+#pragma unroll
+        for (int i = 0; i < kWords; ++i) words[i] = load<gpu>(entry + i);
+#pragma unroll
+        for (int i = 0; i < kWords; ++i)
+            if (i == 0 || end - uint32_t(before >> 32) == 1) store_register(to + i, words[i]);
+        store<gpu>(pointer<uint64_t>(queue->blueflame_word), uint64_t(end) << 32 | (half ^ queue->blueflame_bytes));
+        fence<platform::system>();  // the copy has left before the next ringer's begins
+    }
+};
+
 // Whichever of them the queue was made with.
 struct SendDoorbell {
     const gpunetio_mlx5_constants* queue;
@@ -42,10 +68,16 @@ struct SendDoorbell {
         using platform::pointer;
         if (queue->doorbell_kind == GPUNETIO_MLX5_DOORBELL_HOST) {
             HostDoorbell{pointer<uint32_t>(queue->doorbell)}.ring(end);
+        } else if (queue->doorbell_kind == GPUNETIO_MLX5_DOORBELL_BLUEFLAME) {
+            ring_blueflame(queue, depth, end);
         } else {
             uint32_t* record = pointer<uint32_t>(queue->send.record);
             RegisterDoorbell{record, pointer<uint64_t>(queue->doorbell), queue->send.entries, depth, own_entry}.ring(end);
         }
+    }
+
+    static GPUNETIO_OUTLINED void ring_blueflame(const gpunetio_mlx5_constants* queue, uint32_t depth, uint32_t end) {
+        BlueFlameDoorbell{queue, depth}.ring(end);
     }
 };
 

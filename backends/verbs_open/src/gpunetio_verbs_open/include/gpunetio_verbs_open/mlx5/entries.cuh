@@ -22,7 +22,7 @@ GPUNETIO_DEVICE uint32_t low(uint64_t value) { return platform::swap_bytes(uint3
 
 GPUNETIO_DEVICE Segment control(const SendEntry& entry, uint64_t index, uint32_t queue_number) {
     return {{low((index & 0xffff) << 8 | entry.opcode), low(queue_number << 8 | entry.segments),
-             low(GPUNETIO_MLX5_WANT_COMPLETION), 0}};
+             low(GPUNETIO_MLX5_WANT_COMPLETION | (entry.opcode == GPUNETIO_MLX5_DUMP ? GPUNETIO_MLX5_FENCE : 0)), 0}};
 }
 GPUNETIO_DEVICE Segment remote(uint64_t address, uint32_t key) { return {{high(address), low(address), low(key), 0}}; }
 GPUNETIO_DEVICE Segment data(uint64_t address, uint32_t key, uint32_t bytes) {
@@ -57,6 +57,10 @@ GPUNETIO_DEVICE SendEntry atomic_entry(gpunetio_mlx5_opcode opcode, uint64_t rem
 
 GPUNETIO_DEVICE SendEntry message_entry(uint64_t local, uint32_t local_key, uint32_t bytes) {
     return {GPUNETIO_MLX5_SEND, bytes ? 2u : 1u, {segment::data(local, local_key, bytes)}};
+}
+
+GPUNETIO_DEVICE SendEntry dump_entry(uint64_t local, uint32_t local_key) {
+    return {GPUNETIO_MLX5_DUMP, 2, {segment::data(local, local_key, 1)}};
 }
 
 GPUNETIO_DEVICE Segment receive_entry(uint64_t local, uint32_t local_key, uint32_t capacity) {

@@ -12,7 +12,9 @@ enum {
     GPUNETIO_MLX5_MIN_DEPTH = 64,
     GPUNETIO_MLX5_MAX_DEPTH = 32768, /* half the range of the 16-bit counters */
     GPUNETIO_MLX5_MAX_ENTRY_PAYLOAD = 1073741824,
+    GPUNETIO_MLX5_MIN_PAYLOAD_LIMIT = 65536, /* no card that we accept has a lower one */
     GPUNETIO_MLX5_WANT_COMPLETION = 0x08,
+    GPUNETIO_MLX5_FENCE = 0x80, /* starts only once earlier reads and atomics have ended */
     GPUNETIO_MLX5_END_OF_LIST_KEY = 0x100
 };
 
@@ -21,7 +23,8 @@ enum gpunetio_mlx5_opcode {
     GPUNETIO_MLX5_SEND = 0x0a,
     GPUNETIO_MLX5_READ = 0x10,
     GPUNETIO_MLX5_COMPARE_SWAP = 0x11,
-    GPUNETIO_MLX5_FETCH_ADD = 0x12
+    GPUNETIO_MLX5_FETCH_ADD = 0x12,
+    GPUNETIO_MLX5_DUMP = 0x23 /* the card reads local memory, and sends nothing */
 };
 
 /* The top four bits of a completion's last byte. */
@@ -53,10 +56,15 @@ enum gpunetio_mlx5_syndrome {
     GPUNETIO_MLX5_REMOTE_OPERATION = 0x14,
     GPUNETIO_MLX5_RETRIES_EXCEEDED = 0x15,
     GPUNETIO_MLX5_RNR_RETRIES_EXCEEDED = 0x16,
-    GPUNETIO_MLX5_UNEXPECTED_COMPLETION = 0xff /* ours: a kind or format that we never ask for */
+    GPUNETIO_MLX5_REMOTE_ABORT = 0x22,
+    /* The rest are ours. */
+    GPUNETIO_MLX5_POST_REFUSED = 0xfc,
+    GPUNETIO_MLX5_CARD_FAILED = 0xfd,
+    GPUNETIO_MLX5_PEER_REFUSED = 0xfe,
+    GPUNETIO_MLX5_UNEXPECTED_COMPLETION = 0xff
 };
 
-enum gpunetio_mlx5_doorbell { GPUNETIO_MLX5_DOORBELL_HOST, GPUNETIO_MLX5_DOORBELL_REGISTER };
+enum gpunetio_mlx5_doorbell { GPUNETIO_MLX5_DOORBELL_HOST, GPUNETIO_MLX5_DOORBELL_REGISTER, GPUNETIO_MLX5_DOORBELL_BLUEFLAME };
 
 /* Addresses of one direction's rings. Entry i completes in slot i of `completions`. */
 typedef struct gpunetio_mlx5_rings {
@@ -73,14 +81,19 @@ typedef struct gpunetio_mlx5_constants {
     uint64_t doorbell; /* a host word or a card's register */
     uint64_t discard;  /* a registered word for the old values that signals fetch */
     uint32_t discard_key;
+    uint32_t max_payload; /* of one entry */
     gpunetio_mlx5_rings receive;
     uint64_t claimed; /* for each receive slot, the low 32 bits of the last receipt that was read */
+    uint64_t flush;   /* a registered word of GPU memory, if incoming data needs the card to read one; or 0 */
+    uint32_t flush_key;
+    uint32_t blueflame_bytes; /* of each half of the register */
+    uint64_t blueflame_word;  /* the end that was rung last, above the offset of the half to use next */
 } gpunetio_mlx5_constants;
 
 /* Constants stay off the cache lines that producers fight over. */
 typedef struct gpunetio_mlx5_state {
     gpunetio_mlx5_constants constants;
-    uint8_t unused_1[40];
+    uint8_t unused_1[16];
     gpunetio_ring sends;
     uint8_t unused_2[88];
     gpunetio_ring receives;

@@ -19,7 +19,7 @@ public:
     }
 
     GPUNETIO_DEVICE Ticket get(Control control, Local dst, Target src, uint64_t bytes, Post when) {
-        return transfer(control, GPUNETIO_MLX5_READ, src, dst, bytes, when);
+        return then_flush(control, transfer(control, GPUNETIO_MLX5_READ, src, dst, bytes, when), when);
     }
 
     // A reliable connection executes in order, so the add needs no fence flag to follow earlier writes.
@@ -30,7 +30,7 @@ public:
     GPUNETIO_DEVICE Ticket put_signal(Control control, Target dst, Local src, uint64_t bytes, Target word,
                                       uint64_t add, Post when) {
         // One entry takes the tail; all before it goes as a put of its own.
-        uint64_t head = bytes > kMaxPayload ? bytes - kMaxPayload : 0;
+        uint64_t head = bytes - first_part(bytes);
         if (head && put(control, dst, src, head, Post::defer).was_refused()) return Ticket::refused();
         SendEntry data = transfer_entry(GPUNETIO_MLX5_WRITE, dst.address + head, dst.key, src.address + head, src.key,
                                         bytes - head);
@@ -43,18 +43,24 @@ public:
 
     GPUNETIO_DEVICE Ticket fetch_add(Control control, Local old, Target word, uint64_t add, Post when) {
         SendEntry entry = atomic_entry(GPUNETIO_MLX5_FETCH_ADD, word.address, word.key, add, 0, old.address, old.key);
-        return post(control, {entry}, when);
+        return then_flush(control, post(control, {entry}, when), when);
     }
 
     GPUNETIO_DEVICE Ticket compare_swap(Control control, Local old, Target word, uint64_t expected, uint64_t desired,
                                         Post when) {
         SendEntry entry =
             atomic_entry(GPUNETIO_MLX5_COMPARE_SWAP, word.address, word.key, desired, expected, old.address, old.key);
-        return post(control, {entry}, when);
+        return then_flush(control, post(control, {entry}, when), when);
     }
 
     GPUNETIO_DEVICE Ticket send(Control control, Local src, uint64_t bytes, Post when) {
         return post(control, {message_entry(src.address, src.key, bytes)}, when);
+    }
+
+    GPUNETIO_DEVICE Status acquire_incoming(Control control) {
+        Ticket flush = then_flush(control, Ticket{}, Post::now);
+        if (!flush.value) return Status::ok;
+        return flush.was_refused() ? control.status() : control.wait_until([&] { return test(control, flush); });
     }
 
     GPUNETIO_DEVICE Ticket last(Control) { return sends_.last(); }
@@ -99,7 +105,23 @@ public:
     }
 
 private:
-    static constexpr uint64_t kMaxPayload = GPUNETIO_MLX5_MAX_ENTRY_PAYLOAD;
+    // As much as one entry carries. A small transfer does not wait to read the limit.
+    GPUNETIO_DEVICE uint32_t first_part(uint64_t bytes) const {
+        return bytes <= GPUNETIO_MLX5_MIN_PAYLOAD_LIMIT || bytes < constants_.max_payload ? bytes : constants_.max_payload;
+    }
+
+    // Below sm_90, a running kernel is sure to see what a card wrote to GPU memory only once the card has
+    // also read some. So a fetch's ticket becomes that of such a read.
+    GPUNETIO_DEVICE Ticket then_flush(Control control, Ticket fetch, Post when) {
+#if defined(GPUNETIO_CPU) || __CUDA_ARCH__ < 900
+        if (constants_.flush && !fetch.was_refused()) return post_flush(control, when);
+#endif
+        return fetch;
+    }
+
+    GPUNETIO_OUTLINED Ticket post_flush(Control control, Post when) {
+        return post(control, {dump_entry(constants_.flush, constants_.flush_key)}, when);
+    }
 
     // A named type, so that every verb shares one copy of the wait for room.
     struct HasCompleted {
@@ -125,7 +147,7 @@ private:
     GPUNETIO_DEVICE Ticket transfer(Control control, gpunetio_mlx5_opcode opcode, Target remote, Local local,
                                     uint64_t bytes, Post when) {
         for (uint64_t done = 0;;) {
-            uint32_t part = bytes - done < kMaxPayload ? bytes - done : kMaxPayload;
+            uint32_t part = first_part(bytes - done);
             SendEntry entry =
                 transfer_entry(opcode, remote.address + done, remote.key, local.address + done, local.key, part);
             Ticket ticket = post(control, {entry}, when);

@@ -1,0 +1,48 @@
+"""[backends.verbs_open]."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from gpunetio.backend import Section
+
+MTUS = (256, 512, 1024, 2048, 4096)
+
+
+def _number_or_auto(value: Any) -> Any:
+    """None stands for "auto". A variable may spell a number in hexadecimal."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    return None if text == "auto" else int(text, 16) if text.startswith("0x") else text
+
+
+def _mtu(value: int | None) -> int | None:
+    if value is not None and value not in MTUS:
+        raise ValueError(f"an RDMA MTU is one of {MTUS}")
+    return value
+
+
+Automatic = Annotated[int | None, BeforeValidator(_number_or_auto)]
+
+
+class Config(Section):
+    driver: Literal["auto", "mlx5", "proxy", "soft"] = "auto"
+    doorbell: Literal["auto", "regular", "blueflame", "cpu"] = "auto"
+    rings: Literal["auto", "gpu", "host"] = "auto"
+    flush: Literal["auto", "always"] = "auto"
+    gid_index: Automatic = Field(default=None, ge=0, le=255)
+    mtu: Annotated[Automatic, AfterValidator(_mtu)] = None
+    pkey: Automatic = Field(default=None, ge=1, le=0xFFFF)
+    service_level: Automatic = Field(default=None, ge=0, le=15)
+    traffic_class: Automatic = Field(default=None, ge=0, le=255)
+    # Eight tries of 4.096 us * 2**17 take about 4 s: a dead peer is named well before the default deadline.
+    ack_timeout: int = Field(default=17, ge=1, le=31)
+
+    def why_only_mlx5(self) -> str:
+        """Why a driver whose host thread drains the rings cannot follow this config, if it cannot."""
+        if self.doorbell in ("regular", "blueflame"):
+            return f"the config names the doorbell '{self.doorbell}', which only the mlx5 driver has"
+        if self.rings == "gpu" or self.flush == "always":
+            return "the config names rings = 'gpu' or flush = 'always', which only the mlx5 driver has"
+        return ""

@@ -1,0 +1,80 @@
+"""The mlx5 driver: the CPU makes and connects queues, and then kernels post and poll with no CPU on the path."""
+
+import contextlib
+import mmap
+import os
+
+from gpunetio import Unavailable
+from gpunetio.backend import MemoryKind, Queue, QueueRequest
+from gpunetio_verbs_open.mlx5.gdrcopy import GdrCopy
+from gpunetio_verbs_open.mlx5.queue import Mlx5Queue
+from gpunetio_verbs_open.verbs import library
+from gpunetio_verbs_open.verbs.device import RcDevice
+
+
+class Mlx5Device(RcDevice):
+    flush_word: tuple[int, int] | None = None  # its address and key
+    _gdrcopy: GdrCopy | None = None
+
+    def prepare(self) -> None:
+        library.load("mlx5")
+        if not self.fabric.port.is_mlx5:
+            raise Unavailable("It is no ConnectX or BlueField. The proxy driver serves other cards.")
+        if os.environ.get("MLX5_QP_SIGNATURE") is not None:
+            raise Unavailable("MLX5_QP_SIGNATURE is set, which changes the format of entries. Unset it.")
+        self._pages: dict[int, int] = {}
+        self._doorbell, self._entries = self._first_that_works()
+        if self._doorbell != "cpu":
+            self.capabilities.add("gpu_doorbell")
+        self.choices["doorbell"] = self._doorbell
+        self.choices["rings"] = self._entries
+        if self._doorbell == "cpu":
+            self.choices["gdrcopy"] = "used" if self._entries == "gpu" else "not used"
+        self._prepare_flush()
+
+    def queue(self, request: QueueRequest) -> Queue:
+        return Mlx5Queue(self, request, self._doorbell, self._entries)
+
+    def map_register(self, register: int) -> int:
+        """Where kernels find it. Queues share pages, and libmlx5 keeps each until the context closes."""
+        offset = register % mmap.PAGESIZE
+        page = register - offset
+        if page not in self._pages:
+            self._pages[page], unmap = self.executor.map_registers(page, mmap.PAGESIZE)
+            self.after_kernels.callback(unmap)
+        return self._pages[page] + offset
+
+    def gdrcopy(self) -> GdrCopy:
+        self._gdrcopy = self._gdrcopy or self.at_close.enter_context(contextlib.closing(GdrCopy()))
+        return self._gdrcopy
+
+    def _first_that_works(self) -> tuple[str, MemoryKind]:
+        """`auto` never takes BlueFlame: whether a GPU's stores reach a card as one write is unproven."""
+        doorbells = ("regular", "cpu") if self.config.doorbell == "auto" else (self.config.doorbell,)
+        best: tuple[MemoryKind, ...] = tuple(dict.fromkeys((self.executor.own_memory, "host")))
+        kinds = best if self.config.rings == "auto" else (self.config.rings,)
+        reasons: dict[str, None] = {}
+        for doorbell in doorbells:
+            for kind in kinds:
+                try:
+                    Mlx5Queue(self, QueueRequest.for_trial(self.executor), doorbell, kind).close()
+                except Unavailable as error:
+                    self.choices[f"not {doorbell} with {kind} rings"] = str(error)
+                    reasons[str(error)] = None
+                else:
+                    return doorbell, kind
+        raise Unavailable(f"{' '.join(reasons)} The proxy driver asks less of the system: set driver = 'proxy'.")
+
+    def _prepare_flush(self) -> None:
+        """Below sm_90, a completion or signal does not prove that a running kernel can see what came before it.
+        A read of GPU memory by the card does, so kernels post one."""
+        always = self.config.flush == "always"
+        if always and self.executor.architecture and not self.unordered_gpu:
+            raise Unavailable("Kernels for sm_90 and later are built with no flush. Set flush to 'auto'.")
+        self.choices["flush"] = "no"
+        if always or (self.unordered_gpu and "gpu_memory" in self.capabilities):
+            word = self.executor.allocate(8, self.executor.own_memory)
+            self.at_close.callback(lambda: word)
+            region = self.at_close.enter_context(contextlib.closing(self.register(word, "none")))
+            self.flush_word = word.address, region.key
+            self.choices["flush"] = "yes"

@@ -1,0 +1,138 @@
+"""Has libmlx5 make a queue pair and its completion queues in our own rings."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+from gpunetio import Unavailable
+from gpunetio_verbs_open.mlx5.rings import COMPLETION, ENTRY, SEGMENT, Rings
+from gpunetio_verbs_open.verbs import library
+
+USE_DEFAULT = -1  # IBV_ALLOCATOR_USE_DEFAULT
+
+
+@dataclass(frozen=True)
+class QueuePair:
+    native: Any
+    register: int  # the doorbell's address for the CPU
+    blueflame_bytes: int
+
+
+class _Placement:
+    """Answers libmlx5's requests for memory. Both kinds of record ask alike, so `parts` is set for each call."""
+
+    def __init__(self, rings: Rings) -> None:
+        ffi = library.declarations()
+        self.parts: dict[int, str] = {}
+
+        def allocate(_domain: Any, _context: Any, size: int, alignment: int, resource: int) -> Any:
+            part = self.parts.get(resource)
+            if part is None:
+                return ffi.cast("void*", USE_DEFAULT)
+            fits = size <= rings.room(part) and not rings.address(part) % alignment
+            return ffi.cast("void*", rings.address(part) if fits else 0)
+
+        self.allocate = ffi.callback("void* (struct ibv_pd*, void*, size_t, size_t, uint64_t)", allocate)
+        self.free = ffi.callback("void (struct ibv_pd*, void*, void*, uint64_t)", lambda *_: None)
+
+
+def create(context: Any, domain: Any, rings: Rings, own_register: bool, undo: contextlib.ExitStack) -> QueuePair:
+    """`own_register` is for BlueFlame: two queues' copies to one register would interleave."""
+    ffi, verbs, mlx5 = library.declarations(), library.load("verbs"), library.load("mlx5")
+    placement = _Placement(rings)
+    undo.callback(lambda: placement)  # libmlx5 calls it until the parent domain has gone
+    parent = _parent_domain(context, domain, placement, own_register, undo)
+    send_cq, receive_cq = (
+        _completion_queue(context, parent, placement, rings, part, undo)
+        for part in ("send_completions", "receive_completions")
+    )
+
+    # With only these operations an entry is one block, so the ring has exactly `depth` of them.
+    operations = ("RDMA_WRITE", "SEND", "RDMA_READ", "ATOMIC_CMP_AND_SWP", "ATOMIC_FETCH_AND_ADD")
+    attributes = {
+        "send_cq": send_cq,
+        "recv_cq": receive_cq,
+        "cap": {"max_send_wr": rings.depth, "max_recv_wr": rings.depth, "max_send_sge": 1, "max_recv_sge": 1},
+        "qp_type": verbs.IBV_QPT_RC,
+        "comp_mask": verbs.IBV_QP_INIT_ATTR_PD | verbs.IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+        "pd": parent,
+        "send_ops_flags": sum(getattr(verbs, f"IBV_QP_EX_WITH_{name}") for name in operations),
+    }
+    # Otherwise the card may leave small payloads in the completion, for its reader to copy.
+    direct = {
+        "comp_mask": verbs.MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS,
+        "create_flags": verbs.MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE,
+    }
+    placement.parts = {verbs.MLX5DV_RES_TYPE_QP: "entries", verbs.MLX5DV_RES_TYPE_DBR: "record"}
+    made = mlx5.mlx5dv_create_qp(
+        context, ffi.new("struct ibv_qp_init_attr_ex*", attributes), ffi.new("struct mlx5dv_qp_init_attr*", direct)
+    )
+    pair = library.made(made, "Creating a queue pair, with its doorbell page,", rings.room("entries"))
+    undo.callback(verbs.ibv_destroy_qp, pair)
+
+    view = ffi.new("struct mlx5dv_qp*")
+    request = ffi.new("struct mlx5dv_obj*", {"qp": (pair, view)})
+    library.check(mlx5.mlx5dv_init_obj(request, verbs.MLX5DV_OBJ_QP), "Reading a queue pair's layout")
+    _expect("send ring", (view.sq.buf, view.sq.wqe_cnt, view.sq.stride), rings, "send_entries", ENTRY)
+    _expect("receive ring", (view.rq.buf, view.rq.wqe_cnt, view.rq.stride), rings, "receive_entries", SEGMENT)
+    if library.address_of(view.dbrec) != rings.address("record"):
+        raise Unavailable("libmlx5 put the doorbell record in memory of its own. Upgrade rdma-core.")
+    return QueuePair(pair, library.address_of(view.bf.reg), view.bf.size)
+
+
+def _parent_domain(
+    context: Any, domain: Any, placement: _Placement, own_register: bool, undo: contextlib.ExitStack
+) -> Any:
+    ffi, verbs = library.declarations(), library.load("verbs")
+    # Every libmlx5 that can be loaded has these entries of the table.
+    table = ffi.cast(
+        "struct verbs_context*", library.address_of(context) - ffi.offsetof("struct verbs_context", "context")
+    )
+    attributes = {
+        "pd": domain,
+        "comp_mask": verbs.IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS,
+        "alloc": placement.allocate,
+        "free": placement.free,
+    }
+    if own_register:
+        made = table.alloc_td(context, ffi.new("struct ibv_td_init_attr*"))
+        attributes["td"] = library.made(made, "Allocating a doorbell page for BlueFlame")
+        undo.callback(table.dealloc_td, made)
+    made = table.alloc_parent_domain(context, ffi.new("struct ibv_parent_domain_init_attr*", attributes))
+    parent = library.made(made, "Allocating a parent domain")
+    undo.callback(verbs.ibv_dealloc_pd, parent)
+    return parent
+
+
+def _completion_queue(
+    context: Any, parent: Any, placement: _Placement, rings: Rings, part: str, undo: contextlib.ExitStack
+) -> Any:
+    """Kernels never tell the card how far they have read. They need not: an entry's slot is its completion's."""
+    ffi, verbs, mlx5 = library.declarations(), library.load("verbs"), library.load("mlx5")
+    attributes = {
+        "cqe": rings.depth - 1,  # libmlx5 adds one
+        "comp_mask": verbs.IBV_CQ_INIT_ATTR_MASK_FLAGS | verbs.IBV_CQ_INIT_ATTR_MASK_PD,
+        "flags": verbs.IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN,
+        "parent_domain": parent,
+    }
+    direct = {"comp_mask": verbs.MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE, "cqe_size": COMPLETION}
+    placement.parts = {verbs.MLX5DV_RES_TYPE_CQ: part}
+    made = mlx5.mlx5dv_create_cq(
+        context, ffi.new("struct ibv_cq_init_attr_ex*", attributes), ffi.new("struct mlx5dv_cq_init_attr*", direct)
+    )
+    queue = library.made(made, "Creating a completion queue", rings.room(part))
+    undo.callback(verbs.ibv_destroy_cq, queue)
+
+    view = ffi.new("struct mlx5dv_cq*")
+    request = ffi.new("struct mlx5dv_obj*", {"cq": (queue, view)})
+    library.check(mlx5.mlx5dv_init_obj(request, verbs.MLX5DV_OBJ_CQ), "Reading a completion queue's layout")
+    _expect("completion queue", (view.buf, view.cqe_cnt, view.cqe_size), rings, part, COMPLETION)
+    return queue
+
+
+def _expect(what: str, found: tuple[Any, int, int], rings: Rings, part: str, stride: int) -> None:
+    if (library.address_of(found[0]), *found[1:]) != (rings.address(part), rings.depth, stride):
+        raise Unavailable(
+            f"libmlx5 made a {what} of {found[1]} entries of {found[2]} bytes, not ours of {rings.depth} of {stride}. "
+            "Unset any MLX5_* variables."
+        )

@@ -1,0 +1,65 @@
+from __future__ import annotations
+
+import contextlib
+import mmap
+from typing import TYPE_CHECKING, Any
+
+from gpunetio.backend import MemoryKind, QueueRequest
+from gpunetio_verbs_open._native import lib
+from gpunetio_verbs_open.mlx5 import objects
+from gpunetio_verbs_open.mlx5.doorbells import AssistedDoorbell, BlueFlameDoorbell, RegularDoorbell
+from gpunetio_verbs_open.mlx5.gdrcopy import GPU_PAGE
+from gpunetio_verbs_open.mlx5.rings import Rings
+from gpunetio_verbs_open.verbs.queue import RcQueue
+
+if TYPE_CHECKING:
+    from gpunetio_verbs_open.mlx5.device import Mlx5Device
+
+
+class Mlx5Queue(RcQueue):
+    """Completions and records stay in host memory: libmlx5 writes to them with the CPU as it makes the queue."""
+
+    def __init__(self, device: Mlx5Device, request: QueueRequest, doorbell: str, entries: MemoryKind) -> None:
+        self._mlx5 = device
+        self._doorbell_name = doorbell
+        gdrcopy = device.gdrcopy() if doorbell == "cpu" and entries == "gpu" else None
+        rings = Rings(request, "host", entries, GPU_PAGE if gdrcopy else mmap.PAGESIZE)
+        self._mappings = contextlib.ExitStack()
+        with contextlib.ExitStack() as undo:
+            undo.push(self._mappings)
+            self._assisted = AssistedDoorbell(request, rings, gdrcopy, self._mappings) if doorbell == "cpu" else None
+            super().__init__(device, request, rings)
+            undo.pop_all()
+
+    def state(self) -> bytes:
+        return self._rings.state(self._constants)
+
+    def check(self) -> int:
+        if self._pair is None:
+            return 0
+        send, receive = self._rings.address("send_completions"), self._rings.address("receive_completions")
+        return int(lib.gpunetio_mlx5_first_error(send, receive, self.depth))
+
+    def close(self) -> None:
+        with self._mappings:
+            super().close()
+
+    def _create(self, undo: contextlib.ExitStack) -> Any:
+        device, blueflame = self._mlx5, self._doorbell_name == "blueflame"
+        pair = objects.create(device.context, device.domain, self._rings, blueflame, undo)
+        doorbell: AssistedDoorbell | RegularDoorbell
+        if self._assisted:
+            doorbell = self._assisted
+            doorbell.reset()
+            doorbell.serve(device.thread, pair.register, undo)
+        elif blueflame:
+            doorbell = BlueFlameDoorbell(device.map_register(pair.register), pair.blueflame_bytes)
+        else:
+            doorbell = RegularDoorbell(device.map_register(pair.register))
+        self._constants = self._rings.constants(pair.native.qp_num, doorbell, doorbell.kind, self._region.key)
+        self._constants |= {"blueflame_bytes": pair.blueflame_bytes, "max_payload": device.limits["max_send_bytes"]}
+        return pair.native
+
+    def _connected(self) -> None:
+        if self._mlx5.flush_word:  # only a connected queue can post the flush
+            self._constants["flush"], self._constants["flush_key"] = self._mlx5.flush_word

@@ -1,0 +1,29 @@
+"""One queue's place on the proxy thread."""
+
+import contextlib
+from typing import Any
+
+from gpunetio import Unavailable
+from gpunetio.backend import Doorbell, Drain, HostThread, QueueRequest
+from gpunetio_verbs_open._native import ffi, lib
+
+
+def start(
+    thread: HostThread,
+    request: QueueRequest,
+    doorbell: Doorbell,
+    constants: dict[str, Any],
+    depth: int,
+    verbs: tuple[int, int],
+    undo: contextlib.ExitStack,
+) -> None:
+    """`verbs` is the addresses of the ibv_qp and of its one ibv_cq. Entries are relayed until `undo` runs."""
+    pointers = dict(zip(("pair", "completions", "report"), (*verbs, request.report), strict=True))
+    fields = {name: ffi.cast("void*", address) for name, address in pointers.items()}
+    relay = lib.gpunetio_proxy_create(ffi.new("gpunetio_proxy_queue*", fields | {"rings": constants, "depth": depth}))
+    if not relay:
+        raise Unavailable("There is no memory for another queue on the proxy thread.")
+    undo.callback(lib.gpunetio_proxy_destroy, relay)
+    functions = (ffi.addressof(lib, f"gpunetio_proxy_{name}") for name in ("post", "poll"))
+    context, post, poll = (int(ffi.cast("uintptr_t", pointer)) for pointer in (relay, *functions))
+    undo.callback(Drain(thread, request, doorbell, context=context, post=post, poll=poll).close)

@@ -1,0 +1,116 @@
+"""Loads libibverbs, libmlx5 and GDRCopy by name, and turns their failures into sentences."""
+
+import errno
+import functools
+import os
+import re
+import resource
+from pathlib import Path
+from typing import Any
+
+import cffi
+
+from gpunetio import Unavailable
+
+ABI = Path(__file__).parents[1] / "include/gpunetio_verbs_open/verbs/abi.h"
+
+FUNCTIONS = """
+struct ibv_device** ibv_get_device_list(int* count);
+void ibv_free_device_list(struct ibv_device**);
+struct ibv_context* ibv_open_device(struct ibv_device*);
+int ibv_close_device(struct ibv_context*);
+int ibv_query_device(struct ibv_context*, struct ibv_device_attr*);
+int ibv_query_port(struct ibv_context*, uint8_t port, struct ibv_port_attr*);
+int _ibv_query_gid_ex(struct ibv_context*, uint32_t port, uint32_t index, struct ibv_gid_entry*, uint32_t, size_t);
+int ibv_query_pkey(struct ibv_context*, uint8_t port, int index, uint16_t* big_endian);
+struct ibv_pd* ibv_alloc_pd(struct ibv_context*);
+int ibv_dealloc_pd(struct ibv_pd*);
+struct ibv_mr* ibv_reg_mr_iova2(struct ibv_pd*, void* address, size_t, uint64_t iova, unsigned access);
+struct ibv_mr* ibv_reg_dmabuf_mr(struct ibv_pd*, uint64_t offset, size_t, uint64_t iova, int fd, int access);
+int ibv_dereg_mr(struct ibv_mr*);
+struct ibv_cq* ibv_create_cq(struct ibv_context*, int entries, void*, void*, int);
+int ibv_destroy_cq(struct ibv_cq*);
+struct ibv_qp* ibv_create_qp(struct ibv_pd*, struct ibv_qp_init_attr*);
+int ibv_modify_qp(struct ibv_qp*, struct ibv_qp_attr*, int mask);
+int ibv_destroy_qp(struct ibv_qp*);
+int ibv_get_async_event(struct ibv_context*, struct ibv_async_event*);
+void ibv_ack_async_event(struct ibv_async_event*);
+
+bool mlx5dv_is_supported(struct ibv_device*);
+struct ibv_cq* mlx5dv_create_cq(struct ibv_context*, struct ibv_cq_init_attr_ex*, struct mlx5dv_cq_init_attr*);
+struct ibv_qp* mlx5dv_create_qp(struct ibv_context*, struct ibv_qp_init_attr_ex*, struct mlx5dv_qp_init_attr*);
+int mlx5dv_init_obj(struct mlx5dv_obj*, uint64_t kinds);
+
+/* gdrapi.h's handle is a struct of one unsigned long, which both our platforms pass as that integer. */
+void* gdr_open(void);
+int gdr_close(void*);
+int gdr_pin_buffer(void*, unsigned long address, size_t, uint64_t, uint32_t, unsigned long* handle);
+int gdr_unpin_buffer(void*, unsigned long handle);
+int gdr_map(void*, unsigned long handle, void** mapping, size_t);
+int gdr_unmap(void*, unsigned long handle, void* mapping, size_t);
+"""
+
+# The file, the newest function that we cannot do without, and the remedy.
+LIBRARIES = {
+    "verbs": ("libibverbs.so.1", "_ibv_query_gid_ex", "Install rdma-core 32 or later: apt install ibverbs-providers."),
+    "mlx5": ("libmlx5.so.1", "mlx5dv_is_supported", "Install it: apt install ibverbs-providers."),
+    "gdrcopy": ("libgdrapi.so.2", "gdr_map", "Install GDRCopy and load its gdrdrv module."),
+}
+
+
+@functools.cache
+def declarations() -> Any:
+    """Parsed at first use, so a machine with no card never pays for it."""
+    ffi = cffi.FFI()
+    ffi.cdef(re.sub(r"^#.*$", "", ABI.read_text(), flags=re.MULTILINE) + FUNCTIONS)
+    return ffi
+
+
+@functools.cache
+def load(name: str) -> Any:
+    """One of LIBRARIES. Each also has the constants of abi.h."""
+    file, newest, remedy = LIBRARIES[name]
+    try:
+        library = declarations().dlopen(file)
+        getattr(library, newest)
+    except (OSError, AttributeError) as error:
+        message = str(error).split(".  Additionally")[0]  # cffi goes on about its own search
+        raise Unavailable(f"{file} cannot be used: {message}. {remedy}") from None
+    return library
+
+
+def address_of(pointer: Any) -> int:
+    return int(declarations().cast("uintptr_t", pointer))
+
+
+def locked_memory_limit() -> int | None:
+    """In bytes; None if there is none."""
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+def failure(doing: str, error: int, pinning: int = 0) -> Unavailable:
+    """`pinning` is how many bytes the call had to lock in memory."""
+    limit = locked_memory_limit()
+    remedy = "The kernel's log (dmesg) may say why."
+    if pinning and limit is not None and error in (errno.ENOMEM, errno.EPERM, errno.EAGAIN):
+        remedy = (
+            f"It locks {pinning:,} bytes of memory, and the locked-memory limit is {limit:,} bytes in all. Raise it: "
+            "ulimit -l unlimited, or docker run --ulimit memlock=-1."
+        )
+    elif error in (errno.EACCES, errno.EPERM, errno.ENOENT):
+        remedy = "Check access to /dev/infiniband; a container needs --device /dev/infiniband and --cap-add IPC_LOCK."
+    return Unavailable(f"{doing} failed: {os.strerror(error)}. {remedy}")
+
+
+def made(pointer: Any, doing: str, pinning: int = 0) -> Any:
+    """For calls that give null and set errno."""
+    if not pointer:
+        raise failure(doing, declarations().errno, pinning)
+    return pointer
+
+
+def check(result: int, doing: str) -> None:
+    """For calls that give an errno, or -1 and set it."""
+    if result:
+        raise failure(doing, result if result > 0 else declarations().errno)

@@ -1,0 +1,68 @@
+"""Registers memory with a card. GPU memory goes by dma-buf, else by the peer-memory module."""
+
+import os
+from typing import Any
+
+from gpunetio import Unavailable
+from gpunetio.backend import Access, Buffer, Memory
+from gpunetio_verbs_open.verbs import library, wire
+
+
+class Region(Buffer):
+    """`route` says how it was registered: "host", "dma-buf" or "peer memory"."""
+
+    def __init__(self, domain: Any, memory: Memory, access: Access) -> None:
+        self._address = memory.address
+        self._native: Any
+        # A card refuses an empty region, and looks at no key for an empty transfer.
+        self._native, self.route = _register(domain, memory, _rights(memory, access)) if memory.nbytes else (None, "")
+        self.key = self._native.lkey if self._native else 0
+
+    def descriptor(self) -> wire.Descriptor:
+        return wire.Descriptor(address=self._address, key=self._native.rkey if self._native else 0)
+
+    def close(self) -> None:
+        native, self._native = self._native, None
+        if native:
+            library.check(library.load("verbs").ibv_dereg_mr(native), "Deregistering memory")
+
+
+def _rights(memory: Memory, access: Access) -> int:
+    """Never relaxed ordering, under which a signal could overtake its data."""
+    verbs = library.load("verbs")
+    read = verbs.IBV_ACCESS_REMOTE_READ
+    remote = {"none": 0, "read": read, "write": read | verbs.IBV_ACCESS_REMOTE_WRITE | verbs.IBV_ACCESS_REMOTE_ATOMIC}
+    return int(remote[access] | (0 if memory.readonly else verbs.IBV_ACCESS_LOCAL_WRITE))
+
+
+def _register(domain: Any, memory: Memory, rights: int) -> tuple[Any, str]:
+    ffi, verbs = library.declarations(), library.load("verbs")
+
+    def by_address() -> Any:
+        return verbs.ibv_reg_mr_iova2(domain, ffi.cast("void*", memory.address), memory.nbytes, memory.address, rights)
+
+    if memory.kind == "host":
+        return library.made(by_address(), "Registering memory", memory.nbytes), "host"
+    try:
+        return _by_dmabuf(domain, memory, rights), "dma-buf"
+    except Unavailable as dmabuf:
+        if region := by_address():
+            return region, "peer memory"
+        raise Unavailable(
+            f"The card cannot reach GPU memory. By dma-buf: {dmabuf} By peer memory: {os.strerror(ffi.errno)}. "
+            "Use NVIDIA's open kernel modules on Linux 5.12 or later, or load nvidia-peermem, or use host memory."
+        ) from None
+
+
+def _by_dmabuf(domain: Any, memory: Memory, rights: int) -> Any:
+    ffi, verbs = library.declarations(), library.load("verbs")
+    if not hasattr(verbs, "ibv_reg_dmabuf_mr"):
+        raise Unavailable("libibverbs is older than rdma-core 34.")
+    fd, offset = memory.executor.export_dmabuf(memory)
+    try:
+        region = verbs.ibv_reg_dmabuf_mr(domain, offset, memory.nbytes, memory.address, fd, rights)
+        if not region:
+            raise Unavailable(f"the card's driver refused it: {os.strerror(ffi.errno)}.")
+        return region
+    finally:
+        os.close(fd)  # the region holds its own reference

@@ -1,0 +1,25 @@
+"""The `rc` protocol's fields in addresses and descriptors. docs/rc.md describes them for other programs."""
+
+from ipaddress import IPv6Address
+from typing import Literal
+
+from pydantic import Field
+
+from gpunetio.backend import Wire
+from gpunetio_verbs_open.verbs.ports import Link
+
+
+class Address(Wire):
+    number: int = Field(ge=0, lt=2**24)
+    psn: int = Field(ge=0, lt=2**24)
+    lid: int = Field(ge=0, lt=2**16)
+    gid: IPv6Address
+    link: Link
+    mtu: Literal[256, 512, 1024, 2048, 4096]
+    pkey: int = Field(ge=0, lt=2**16)
+    read_depth: int = Field(ge=0, lt=2**8)
+
+
+class Descriptor(Wire):
+    address: int = Field(ge=0, lt=2**64)
+    key: int = Field(ge=0, lt=2**32)
