@@ -22,6 +22,7 @@ MAX_FRAME = 2 << 20
 MAX_UNREAD = 4  # the ends take turns, so more is a flood
 HEARTBEAT = 0.2  # seconds
 FIRST_WORD = 10.0  # seconds for a caller's greeting, which it sends as soon as it connects
+LAST_WORD = 2.0
 
 Message = TypeVar("Message", bound=Wire)
 
@@ -46,16 +47,14 @@ class Channel:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._over.set()
-        self._heart.join()
-        if isinstance(error, Error | KeyboardInterrupt):
-            self.send(Failure(failure=str(error) or "It was interrupted."))
-        if isinstance(error, QueueError):  # the peer's death or failure, if that is the cause, says more
-            self._connection.readable(HEARTBEAT)
-            try:
-                self.watch()
-            except PeerError as cause:
-                raise PeerError(f"{cause} Here: {error}") from None
+        try:
+            if isinstance(error, QueueError):
+                self._blame_peer(error)
+        finally:
+            self._over.set()
+            self._heart.join()
+            if isinstance(error, Error | KeyboardInterrupt):
+                self.send(Failure(failure=str(error) or "It was interrupted."))
 
     def send(self, message: Wire) -> None:
         self._write(message.model_dump_json().encode())
@@ -81,6 +80,16 @@ class Channel:
     def nonsense(self, what: str) -> PeerError:
         peer = self._connection.peer
         return PeerError(f"The peer at {peer} sent {printable(what)}. Run the same release of gpunetio at both ends.")
+
+    def _blame_peer(self, error: QueueError) -> None:
+        """A queue fails when its peer does, and news of the cause comes a little later."""
+        until = time.monotonic() + LAST_WORD
+        try:
+            while time.monotonic() < until:
+                self._connection.readable(HEARTBEAT)
+                self.watch()
+        except PeerError as cause:
+            raise PeerError(f"{cause} Here: {error}") from None
 
     def _read_greeting(self) -> None:
         connection = self._connection

@@ -11,7 +11,7 @@ from typing import Any
 import gpunetio
 from gpunetio import rdma
 from gpunetio.bench import Benchmark, Row, Session, costs, pair, plot, sockets, transfers
-from gpunetio.bench.plan import KINDS, Flags, make_plan
+from gpunetio.bench.plan import KINDS, Flags, Plan, make_plan
 from gpunetio.cli import output
 from gpunetio.errors import suggest
 from gpunetio.executors.choice import cpu_executor
@@ -82,11 +82,9 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"Backend   {output.backend_line(info)}\nExecutor  {output.executor_line(info)}\nHost      {host}")
         for name in names:
             if name in plans:
+                outcome = _between_ends(arguments, device, listener or endpoint, plans[name], flags)
                 if endpoint:
-                    outcome = _with_peer(arguments, device, listener or endpoint, flags)
                     title = f"From {outcome.requester}\nto {outcome.target}"
-                else:
-                    outcome = pair.loopback(device, plans[name])
                 method, baseline, rows, more = KINDS[name].method, "", outcome.rows, _details(arguments, outcome)
                 if not arguments.json:
                     _print_outcome(outcome, more["role"])
@@ -136,6 +134,19 @@ def _endpoint(arguments: argparse.Namespace, names: list[str]) -> sockets.Endpoi
     if arguments.handshake:
         arguments.handshake.check(KINDS[names[0]], None)
     return sockets.Endpoint.parse(arguments.listen if listening else arguments.connect, listening)
+
+
+def _between_ends(
+    arguments: argparse.Namespace,
+    device: rdma.Device,
+    where: sockets.Listener | sockets.Endpoint | None,
+    plan: Plan,
+    flags: Flags,
+) -> pair.Outcome:
+    try:
+        return _with_peer(arguments, device, where, flags) if where else pair.loopback(device, plan)
+    except MemoryError:
+        raise gpunetio.Unavailable("This host has too little memory for the run. Give a smaller -s or -q.") from None
 
 
 def _with_peer(
