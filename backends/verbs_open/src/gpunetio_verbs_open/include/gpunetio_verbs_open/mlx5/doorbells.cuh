@@ -69,15 +69,11 @@ struct SendDoorbell {
         if (queue->doorbell_kind == GPUNETIO_MLX5_DOORBELL_HOST) {
             HostDoorbell{pointer<uint32_t>(queue->doorbell)}.ring(end);
         } else if (queue->doorbell_kind == GPUNETIO_MLX5_DOORBELL_BLUEFLAME) {
-            ring_blueflame(queue, depth, end);
+            BlueFlameDoorbell{queue, depth}.ring(end);
         } else {
             uint32_t* record = pointer<uint32_t>(queue->send.record);
             RegisterDoorbell{record, pointer<uint64_t>(queue->doorbell), queue->send.entries, depth, own_entry}.ring(end);
         }
-    }
-
-    static GPUNETIO_OUTLINED void ring_blueflame(const gpunetio_mlx5_constants* queue, uint32_t depth, uint32_t end) {
-        BlueFlameDoorbell{queue, depth}.ring(end);
     }
 };
 
