@@ -1,0 +1,76 @@
+"""What the host must grant before any card can be used."""
+
+import os
+import re
+import resource
+from collections.abc import Iterator, Sequence
+
+from gpunetio.backend import Finding
+from gpunetio_verbs_open.doctor import files
+
+MELLANOX = "0x15b3"
+NETWORK_CLASS = "0x02"
+CAP_IPC_LOCK = 14
+EVERY_USER = ["0", "0", "4294967295"]  # the uid_map of the first user namespace
+
+
+def no_card() -> Finding:
+    """Tells a machine with no card from one whose card has no RDMA driver."""
+    idle = [
+        device.name
+        for device in sorted(files.sysfs().glob("bus/pci/devices/*"))
+        if files.read(device / "vendor") == MELLANOX and (files.read(device / "class") or "").startswith(NETWORK_CLASS)
+    ]
+    if not idle:
+        return Finding("cards", "ok", "There is no RDMA card, so queues reach only this host.")
+    return Finding(
+        "cards",
+        "warning",
+        f"There is an NVIDIA network card at {', '.join(idle)}, but no RDMA device.",
+        "Run `modprobe mlx5_ib` on the host. In a container, check that `rdma link` lists the card there too.",
+    )
+
+
+def permissions(cards: Sequence[str]) -> Iterator[Finding]:
+    nodes = {
+        files.read(entry / "ibdev"): files.DEV / "infiniband" / entry.name
+        for entry in files.sysfs().glob("class/infiniband_verbs/uverbs*")
+    }
+    faults: dict[tuple[str, str], list[str]] = {}
+    for card in cards:
+        if card not in nodes:
+            fault = "Linux offers no verbs device for", "Run `modprobe ib_uverbs` on the host."
+        elif not os.path.exists(nodes[card]):
+            fault = "There is no device file for", "Give the container the device: `--device /dev/infiniband`."
+        elif not os.access(nodes[card], os.R_OK | os.W_OK):
+            fault = "This user may not read and write", "Restore Linux's default mode, 0666, or join its group."
+        else:
+            continue
+        faults.setdefault(fault, []).append(f"{card} ({nodes[card]})" if card in nodes else card)
+    for (problem, remedy), which in faults.items():
+        yield Finding("permissions", "warning", f"{problem} {', '.join(which)}.", remedy)
+    if not faults:
+        yield Finding("permissions", "ok", f"Each card's file in {files.DEV}/infiniband may be read and written.")
+
+
+def locked_memory() -> Finding:
+    limit, ceiling = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    if limit == resource.RLIM_INFINITY:
+        return Finding("locked memory", "ok", "There is no limit.")
+    if _may_lock_any_amount():
+        return Finding("locked memory", "ok", f"CAP_IPC_LOCK lifts the limit of {files.size(limit)}.")
+    remedy = "Run `ulimit -l unlimited` first."
+    if ceiling != resource.RLIM_INFINITY:
+        remedy = (
+            "Set memlock to unlimited in /etc/security/limits.conf and log in again; "
+            "for a service, LimitMEMLOCK=infinity; for Docker, `--ulimit memlock=-1`."
+        )
+    detail = f"The limit is {files.size(limit)}, and every queue and buffer in host memory counts against it."
+    return Finding("locked memory", "warning", detail, remedy)
+
+
+def _may_lock_any_amount() -> bool:
+    """Root in a user namespace has every capability, but Linux does not honour this one there."""
+    effective = re.search(r"^CapEff:\s*([0-9a-f]+)$", files.read(files.PROC / "self/status") or "", re.MULTILINE)
+    users = files.read(files.PROC / "self/uid_map")
+    return bool(effective and int(effective[1], 16) >> CAP_IPC_LOCK & 1) and (not users or users.split() == EVERY_USER)
