@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from gpunetio import FallbackWarning
-from gpunetio.backend import Backend, Candidate, Device, DeviceCode, Request, Tier
+from gpunetio.backend import Backend, Candidate, Device, DeviceCode, Finding, Request, Tier
 from gpunetio_verbs_open import probe, topology
 from gpunetio_verbs_open.config import Config
 from gpunetio_verbs_open.soft.device import SoftDevice
@@ -44,6 +44,11 @@ class VerbsOpen(Backend):
         device = probe.open_card(candidate, request)
         device.choices["path"] = path.words
         return device
+
+    def diagnose(self, request: Request) -> Iterable[Finding]:
+        from gpunetio_verbs_open import doctor
+
+        return doctor.findings(request)
 
     def benchmarks(self) -> Iterable[Benchmark]:
         from gpunetio_verbs_open.bench.posting import POSTING

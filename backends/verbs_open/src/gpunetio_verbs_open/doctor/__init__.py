@@ -1,1 +1,62 @@
-"""The checks of `gpunetio doctor`."""
+"""verbs_open's part of `gpunetio doctor`.
+
+These checks only warn. The core's transfer, which follows them, decides whether the machine is healthy.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from gpunetio import Unavailable
+from gpunetio.backend import Finding, Request
+from gpunetio_verbs_open import probe, sysfs, topology
+from gpunetio_verbs_open.doctor import gpudirect, host, network, pcie
+from gpunetio_verbs_open.verbs import library, ports
+from gpunetio_verbs_open.verbs.device import RcDevice
+
+
+def findings(request: Request) -> Iterator[Finding]:
+    present = sysfs.rdma_devices()
+    if not present:
+        yield host.no_card()
+        return
+    if request.config.driver == "soft":
+        yield Finding("cards", "ok", f"Not checked, since the config names the soft driver: {', '.join(present)}.")
+        return
+    gpu = request.executor.pci_address
+    cards = [name for name in present if (request.nic or name).partition(":")[0] == name]
+    cards.sort(key=lambda name: topology.path(gpu, name))
+    if not cards:
+        yield Finding("cards", "warning", f"None is named '{request.nic}'.", f"Name one of {', '.join(present)}.")
+        return
+
+    yield host.libraries(cards)
+    yield from host.permissions(cards)
+    yield host.locked_memory()
+    found: list[ports.Port] = []
+    with contextlib.suppress(Unavailable):  # said above
+        library.load("verbs")
+        for card in cards:
+            try:
+                found += [port for port in ports.ports_of(card) if request.nic in (None, card, port.name)]
+            except Unavailable as error:
+                yield network.refusal("ports", card, error)
+    yield from network.findings(found, request.config)
+
+    card = cards[0]
+    if device := _open_best(found, request):
+        with contextlib.closing(device):
+            card = device.fabric.port.device
+            choices = [gpudirect.doorbell(device), gpudirect.memory(device)]
+        yield from choices
+    if gpu:
+        yield from (pcie.paths(gpu, present, card), pcie.bar1(gpu), pcie.iommu(gpu, card), pcie.acs(gpu, card))
+
+
+def _open_best(nearest_first: Sequence[ports.Port], request: Request) -> RcDevice | None:
+    """The core has said why each that fails is unusable."""
+    for driver, (_, opened) in probe.DRIVERS.items():
+        if request.config.driver in ("auto", driver) and (driver == "mlx5" or not request.config.why_only_mlx5()):
+            for port in nearest_first:
+                with contextlib.suppress(Unavailable):
+                    return opened(port, request.config, request.executor)
+    return None

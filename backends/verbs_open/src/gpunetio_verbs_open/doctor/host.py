@@ -5,8 +5,11 @@ import re
 import resource
 from collections.abc import Iterator, Sequence
 
+from gpunetio import Unavailable
 from gpunetio.backend import Finding
-from gpunetio_verbs_open.doctor import files
+from gpunetio_verbs_open import sysfs
+from gpunetio_verbs_open.doctor import files, network
+from gpunetio_verbs_open.verbs import library
 
 MELLANOX = "0x15b3"
 NETWORK_CLASS = "0x02"
@@ -29,6 +32,16 @@ def no_card() -> Finding:
         f"There is an NVIDIA network card at {', '.join(idle)}, but no RDMA device.",
         "Run `modprobe mlx5_ib` on the host. In a container, check that `rdma link` lists the card there too.",
     )
+
+
+def libraries(cards: Sequence[str]) -> Finding:
+    needed = ["verbs", "mlx5"] if any(map(sysfs.is_mlx5, cards)) else ["verbs"]
+    for name in needed:
+        try:
+            library.load(name)
+        except Unavailable as error:
+            return network.refusal("libraries", f"For {', '.join(cards)}", error)
+    return Finding("libraries", "ok", f"Loaded {' and '.join(library.LIBRARIES[name][0] for name in needed)}.")
 
 
 def permissions(cards: Sequence[str]) -> Iterator[Finding]:
