@@ -45,7 +45,7 @@ class Fabric:
     def address(self, number: int, psn: int) -> wire.Address:
         fields = {"lid": self.port.lid, "gid": self.gid.address, "link": self.gid.link, "mtu": self.mtu}
         own = {"number": number, "psn": psn, "pkey": self.pkey, "read_depth": self.port.reads_served}
-        return wire.Address.model_validate(fields | own)
+        return wire.Address.model_validate(fields | own | {"routed": self.routed})
 
     def path_to(self, peer: wire.Address) -> dict[str, Any]:
         """The fields of an ibv_ah_attr. A mismatch found here would otherwise show only as silence."""
@@ -72,7 +72,7 @@ class Fabric:
             "traffic_class": self.traffic_class,
         }
         path = {"dlid": peer.lid, "sl": self.service_level, "port_num": self.port.number}
-        return path | ({"is_global": 1, "grh": route} if self.routed or other_subnet else {})
+        return path | ({"is_global": 1, "grh": route} if self.routed or peer.routed or other_subnet else {})
 
 
 def choose(port: Port, config: Config) -> Fabric:

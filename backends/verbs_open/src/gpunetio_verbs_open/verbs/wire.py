@@ -18,6 +18,7 @@ class Address(Wire):
     mtu: Literal[256, 512, 1024, 2048, 4096]
     pkey: int = Field(ge=0, lt=2**16)
     read_depth: int = Field(ge=0, lt=2**8)
+    routed: bool = False  # it sends a global header even within its subnet, so its peer must too
 
 
 class Descriptor(Wire):
