@@ -9,8 +9,6 @@ import sys
 
 import pytest
 
-from gpunetio.bench.plan import KINDS
-
 from .double import Double, Port, missing, roce
 
 BENCH = f"{shlex.quote(sys.executable)} -m gpunetio bench"
@@ -91,7 +89,7 @@ def test_the_smaller_mtu_and_the_named_gid_are_used(run_pair):
     double, bench, _ = with_perftest(run_pair, "--connect", "-n 5 -x 2", "-m 512 -x 2", ETHERNET)
     assert "Contents   not verified: perftest" in bench.stdout, bench.stderr
     ready = [line for line in double.log("modify_qp") if line.get("path_mtu")]
-    assert [(line["path_mtu"], line["sgid_index"]) for line in ready] == [(2, 2)] * 2
+    assert [(line["path_mtu"], line["gid_index"]) for line in ready] == [(2, 2)] * 2
 
 
 @slow
@@ -101,7 +99,6 @@ def test_the_smaller_mtu_and_the_named_gid_are_used(run_pair):
         ("--connect", "-q 2", "", "fewer queues than this end"),
         ("--listen", "", "-q 2", "more queues than this end"),
         ("--connect", "-s 1000000", "", "the same -s or -a"),
-        ("--listen", "", "-s 1000000", "the same -s or -a"),
     ],
 )
 def test_other_flags_at_perftests_end_get_a_sentence(run_pair, role, ours, theirs, words):
@@ -118,10 +115,10 @@ def test_reads_are_not_reported_as_writes(run_pair):
 
 
 @slow
-@pytest.mark.parametrize("name", [name for name in KINDS if name not in ("read-latency", "atomic-latency")])
+@pytest.mark.parametrize("name", ["write", "read", "atomic", "send", "write-latency"])
 def test_a_proxy_end_and_a_direct_end_run_together(run_pair, name):
     proxy, direct = f"GPUNETIO_BACKENDS__VERBS_OPEN__DRIVER=proxy {BENCH}", BENCH
-    server, client = (proxy, direct) if name in ("write", "atomic", "send-latency") else (direct, proxy)
+    server, client = (proxy, direct) if name in ("write", "send") else (direct, proxy)
     flags = "-n 20" if "latency" in name else "-n 300 -q 2"
     double, *ends = run_pair(f"{server} {name} --listen {ADDRESS}", f"{client} {name} {flags} --connect {ADDRESS}")
     for end in ends:

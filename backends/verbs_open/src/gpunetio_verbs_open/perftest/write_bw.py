@@ -43,7 +43,7 @@ class WriteBw(bench.Handshake):
         ) as end:
             own = [json.loads(queue.address)["queue"] for queue in end.queues]
             mtu = exchange.mtu(own[0]["mtu"])
-            with_gid = connection.listening or self.gid_named or own[0]["link"] != "infiniband"
+            with_gid = connection.listening or self.gid_named or _needs_gid(own[0])
             ours = _keys(own, end.data, with_gid)
             try:
                 theirs = [exchange.key(key) for key in ours]
@@ -118,13 +118,20 @@ def _keys(addresses: list[dict[str, Any]], buffer: gpunetio.Buffer, with_gid: bo
 def _check_keys(exchange: Exchange, keys: list[Key], own: dict[str, Any]) -> None:
     if len({key.number for key in keys}) < len(keys):
         raise exchange.nonsense("the addresses of fewer queues than this end has")
-    if own["link"] != "infiniband" and not all(key.gid for key in keys):
-        raise gpunetio.WireError("The peer's port is InfiniBand, and this one is Ethernet. Choose another with -d.")
+    if _needs_gid(own) and not all(key.gid for key in keys):
+        raise gpunetio.WireError(
+            "The peer gave no GID, and this end needs one. Use ports of one fabric, and give ib_write_bw -x."
+        )
+
+
+def _needs_gid(own: dict[str, Any]) -> bool:
+    return bool(own["link"] != "infiniband" or own["routed"])
 
 
 def _address(key: Key, own: dict[str, Any], mtu: int) -> str:
     """perftest names no link or partition: it takes them to be the same at both ends."""
-    theirs = {"number": key.number, "psn": key.psn, "lid": key.lid, "gid": str(key.gid or own["gid"]), "mtu": mtu}
+    theirs = {"number": key.number, "psn": key.psn, "lid": key.lid, "gid": str(key.gid or "::"), "mtu": mtu}
+    theirs["routed"] = key.gid is not None  # perftest sends a global header whenever it has a GID index
     queue = {"link": own["link"], "pkey": own["pkey"], "read_depth": max(key.read_depth, 1), **theirs}
     return json.dumps({"gpunetio": "address", "version": 1, "device": PEER_DEVICE, "protocol": "rc", "queue": queue})
 
