@@ -23,7 +23,9 @@ class Mlx5Queue(RcQueue):
         self._mlx5 = device
         self._doorbell_name = doorbell
         gdrcopy = device.gdrcopy() if doorbell == "cpu" and entries == "gpu" else None
-        rings = Rings(request, "host", entries, GPU_PAGE if gdrcopy else mmap.PAGESIZE)
+        # libmlx5 wants the entries aligned to a 64th of their size, rounded up to a power of two.
+        alignment = max(GPU_PAGE if gdrcopy else mmap.PAGESIZE, 2 << (request.depth - 1).bit_length())
+        rings = Rings(request, "host", entries, alignment)
         self._mappings = contextlib.ExitStack()
         with contextlib.ExitStack() as undo:
             undo.push(self._mappings)
