@@ -29,8 +29,9 @@ def open_soft(**keywords):
 class End:
     """A device of its own, one queue, a buffer of random bytes and one signal."""
 
-    def __init__(self, nbytes=4096, *, access="write", memory="auto", depth=64, first_index=0, **keywords):
-        self.device = open_soft(**keywords)
+    def __init__(self, nbytes=4096, *, config=None, access="write", memory="auto", depth=64, first_index=0, **keywords):
+        backends = {"verbs_open": config or {"driver": "soft"}}
+        self.device = gpunetio.open("rdma", backend="verbs_open", backends=backends, **keywords)
         self.queue = self.device.queue(depth, first_index=first_index)
         self.buffer = self.device.alloc(nbytes, memory=memory, access=access)
         self.buffer.write(numpy.random.default_rng().bytes(nbytes))
