@@ -3,7 +3,9 @@
 #   make demo [FILE=path]   a kernel moves the file, or random data, and checks what arrived
 #   make test               the quick tests and the conformance suite
 #   make lint               ruff and mypy
-#   make test-all           those two, and the slow and large tests
+#   make test-all           those two, the slow and large tests, and both labs in full
+#   make lab-double         the whole suite on the mlx5 and proxy drivers, over a test double of a ConnectX
+#   make lab-guest          the proxy driver on Soft-RoCE in a QEMU guest, against pyverbs and perftest
 #   make tools              only installs what test-all needs
 #   make clean              removes .venv and the built extensions
 
@@ -30,7 +32,7 @@ PACKAGE := $(VENV)/.package$(EXTRA:%=-%)
 # Folders are listed too: their times change when a source is removed.
 NATIVE := $(shell find gpunetio_core backends -name tests -prune -o \( -path '*/csrc*' -o -name '*.h' \) -print)
 
-.PHONY: demo test lint test-slow test-all tools clean
+.PHONY: demo test lint test-slow test-all lab-double lab-guest tools clean
 .NOTPARALLEL:
 
 demo: $(PACKAGE)
@@ -49,7 +51,16 @@ test-slow: tools
 	$(RUN) pytest -m slow
 	$(RUN) gpunetio_conformance -m large
 
+# Without it, a lab runs a part of the suite that covers each guarantee.
+test-all lab-double lab-guest: export WHOLE_SUITE := 1
+
 test-all: tools lint test test-slow
+
+lab-double: $(PACKAGE) $(VENV)/.group-test
+	$(RUN) pytest backends/verbs_open/tests/test_double*.py backends/verbs_open/tests/test_mlx5_driver*.py
+
+lab-guest: $(PACKAGE) $(VENV)/.group-test
+	$(RUN) pytest backends/verbs_open/tests/test_guest*.py
 
 # A cuda extra brings its own NVRTC, of the driver's version.
 tools: $(PACKAGE) $(addprefix $(VENV)/.group-,test lint $(if $(EXTRA),,nvrtc))

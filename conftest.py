@@ -9,6 +9,9 @@ import gpunetio
 
 pytest_plugins = ["pytester"]
 
+# These tests leave a machine's own cards alone; each lab sets a tree of its own. `gpunetio conformance` tests a card.
+os.environ.setdefault("SYSFS_PATH", os.devnull)
+
 
 @functools.cache
 def gpu_missing():

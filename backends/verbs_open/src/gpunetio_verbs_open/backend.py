@@ -43,6 +43,8 @@ class VerbsOpen(Backend):
             warnings.warn(message, FallbackWarning, stacklevel=4)
         device = probe.open_card(candidate, request)
         device.choices["path"] = path.words
+        if device.fallback:
+            warnings.warn(f"{candidate.nic}: {device.fallback}", FallbackWarning, stacklevel=4)
         return device
 
     def diagnose(self, request: Request) -> Iterable[Finding]:

@@ -52,7 +52,9 @@ def print_json(document: object) -> None:
 
 
 def backend_line(info: DeviceInfo) -> str:
-    return f"{info.backend}, driver {info.driver}{f' on {info.nic}' if info.nic else ''} ({_TIERS[info.tier]})"
+    assisted = info.tier == Tier.DIRECT and "gpu_doorbell" not in info.capabilities
+    how = "kernels post to the card, and a host thread rings it" if assisted else _TIERS[info.tier]
+    return f"{info.backend}, driver {info.driver}{f' on {info.nic}' if info.nic else ''} ({how})"
 
 
 def executor_line(info: DeviceInfo) -> str:

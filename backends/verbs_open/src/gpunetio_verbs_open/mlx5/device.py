@@ -62,6 +62,9 @@ class Mlx5Device(RcDevice):
                     self.choices[f"not {doorbell} with {kind} rings"] = str(error)
                     reasons[str(error)] = None
                 else:
+                    if doorbell != doorbells[0]:
+                        why = self.choices[f"not {doorbells[0]} with {kinds[-1]} rings"]
+                        self.fallback = f"kernels cannot ring the card, so a host thread will. {why}"
                     return doorbell, kind
         raise Unavailable(f"{' '.join(reasons)} The proxy driver asks less of the system: set driver = 'proxy'.")
 

@@ -20,6 +20,7 @@ class RcDevice(Device):
     address_model = wire.Address
     descriptor_model = wire.Descriptor
     has_put_value = True
+    fallback = ""  # an automatic choice that the user should be warned of
 
     def __init__(self, port: ports.Port, config: Config, executor: Executor) -> None:
         verbs = library.load("verbs")
