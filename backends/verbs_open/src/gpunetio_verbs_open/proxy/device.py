@@ -33,7 +33,7 @@ class ProxyQueue(RcQueue):
             "qp_type": verbs.IBV_QPT_RC,
         }
         made = verbs.ibv_create_qp(device.domain, ffi.new("struct ibv_qp_init_attr*", attributes))
-        pair = library.made(made, "Creating a queue pair", self.depth * ENTRY)
+        pair = library.made(made, "Creating a queue pair, with its doorbell page,", self.depth * ENTRY)
         undo.callback(verbs.ibv_destroy_qp, pair)
 
         self._doorbell.reset()

@@ -93,12 +93,13 @@ def failure(doing: str, error: int, pinning: int = 0) -> Unavailable:
     """`pinning` is how many bytes the call had to lock in memory."""
     limit = locked_memory_limit()
     remedy = "The kernel's log (dmesg) may say why."
-    if pinning and limit is not None and error in (errno.ENOMEM, errno.EPERM, errno.EAGAIN):
+    past_limit = error in (errno.ENOMEM, errno.EAGAIN) or (error == errno.EPERM and limit == 0)
+    if pinning and limit is not None and past_limit:
         remedy = (
             f"It locks {pinning:,} bytes of memory, and the locked-memory limit is {limit:,} bytes in all. Raise it: "
             "ulimit -l unlimited, or docker run --ulimit memlock=-1."
         )
-    elif error in (errno.EACCES, errno.EPERM, errno.ENOENT):
+    elif error in (errno.EACCES, errno.EPERM):
         remedy = "Check access to /dev/infiniband; a container needs --device /dev/infiniband and --cap-add IPC_LOCK."
     return Unavailable(f"{doing} failed: {os.strerror(error)}. {remedy}")
 

@@ -1,6 +1,7 @@
 """The RDMA devices of this machine, and what each of their ports says about itself."""
 
 import contextlib
+import errno
 import ipaddress
 import socket
 from collections.abc import Iterator
@@ -71,7 +72,13 @@ def open_context(name: str) -> Any:
             )
         if devices[name].transport_type != verbs.IBV_TRANSPORT_IB:
             raise Unavailable(f"{name} is neither InfiniBand nor RoCE. If it can be, switch it to RoCE.")
-        return library.made(verbs.ibv_open_device(devices[name]), f"Opening {name}, which allocates a doorbell page,")
+        context = verbs.ibv_open_device(devices[name])
+        if not context and library.declarations().errno == errno.ENOENT:  # libibverbs says that for EACCES too
+            raise Unavailable(
+                f"The device file of {name} is missing or forbidden. Check access to /dev/infiniband; a container "
+                "needs --device /dev/infiniband."
+            )
+        return library.made(context, f"Opening {name}, which allocates a doorbell page,")
 
 
 def ports_of(name: str) -> list[Port]:
