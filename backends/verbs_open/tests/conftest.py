@@ -2,6 +2,8 @@ import contextlib
 
 import pytest
 
+from . import double
+from .cards import Lab
 from .ends import End
 from .processes import Process
 
@@ -46,3 +48,21 @@ def start_process():
             return process
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def shared_lab(tmp_path_factory):
+    lab = Lab(tmp_path_factory.mktemp("lab"))
+    yield lab
+    lab.process.kill()
+
+
+@pytest.fixture
+def lab(request, missing_tool):
+    """A process on the ConnectX double, with one InfiniBand port until the test describes another machine."""
+    if remedy := double.missing():
+        missing_tool(remedy)
+    lab = request.getfixturevalue("shared_lab")
+    lab.machine()
+    yield lab
+    assert lab.double.leaks() == []
