@@ -24,16 +24,27 @@ class _Placement:
     def __init__(self, rings: Rings) -> None:
         ffi = library.declarations()
         self.parts: dict[int, str] = {}
+        self._refused = ""
 
         def allocate(_domain: Any, _context: Any, size: int, alignment: int, resource: int) -> Any:
             part = self.parts.get(resource)
             if part is None:
                 return ffi.cast("void*", USE_DEFAULT)
-            fits = size <= rings.room(part) and not rings.address(part) % alignment
-            return ffi.cast("void*", rings.address(part) if fits else 0)
+            if size > rings.room(part) or rings.address(part) % alignment:
+                self._refused = f"{size} bytes aligned to {alignment} for the {part.replace('_', ' ')}"
+                return ffi.NULL
+            return ffi.cast("void*", rings.address(part))
 
         self.allocate = ffi.callback("void* (struct ibv_pd*, void*, size_t, size_t, uint64_t)", allocate)
         self.free = ffi.callback("void (struct ibv_pd*, void*, void*, uint64_t)", lambda *_: None)
+
+    def made(self, pointer: Any, doing: str, pinning: int) -> Any:
+        """libmlx5 sets no errno of its own when it is refused memory."""
+        if not pointer and self._refused:
+            raise Unavailable(
+                f"libmlx5 wants {self._refused}, which our rings do not give. Unset any MLX5_* variables."
+            )
+        return library.made(pointer, doing, pinning)
 
 
 def create(context: Any, domain: Any, rings: Rings, own_register: bool, undo: contextlib.ExitStack) -> QueuePair:
@@ -67,7 +78,7 @@ def create(context: Any, domain: Any, rings: Rings, own_register: bool, undo: co
     made = mlx5.mlx5dv_create_qp(
         context, ffi.new("struct ibv_qp_init_attr_ex*", attributes), ffi.new("struct mlx5dv_qp_init_attr*", direct)
     )
-    pair = library.made(made, "Creating a queue pair, with its doorbell page,", rings.room("entries"))
+    pair = placement.made(made, "Creating a queue pair, with its doorbell page,", rings.room("entries"))
     undo.callback(verbs.ibv_destroy_qp, pair)
 
     view = ffi.new("struct mlx5dv_qp*")
@@ -120,7 +131,7 @@ def _completion_queue(
     made = mlx5.mlx5dv_create_cq(
         context, ffi.new("struct ibv_cq_init_attr_ex*", attributes), ffi.new("struct mlx5dv_cq_init_attr*", direct)
     )
-    queue = library.made(made, "Creating a completion queue", rings.room(part))
+    queue = placement.made(made, "Creating a completion queue", rings.room(part))
     undo.callback(verbs.ibv_destroy_cq, queue)
 
     view = ffi.new("struct mlx5dv_cq*")
