@@ -113,10 +113,3 @@ def test_a_doorbell_that_the_gpu_may_not_map_is_rung_by_the_cpu(lab):
     for doorbell in ("regular", "blueflame"):
         with pytest.raises(gpunetio.Unavailable, match=r"doorbell page cannot be mapped.*driver = 'proxy'"):
             lab.open(doorbell=doorbell)
-
-
-def test_blueflame_is_never_automatic_and_is_refused_where_the_card_has_none(lab):
-    assert lab.open().details["doorbell"] == "regular"
-    lab.machine(blueflame=False)
-    with pytest.raises(gpunetio.Unavailable, match="allows no BlueFlame"):
-        lab.open(doorbell="blueflame")

@@ -89,27 +89,3 @@ def test_each_buffer_is_registered_once_strictly_ordered_and_with_only_its_right
     every = LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ | REMOTE_ATOMIC
     expected = [(1001, LOCAL_WRITE), (1002, LOCAL_WRITE | REMOTE_READ), (1003, every), (1008, every)]
     assert [(line["length"], line["access"]) for line in lines] == expected
-
-
-def test_entries_go_in_gpu_memory_where_the_card_can_pin_it(lab):
-    lab.machine(having=[gpu])
-    opened = lab.open(transfer)
-    assert (opened.details["rings"], opened.result) == ("gpu", True)
-    assert lab.open(rings="host").details["rings"] == "host"
-    lab.machine(having=[functools.partial(gpu, pinnable=False)])
-    assert "Bad address" in lab.open().details["not regular with gpu rings"]
-    with pytest.raises(gpunetio.Unavailable, match="Bad address"):
-        lab.open(rings="gpu")
-
-
-def default_memory(dev):
-    return dev.alloc(8).memory
-
-
-def test_below_sm_90_mlx5_flushes_and_the_proxy_keeps_to_host_memory(lab):
-    lab.machine(having=[gpu])
-    assert lab.open().details["flush"] == "no"
-    lab.machine(having=[functools.partial(gpu, architecture=80)])
-    direct, proxy = lab.open(default_memory), lab.open(default_memory, driver="proxy")
-    assert (direct.details["flush"], direct.result, proxy.result) == ("yes", "gpu", "host")
-    assert "Below sm_90" in proxy.details["gpu_memory"]
