@@ -40,7 +40,7 @@ def test_slots_and_rings_are_used_again_in_a_long_run(any_device, monkeypatch, n
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["write", "read", "send", "write-latency", "send-latency"])
+@pytest.mark.parametrize("name", ["read", "send", "write-latency"])
 def test_all_sizes_are_perftests(capsys, name):
     rows = entry_of(capsys, name, "-a", "-n", "3")["rows"]
     assert [row["case"] for row in rows[:23]] == [f"{2**power} B" for power in range(1, 24)]

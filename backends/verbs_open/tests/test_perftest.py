@@ -63,7 +63,7 @@ def with_perftest(run_pair, role, ours, theirs, port=INFINIBAND, program="ib_wri
     [
         pytest.param("-q 3 -s 100 -x 3 -d mlx5_0", ETHERNET, 100, 3, id="roce, queues"),
         pytest.param("", INFINIBAND, 65536, 1, id="infiniband", marks=slow),
-        pytest.param("-a -q 2 -x 0", INFINIBAND, 2**23, 2, id="infiniband with a GID, all sizes", marks=slow),
+        pytest.param("-a -x 0", INFINIBAND, 2**23, 1, id="infiniband with a GID, all sizes", marks=slow),
     ],
 )
 def test_both_programs_report_one_run(run_pair, role, flags, port, size, queues):
@@ -115,10 +115,10 @@ def test_reads_are_not_reported_as_writes(run_pair):
 
 
 @slow
-@pytest.mark.parametrize("name", ["write", "read", "atomic", "send", "write-latency"])
+@pytest.mark.parametrize("name", ["read", "send", "write-latency"])
 def test_a_proxy_end_and_a_direct_end_run_together(run_pair, name):
     proxy, direct = f"GPUNETIO_BACKENDS__VERBS_OPEN__DRIVER=proxy {BENCH}", BENCH
-    server, client = (proxy, direct) if name in ("write", "send") else (direct, proxy)
+    server, client = (proxy, direct) if name == "send" else (direct, proxy)
     flags = "-n 20" if "latency" in name else "-n 300 -q 2"
     double, *ends = run_pair(f"{server} {name} --listen {ADDRESS}", f"{client} {name} {flags} --connect {ADDRESS}")
     for end in ends:

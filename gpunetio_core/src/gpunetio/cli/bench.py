@@ -54,7 +54,7 @@ def _extend(parser: argparse.ArgumentParser) -> None:
     """A backend's options may set `settings`, which is gpunetio.open's `backends`, and `handshake`, a Handshake."""
     for name, backend in registry.load()[0].items():
         try:
-            getattr(backend, "extend_bench", lambda parser: None)(parser)
+            backend.extend_bench(parser)
         except Exception as error:  # whatever a third party's code raises
             message = f"The backend {name} raised {error!r} while adding its options. Mend or uninstall it."
             warnings.warn(message, gpunetio.FallbackWarning, stacklevel=1)
