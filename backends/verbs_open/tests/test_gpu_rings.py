@@ -29,7 +29,8 @@ def double(tmp_path, missing_tool):
 
 def transfer(double, *arguments, variables=None, **config):
     settings = {f"GPUNETIO_BACKENDS__VERBS_OPEN__{key.upper()}": value for key, value in config.items()}
-    return double.run([sys.executable, HERE / "transfer.py", *arguments], settings | (variables or {}))
+    command = [sys.executable, "-m", "tests.pretend_gpu.transfer", *arguments]
+    return double.run(command, settings | (variables or {}), cwd=HERE.parents[1])
 
 
 def chosen(result, *keys):

@@ -1,5 +1,5 @@
 """Moves data on an executor that calls host memory "gpu", so that the double takes rings that lie there.
-Prints what was chosen. Usage: transfer.py ARCHITECTURE [unmappable]"""
+Prints what was chosen. Its arguments are the GPU's architecture and, optionally, "unmappable"."""
 
 import json
 import sys
@@ -7,8 +7,8 @@ import sys
 import numpy
 
 import gpunetio
-from gpunetio.executors import choice
-from gpunetio.executors.cpu.executor import CpuExecutor
+
+from ..cards import gpu
 
 SOURCE = r"""
 #include <gpunetio/rdma.cuh>
@@ -23,24 +23,8 @@ extern "C" __global__ void there_and_back(rdma::Queue q, rdma::Remote far, Buffe
 """
 
 
-class PretendGpu(CpuExecutor):
-    own_memory = "gpu"
-    architecture = int(sys.argv[1])
-
-    def allocate(self, nbytes, kind):
-        memory = super().allocate(nbytes, "host")
-        memory.kind = kind
-        return memory
-
-    def map_registers(self, address, nbytes):
-        if "unmappable" in sys.argv:
-            raise gpunetio.Unavailable("The page cannot be mapped. Set PeerMappingOverride.")
-        return super().map_registers(address, nbytes)
-
-
-executor = PretendGpu()
-choice.cpu_executor = lambda: executor
-with gpunetio.open("rdma", executor="cpu") as dev:
+stand_in = gpu(architecture=int(sys.argv[1]), maps_registers="unmappable" not in sys.argv, exports=False)
+with stand_in, gpunetio.open("rdma", executor="cpu") as dev:
     out, far, back = (dev.alloc(256, "uint64") for _ in range(3))
     a, b = dev.queue(64), dev.queue(64)
     for seed in range(2):
