@@ -32,9 +32,9 @@ def client(double, missing_tool):
         missing_tool("needs rdma-core's headers: apt install libibverbs-dev")
     program = compiled("client", [FOLDER / "client.cpp"], "-libverbs", "-lmlx5")
 
-    def run(verb, **options):
+    def run(verb, knobs=None, **options):
         """What the initiator and the target each report."""
-        done = double.run([program, verb, *(f"{name}={value}" for name, value in options.items())])
+        done = double.run([program, verb, *(f"{name}={value}" for name, value in options.items())], knobs)
         if done.returncode:
             raise OSError(done.stderr)
         return map(json.loads, done.stdout.splitlines())
@@ -164,3 +164,27 @@ def test_illegal_moves_and_masks_are_refused(client, wrong):
 def test_the_log_shows_what_was_never_freed(client, double):
     client("write")
     assert [(line["contexts"], line["qps"], line["mrs"]) for line in double.leaks()] == [(2, 2, 2)]
+
+
+def test_the_log_shows_the_rights_asked_for(client, double):
+    relaxed_ordering = 1 << 20
+    client("write", access=15 | relaxed_ordering)
+    assert [line["access"] for line in double.log("reg_mr")] == [15, 15 | relaxed_ordering]
+
+
+def test_memory_may_be_registered_by_dmabuf(client):
+    assert list(client("write", bytes=5000, dmabuf=1)) == [outcome([OK]), outcome(holds="peer's")]
+
+
+@pytest.mark.parametrize(
+    ("knobs", "error"),
+    [
+        ({"DOUBLE_DMABUF": "0"}, "register: Operation not supported"),
+        ({"DOUBLE_MEMORY_LIMIT": "150000"}, "register: Cannot allocate memory"),
+        ({"DOUBLE_FAIL": "create_cq:2"}, "create_cq: Input/output error"),
+        ({"DOUBLE_DOORBELL_PAGES": "1"}, "create_qp: "),
+    ],
+)
+def test_knobs_make_commands_fail(client, knobs, error):
+    with pytest.raises(OSError, match=error):
+        client("write", knobs, bytes=100_000, dmabuf=1)

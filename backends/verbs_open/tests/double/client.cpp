@@ -2,6 +2,7 @@
 // It sends `count` messages between two queues, perhaps with one thing wrong, and prints as JSON what came of them.
 #include <fcntl.h>
 #include <infiniband/mlx5dv.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -52,7 +53,13 @@ struct End {
         check(devices && devices[0] && (context = ibv_open_device(devices[0])), "open");
         fcntl(context->async_fd, F_SETFL, O_NONBLOCK);
         ibv_pd* pd = ibv_alloc_pd(context);
-        check(pd && (mr = ibv_reg_mr(pd, buffer.data(), buffer.size(), unsigned(wrong("access", 15)))), "register");
+        check(pd, "alloc_pd");
+        uint64_t start = uint64_t(buffer.data()), access = wrong("access", 15);
+        if (option("dmabuf"))
+            mr = ibv_reg_dmabuf_mr(pd, start % 4096, buffer.size(), start, memfd_create("", 0), access);
+        else
+            mr = ibv_reg_mr_iova2(pd, buffer.data(), buffer.size(), start, access);
+        check(mr, "register");
         ibv_cq_init_attr_ex wanted{};
         wanted.cqe = target ? count : option("cq", count);
         wanted.comp_mask = IBV_CQ_INIT_ATTR_MASK_FLAGS;
@@ -82,7 +89,8 @@ struct End {
         if (wrong("never_ready")) return;
         move(IBV_QPS_RTR, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
                               IBV_QP_MIN_RNR_TIMER);
-        move(IBV_QPS_RTS, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC);
+        move(IBV_QPS_RTS, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
+                              IBV_QP_MAX_QP_RD_ATOMIC);
     }
 
     ibv_sge message(long i) { return {uint64_t(&buffer[i * bytes]), uint32_t(bytes), mr->lkey}; }
@@ -106,7 +114,8 @@ struct End {
             work.opcode = verb == "send" ? IBV_WR_SEND : verb == "read" ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
             uint64_t remote = peer.buffer + i * bytes + option("shift");
             work.wr.rdma = {remote, uint32_t(peer.rkey + option("rkey"))};
-            if (verb == "fetch_add") work.opcode = IBV_WR_ATOMIC_FETCH_AND_ADD, work.wr.atomic = {remote, 1, 0, peer.rkey};
+            if (verb == "fetch_add")
+                work.opcode = IBV_WR_ATOMIC_FETCH_AND_ADD, work.wr.atomic = {remote, 1, 0, peer.rkey};
             check(!(errno = ibv_post_send(qp, &work, &bad)), "post_send");
         }
     }
@@ -118,9 +127,10 @@ struct End {
         object.qp = {qp, &rings};
         check(!mlx5dv_init_obj(&object, MLX5DV_OBJ_QP), "init_obj");
         auto* control = static_cast<mlx5_wqe_ctrl_seg*>(rings.sq.buf);
-        mlx5dv_set_ctrl_seg(control, option("index"), MLX5_OPCODE_RDMA_WRITE, 0, qp->qp_num, MLX5_WQE_CTRL_CQ_UPDATE, 3, 0, 0);
+        mlx5dv_set_ctrl_seg(control, option("index"), MLX5_OPCODE_RDMA_WRITE, 0, qp->qp_num,
+                            MLX5_WQE_CTRL_CQ_UPDATE, 3, 0, 0);
         *reinterpret_cast<mlx5_wqe_raddr_seg*>(control + 1) = {htobe64(peer.buffer), htobe32(peer.rkey), 0};
-        mlx5dv_set_data_seg(reinterpret_cast<mlx5_wqe_data_seg*>(control + 2), bytes, mr->lkey, uint64_t(buffer.data()));
+        mlx5dv_set_data_seg(reinterpret_cast<mlx5_wqe_data_seg*>(control + 2), bytes, mr->lkey, message(0).addr);
         __atomic_store_n(&rings.dbrec[MLX5_SND_DBR], htobe32(option("record", 1)), __ATOMIC_SEQ_CST);
         uint64_t head;
         memcpy(&head, control, 8);
@@ -146,7 +156,10 @@ struct End {
         check(!ibv_query_qp(qp, &now, IBV_QP_STATE, &shape), "query_qp");
         std::vector<uint8_t> own = pattern(1 + target), added = own;
         for (long i = 0; i < count && verb == "fetch_add"; i++) ++*reinterpret_cast<uint64_t*>(&added[i * 8]);
-        const char* holds = buffer == own ? "own" : buffer == pattern(2 - target) ? "peer's" : buffer == added ? "sums" : "a mix";
+        const char* holds = buffer == own                   ? "own"
+                            : buffer == pattern(2 - target) ? "peer's"
+                            : buffer == added               ? "sums"
+                                                            : "a mix";
         printf("{\"statuses\":[%s],\"events\":[%s],\"failed\":%s,\"holds\":\"%s\"}\n", statuses.c_str(),
                events.erase(0, 1).c_str(), now.qp_state == IBV_QPS_ERR ? "true" : "false", holds);
         fflush(stdout);
@@ -169,7 +182,8 @@ static Address swap(int socket, Address address) {
 
 int main(int, char** arguments) {
     verb = arguments[1];
-    for (char** at = arguments + 2; *at; at++) options[std::string(*at, strchr(*at, '='))] = atol(strchr(*at, '=') + 1);
+    for (char** at = arguments + 2; *at; at++)
+        options[std::string(*at, strchr(*at, '='))] = atol(strchr(*at, '=') + 1);
     bytes = option("bytes", 8), count = option("count", 1);
     if (!option("fork")) {
         End initiator(false), target(true);

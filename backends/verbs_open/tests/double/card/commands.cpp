@@ -35,7 +35,8 @@ static void query_port(Call& call) {
     response.lid = port.lid, response.sm_lid = port.lid ? 1 : 0;
     response.active_width = 2, response.active_speed = 32, response.max_vl_num = 4;
     response.link_layer = port.ethernet ? 2 : 1;
-    if (port.ethernet) response.flags = IB_UVERBS_QPF_GRH_REQUIRED, response.port_cap_flags = IB_UVERBS_PCF_IP_BASED_GIDS;
+    response.flags = port.ethernet ? IB_UVERBS_QPF_GRH_REQUIRED : 0;
+    response.port_cap_flags = port.ethernet ? IB_UVERBS_PCF_IP_BASED_GIDS : 0;
     call.give(response);
 }
 

@@ -13,7 +13,8 @@
 
 #include "commands.hpp"
 
-#define NEXT(name) ([] { static auto next = reinterpret_cast<decltype(&name)>(dlsym(RTLD_NEXT, #name)); return next; }())
+#define NEXT(name) \
+    ([] { static auto next = reinterpret_cast<decltype(&name)>(dlsym(RTLD_NEXT, #name)); return next; }())
 
 namespace card {
 
@@ -141,6 +142,9 @@ int open64(const char*, int, ...) __attribute__((alias("open")));
 
 int stat(const char* path, struct stat* status) noexcept { return NEXT(stat)(redirected(path), status); }
 int stat64(const char* path, struct stat64* status) noexcept { return NEXT(stat64)(redirected(path), status); }
+
+// Where libraries built for an old glibc call, such as conda's.
+int __xstat(int, const char* path, struct stat* status) { return stat(path, status); }
 
 int access(const char* path, int mode) noexcept {
     return mode != F_OK && is_denied(path) ? failure(EACCES) : NEXT(access)(redirected(path), mode);

@@ -76,9 +76,19 @@ void read_region(const Region& region, uint64_t iova, void* to, size_t length) {
     else memcpy(to, reinterpret_cast<void*>(from), length);
 }
 
+// memcpy may store a word twice, and so undo what its reader has stored in between.
+template <class Word>
+static void store_once(uint64_t to, const void* from) {
+    Word word;
+    memcpy(&word, from, sizeof word);
+    __atomic_store_n(reinterpret_cast<Word*>(to), word, __ATOMIC_RELEASE);
+}
+
 void write_region(const Region& region, uint64_t iova, const void* from, size_t length) {
     uint64_t to = region.address + (iova - region.iova);
     if (region.on_gpu) copy_to_gpu(to, from, length);
+    else if (length == 8 && to % 8 == 0) store_once<uint64_t>(to, from);
+    else if (length == 4 && to % 4 == 0) store_once<uint32_t>(to, from);
     else memcpy(reinterpret_cast<void*>(to), from, length);
 }
 

@@ -1,0 +1,58 @@
+"""The conformance suite on the ConnectX double, for each doorbell and for the proxy. WHOLE_SUITE=1 runs all of it."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from gpunetio_conformance.verdict import GUARANTEES
+
+from .double import Double, missing
+
+# The tests in which a card's path differs most from the soft driver's, and some of every guarantee.
+SUBSET = (
+    "test_messages.py",
+    "test_reads.py",
+    "test_writes.py",
+    "test_ordering.py",
+    "test_wraps.py",
+    "test_deferred_posts_are_started_by",
+    "test_kernels_on_different_streams_share_a_queue",
+    "test_lanes_",
+    "test_depth_is_rounded_up",
+    "test_a_queue_may_connect_to_itself",
+    "test_a_post_waits_for_the_other_end_to_connect",
+    "test_a_closed_buffer_s_descriptor",
+    "test_a_write_to_a_read_only_buffer",
+    "test_a_post_to_a_closed_peer_fails",
+    "reset",
+    "test_close_",
+    "test_each_named_driver_opens_or_raises",
+    "test_a_named_nic_is_never_replaced",
+    "test_puts_reach_another_process",
+)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("driver", "doorbell"), [("mlx5", "regular"), ("mlx5", "blueflame"), ("mlx5", "cpu"), ("proxy", "auto")]
+)
+def test_the_suite_passes(tmp_path, missing_tool, driver, doorbell):
+    if remedy := missing():
+        missing_tool(remedy)
+    double = Double(tmp_path)
+    config = {"DRIVER": driver, "DOORBELL": doorbell, "ACK_TIMEOUT": "15"}  # a lost peer takes 1 s, not 4
+    variables = {f"GPUNETIO_BACKENDS__VERBS_OPEN__{key}": value for key, value in config.items()}
+    report = tmp_path / "report.json"
+    command = [sys.executable, "-m", "gpunetio_conformance", "--strict", "--report", report, "-m", "not large"]
+    if os.environ.get("WHOLE_SUITE") != "1":
+        command += ["-k", " or ".join(SUBSET)]
+    done = double.run(command, variables, timeout=850)
+    assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
+    assert f"driver {driver} " in done.stdout
+    passed = [test for test in json.loads(report.read_text())["tests"] if test["outcome"] == "passed"]
+    assert {number for test in passed for number in test["guarantees"]} == set(GUARANTEES)
+    assert not double.log("stray_doorbell")
+    assert not [line for line in double.leaks() if line["event"] == "close"]  # the suite kills some processes
