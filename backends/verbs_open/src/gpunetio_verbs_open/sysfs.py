@@ -14,5 +14,12 @@ def is_mlx5(device: str) -> bool:
     return device.startswith("mlx5") or driver.resolve().name.startswith("mlx5")
 
 
+def port_is_down(device: str, number: int) -> bool:
+    try:
+        return "DOWN" in (_root() / f"class/infiniband/{device}/ports/{number}/state").read_text()
+    except OSError:
+        return False
+
+
 def _root() -> Path:
     return Path(os.environ.get("SYSFS_PATH", "/sys"))  # libibverbs honours the same variable

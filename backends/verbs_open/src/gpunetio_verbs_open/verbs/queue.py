@@ -9,12 +9,14 @@ from typing import Any
 
 from gpunetio import QueueError, UsageError
 from gpunetio.backend import Queue, QueueRequest
+from gpunetio_verbs_open import sysfs
 from gpunetio_verbs_open.mlx5 import syndromes
 from gpunetio_verbs_open.mlx5.rings import Rings
 from gpunetio_verbs_open.verbs import library, wire
 from gpunetio_verbs_open.verbs.device import RcDevice
 
-RETRIES = 7  # the most; for a send that finds no receive, 7 means for ever, and the kernel's deadline decides
+RETRIES = 6  # one under the most, which Soft-RoCE takes to mean for ever: a lost peer would then have no cause
+RNR_RETRIES = 7  # for ever, for a send that finds no receive: the kernel's deadline decides
 RNR_PAUSE = 12  # 0.64 ms before such a send is tried again
 
 
@@ -59,7 +61,7 @@ class RcQueue(Queue):
             "sq_psn": self._psn,
             "timeout": fabric.ack_timeout,
             "retry_cnt": RETRIES,
-            "rnr_retry": RETRIES,
+            "rnr_retry": RNR_RETRIES,
             "max_rd_atomic": min(fabric.port.reads_issued, peer.read_depth),
         }
         if error := self._modify(receiving) or self._modify(sending):
@@ -82,7 +84,11 @@ class RcQueue(Queue):
             self._objects.close()
 
     def describe(self, code: int) -> str:
-        return syndromes.describe(code)
+        """When its link drops, a device may flush the queue and name no cause."""
+        port, words = self._device.fabric.port, syndromes.describe(code)
+        if sysfs.port_is_down(port.device, port.number):
+            return f"{words}. {port.name} is down: restore its link, then reset both queues and connect them again"
+        return words
 
     def _start(self) -> None:
         verbs, fabric = library.load("verbs"), self._device.fabric
