@@ -33,34 +33,38 @@ def find(program):
     return shutil.which(program, path=f"{os.environ.get('PATH', '')}:{SYSTEM_PATH}")
 
 
+def can_emulate():
+    return platform.machine() == "x86_64" and find("dpkg-deb") is not None
+
+
 def missing():
     """What to do before the guest can boot, or None."""
-    if platform.machine() != "x86_64" or not find("dpkg-deb"):
+    if not can_emulate():
         return "The Soft-RoCE guest runs this machine's own programs, and needs Debian on x86-64."
     if absent := [name for name, sign in PACKAGES.items() if not (os.path.exists(sign) or find(sign))]:
         return f"The Soft-RoCE guest needs more packages: apt install --no-install-recommends {' '.join(absent)}"
-    if not (any(_cache().glob("*/vmlinuz")) or _kernel_package()):
+    if not (any(cache().glob("*/vmlinuz")) or _kernel_package()):
         return f"The Soft-RoCE guest needs one of {', '.join(KERNELS)} in apt's lists: run apt-get update."
     return None
 
 
 def kernel():
     """A folder with `vmlinuz` and `modules/`, whose names sort in the order of loading. Fetched once."""
-    _cache().mkdir(parents=True, exist_ok=True)
-    with open(_cache() / "lock", "w") as lock:
+    cache().mkdir(parents=True, exist_ok=True)
+    with open(cache() / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if found := sorted(_cache().glob("*/vmlinuz")):
+        if found := sorted(cache().glob("*/vmlinuz")):
             return found[-1].parent
         package = _kernel_package()
-        with tempfile.TemporaryDirectory(dir=_cache()) as scratch:
-            _run(["apt-get", "download", package], cwd=scratch)
-            _run(["dpkg-deb", "--extract", *Path(scratch).glob("*.deb"), "all"], cwd=scratch)
+        with tempfile.TemporaryDirectory(dir=cache()) as scratch:
+            run(["apt-get", "download", package], cwd=scratch)
+            run(["dpkg-deb", "--extract", *Path(scratch).glob("*.deb"), "all"], cwd=scratch)
             kept = Path(scratch, "kept")
             (kept / "modules").mkdir(parents=True)
             next(Path(scratch).glob("all/**/vmlinuz*")).rename(kept / "vmlinuz")
             for index, (name, code) in enumerate(_modules(Path(scratch, "all")).items()):
                 (kept / "modules" / f"{index:02}-{name}.ko").write_bytes(code)
-            return kept.rename(_cache() / package)
+            return kept.rename(cache() / package)
 
 
 def initramfs(kernel_folder, scratch):
@@ -70,11 +74,11 @@ def initramfs(kernel_folder, scratch):
     shutil.copy(Path(__file__).with_name("init.sh"), root / "init")
     (root / "init").chmod(0o755)
     names = "".join(f"{path.relative_to(root)}\n" for path in sorted(root.rglob("*")))
-    archive.write_bytes(_run([root / "busybox", "cpio", "-o", "-H", "newc"], cwd=root, input=names.encode()))
+    archive.write_bytes(run([root / "busybox", "cpio", "-o", "-H", "newc"], cwd=root, input=names.encode()))
     return archive
 
 
-def _cache():
+def cache():
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpunetio-guest").absolute()
 
 
@@ -104,7 +108,7 @@ def _modules(unpacked):
     return ordered
 
 
-def _run(command, **keywords):
+def run(command, **keywords):
     result = subprocess.run(command, capture_output=True, timeout=600, check=False, **keywords)
     if result.returncode:
         raise LabError(f"`{' '.join(map(str, command))}` failed:\n{result.stderr.decode(errors='replace')}")

@@ -19,5 +19,9 @@ END
     ip -6 rule add priority 1 oif wire$n lookup main
     rdma link add rxe$n type rxe netdev wire$n
 done
-ip -6 rule add priority 2 lookup local
-ip -6 rule delete priority 0
+
+# Makes room for rules that come before local delivery.
+for family in -4 -6; do
+    ip $family rule add priority 2 lookup local
+    ip $family rule delete priority 0
+done

@@ -21,7 +21,12 @@ else:
 
 HERE = Path(__file__).absolute().parent
 TIMED_OUT, LAB_FAILED = 124, 125
-KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0 cryptomgr.notests tsc=reliable"
+KERNEL_OPTIONS = (
+    "console=ttyS0 quiet panic=-1 tsc=reliable "
+    "mitigations=off init_on_alloc=0 cryptomgr.notests "  # each costs emulated time
+    "norandmaps"  # lets QEMU reuse its translation of a library in the next process
+)
+INHERITED = ("HOME", "LANG", "CI", "CXX", "XDG_CACHE_HOME", "PYTHONPATH")
 
 # The guest's second step, as its first process. The kernel's console gets what precedes the command.
 JOB = """\
@@ -39,11 +44,12 @@ echo $? >/dev/job/status
 def run(command, *, seconds, results=None, output=None):
     """Boots, runs `command` and returns its status. `results` is a folder that receives the guest's $RESULTS."""
     output = output or sys.stdout.buffer
-    kernel = image.kernel()
+    kernel, environment = image.kernel(), _environment()
+    image.run([sys.executable, HERE / "warm.py"], env=environment)
     with tempfile.TemporaryDirectory(prefix="gpunetio-guest-") as name:
         scratch, job = Path(name), Path(name, "job")
         (job / "results").mkdir(parents=True)
-        (job / "job.sh").write_text(_job(command))
+        (job / "job.sh").write_text(_job(command, environment))
         qemu = _qemu(kernel / "vmlinuz", image.initramfs(kernel, scratch), job, scratch / "console")
         with subprocess.Popen(qemu, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as guest:
             copier = threading.Thread(target=_copy, args=(guest.stdout, output))
@@ -67,15 +73,22 @@ def run(command, *, seconds, results=None, output=None):
         return TIMED_OUT
 
 
-def _job(command):
-    environment = os.environ | {"RESULTS": "/dev/job/results", "GPUNETIO_EXECUTOR": "cpu"}
-    # The compiler's path is part of a cached kernel's key, so the host's PATH keeps its order.
-    environment["PATH"] = f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}:{image.SYSTEM_PATH}"
-    kept = ("PATH", "HOME", "LANG", "CI", "CXX", "XDG_CACHE_HOME", "RESULTS", "PYTHONPATH")
-    variables = [f"{key}={value}" for key, value in environment.items() if key in kept or key.startswith("GPUNETIO_")]
+def _environment():
+    inherited = {key: value for key, value in os.environ.items() if key in INHERITED or key.startswith("GPUNETIO_")}
+    return inherited | {
+        # The compiler's path is part of a cached kernel's key, so the host's PATH keeps its order.
+        "PATH": f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}:{image.SYSTEM_PATH}",
+        "PYTHONPYCACHEPREFIX": str(image.cache() / "bytecode"),  # some Pythons come with none, even for their library
+        "GPUNETIO_EXECUTOR": "cpu",
+        "RESULTS": "/dev/job/results",
+        "SYSFS_PATH": "/sys",  # or the root conftest would hide the devices
+    }
+
+
+def _job(command, environment):
     return JOB.format(
         busybox=shlex.quote(image.find("busybox")),
-        environment=shlex.join(variables),
+        environment=shlex.join(f"{key}={value}" for key, value in environment.items()),
         folder=shlex.quote(os.getcwd()),
         network=shlex.quote(str(HERE / "network.sh")),
         command=shlex.join(map(str, command)),
