@@ -30,6 +30,13 @@ def open_with(request, lab):
     return open_
 
 
+@pytest.mark.parametrize("driver", ["mlx5", "proxy"])
+def test_no_payload_is_left_in_a_completion_for_the_cpu_to_copy(lab, driver):
+    lab.machine()
+    assert lab.open(transfer, driver=driver).result
+    assert {bool(line["scatter_to_cqe"]) for line in lab.double.log("create_qp")} == {False}
+
+
 def transfer_in_default_memory(dev):
     return dev.alloc(8).memory, transfer(dev)
 

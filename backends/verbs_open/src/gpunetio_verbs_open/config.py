@@ -36,7 +36,7 @@ class Config(Section):
     pkey: Automatic = Field(default=None, ge=1, le=0xFFFF)
     service_level: Automatic = Field(default=None, ge=0, le=15)
     traffic_class: Automatic = Field(default=None, ge=0, le=255)
-    # Eight tries of 4.096 us * 2**17 take about 4 s: a dead peer is named well before the default deadline.
+    # Seven tries of 4.096 us * 2**17 take about 4 s: a dead peer is named well before the default deadline.
     ack_timeout: int = Field(default=17, ge=1, le=31)
 
     def why_only_mlx5(self) -> str:

@@ -58,26 +58,8 @@ def create(context: Any, domain: Any, rings: Rings, own_register: bool, undo: co
         for part in ("send_completions", "receive_completions")
     )
 
-    # With only these operations an entry is one block, so the ring has exactly `depth` of them.
-    operations = ("RDMA_WRITE", "SEND", "RDMA_READ", "ATOMIC_CMP_AND_SWP", "ATOMIC_FETCH_AND_ADD")
-    attributes = {
-        "send_cq": send_cq,
-        "recv_cq": receive_cq,
-        "cap": {"max_send_wr": rings.depth, "max_recv_wr": rings.depth, "max_send_sge": 1, "max_recv_sge": 1},
-        "qp_type": verbs.IBV_QPT_RC,
-        "comp_mask": verbs.IBV_QP_INIT_ATTR_PD | verbs.IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
-        "pd": parent,
-        "send_ops_flags": sum(getattr(verbs, f"IBV_QP_EX_WITH_{name}") for name in operations),
-    }
-    # Otherwise the card may leave small payloads in the completion, for its reader to copy.
-    direct = {
-        "comp_mask": verbs.MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS,
-        "create_flags": verbs.MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE,
-    }
     placement.parts = {verbs.MLX5DV_RES_TYPE_QP: "entries", verbs.MLX5DV_RES_TYPE_DBR: "record"}
-    made = mlx5.mlx5dv_create_qp(
-        context, ffi.new("struct ibv_qp_init_attr_ex*", attributes), ffi.new("struct mlx5dv_qp_init_attr*", direct)
-    )
+    made = create_pair(context, parent, send_cq, receive_cq, rings.depth)
     pair = placement.made(made, "Creating a queue pair, with its doorbell page,", rings.room("entries"))
     undo.callback(verbs.ibv_destroy_qp, pair)
 
@@ -89,6 +71,31 @@ def create(context: Any, domain: Any, rings: Rings, own_register: bool, undo: co
     if library.address_of(view.dbrec) != rings.address("record"):
         raise Unavailable("libmlx5 put the doorbell record in memory of its own. Upgrade rdma-core.")
     return QueuePair(pair, library.address_of(view.bf.reg), view.bf.size)
+
+
+def create_pair(context: Any, domain: Any, send_cq: Any, receive_cq: Any, depth: int) -> Any:
+    """Null, with errno set, on failure."""
+    ffi, verbs, mlx5 = library.declarations(), library.load("verbs"), library.load("mlx5")
+    # With only these operations an entry is one block, so the ring has exactly `depth` of them.
+    operations = ("RDMA_WRITE", "SEND", "RDMA_READ", "ATOMIC_CMP_AND_SWP", "ATOMIC_FETCH_AND_ADD")
+    attributes = {
+        "send_cq": send_cq,
+        "recv_cq": receive_cq,
+        "cap": {"max_send_wr": depth, "max_recv_wr": depth, "max_send_sge": 1, "max_recv_sge": 1},
+        "qp_type": verbs.IBV_QPT_RC,
+        "comp_mask": verbs.IBV_QP_INIT_ATTR_PD | verbs.IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+        "pd": domain,
+        "send_ops_flags": sum(getattr(verbs, f"IBV_QP_EX_WITH_{name}") for name in operations),
+    }
+    # Otherwise the card may leave a small payload in the completion, for its reader to copy. Kernels do not, and
+    # ibv_poll_cq does it with the CPU, which faults on GPU memory.
+    direct = {
+        "comp_mask": verbs.MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS,
+        "create_flags": verbs.MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE,
+    }
+    return mlx5.mlx5dv_create_qp(
+        context, ffi.new("struct ibv_qp_init_attr_ex*", attributes), ffi.new("struct mlx5dv_qp_init_attr*", direct)
+    )
 
 
 def _parent_domain(

@@ -4,6 +4,7 @@ from typing import Any
 from gpunetio import Unavailable
 from gpunetio.backend import Access, HostDoorbell, Memory, Queue, QueueRequest
 from gpunetio_verbs_open._native import lib
+from gpunetio_verbs_open.mlx5 import objects
 from gpunetio_verbs_open.mlx5.rings import COMPLETION, ENTRY, Rings
 from gpunetio_verbs_open.proxy import relay
 from gpunetio_verbs_open.verbs import library
@@ -26,13 +27,12 @@ class ProxyQueue(RcQueue):
         made = verbs.ibv_create_cq(device.context, 2 * self.depth, ffi.NULL, ffi.NULL, 0)
         completions = library.made(made, "Creating a completion queue", 2 * self.depth * COMPLETION)
         undo.callback(verbs.ibv_destroy_cq, completions)
-        attributes = {
-            "send_cq": completions,
-            "recv_cq": completions,
-            "cap": {"max_send_wr": self.depth, "max_recv_wr": self.depth, "max_send_sge": 1, "max_recv_sge": 1},
-            "qp_type": verbs.IBV_QPT_RC,
-        }
-        made = verbs.ibv_create_qp(device.domain, ffi.new("struct ibv_qp_init_attr*", attributes))
+        if device.fabric.port.is_mlx5:
+            made = objects.create_pair(device.context, device.domain, completions, completions, self.depth)
+        else:
+            sizes = {"max_send_wr": self.depth, "max_recv_wr": self.depth, "max_send_sge": 1, "max_recv_sge": 1}
+            attributes = {"send_cq": completions, "recv_cq": completions, "cap": sizes, "qp_type": verbs.IBV_QPT_RC}
+            made = verbs.ibv_create_qp(device.domain, ffi.new("struct ibv_qp_init_attr*", attributes))
         pair = library.made(made, "Creating a queue pair, with its doorbell page,", self.depth * ENTRY)
         undo.callback(verbs.ibv_destroy_qp, pair)
 
@@ -49,7 +49,6 @@ class ProxyDevice(RcDevice):
     def prepare(self) -> None:
         self.choices |= {"doorbell": "cpu", "rings": "host"}
         self.queue(QueueRequest.for_trial(self.executor)).close()
-        self.limits = {**self.limits, "max_depth": self._deepest()}
 
     def register(self, memory: Memory, access: Access) -> Region:
         if memory.kind == "gpu" and self.unordered_gpu:
@@ -60,8 +59,3 @@ class ProxyDevice(RcDevice):
 
     def queue(self, request: QueueRequest) -> Queue:
         return ProxyQueue(self, request)
-
-    def _deepest(self) -> int:
-        """A card's max_qp_wr may hold only for its smallest requests: on mlx5 each of ours takes up to four."""
-        deepest = self.limits["max_depth"]
-        return max(deepest // 4, lib.GPUNETIO_MLX5_MIN_DEPTH) if self.fabric.port.is_mlx5 else deepest
