@@ -46,6 +46,7 @@ def outcome(statuses=(), holds="own", *, events=(), failed=False):
     return {"statuses": list(statuses), "events": list(events), "failed": failed, "holds": holds}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("knobs", "tool", "verdict"),
     [
@@ -93,6 +94,11 @@ def test_atomics_fetch_and_add(client, fork):
 @pytest.mark.parametrize("left_out", ["doorbell", "record"])
 def test_nothing_moves_without_both_record_and_doorbell(client, left_out):
     assert list(client("by_hand", patience=200, **{left_out: 0})) == [outcome(), outcome()]
+
+
+def test_a_doorbell_that_names_another_queue_starts_nothing(client, double):
+    assert list(client("by_hand", patience=200, misnamed=1)) == [outcome(), outcome()]
+    assert len(double.log("stray_doorbell")) == 1
 
 
 def test_an_entry_with_the_wrong_index_fails(client):

@@ -5,6 +5,7 @@ import itertools
 import os
 import struct
 
+import numpy
 import pytest
 
 import gpunetio
@@ -31,9 +32,9 @@ def machine(tmp_path, missing_tool):
     numbers = itertools.count()
     with contextlib.ExitStack() as processes:
 
-        def start(*ports, variables=None, **knobs):
+        def start(*ports, variables=None, trace=True, **knobs):
             devices = {"mlx5_0": ports or [Port()]}
-            double = Double(tmp_path / str(next(numbers)), devices, fabric=tmp_path / "fabric", trace=True, **knobs)
+            double = Double(tmp_path / str(next(numbers)), devices, fabric=tmp_path / "fabric", trace=trace, **knobs)
             process = Process(environment=double.env | (variables or {}))
             processes.callback(process.kill)
             return double, process
@@ -114,6 +115,7 @@ def test_auto_takes_the_regular_doorbell_though_blueflame_is_there(machine):
     assert process.call(chosen, {}).items() >= {"driver": "mlx5", "doorbell": "regular", "flush": "no"}.items()
 
 
+@pytest.mark.slow
 def test_a_card_without_blueflame_refuses_only_that_doorbell(machine):
     _, process = machine(blueflame=False)
     with pytest.raises(gpunetio.Unavailable, match="no BlueFlame"):
@@ -218,6 +220,7 @@ def test_signed_entries_are_refused(machine):
         process.call(chosen, MLX5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("config", "entry_bytes"), [(MLX5, 64), (PROXY, 128)], ids=["mlx5", "proxy"])
 def test_asking_libmlx5_for_long_completions_is_harmless(machine, config, entry_bytes):
     double, process = machine(variables={"MLX5_CQE_SIZE": "128"})
@@ -227,6 +230,7 @@ def test_asking_libmlx5_for_long_completions_is_harmless(machine, config, entry_
     assert {line["entry_bytes"] for line in double.log("create_cq")} == {entry_bytes}
 
 
+@pytest.mark.slow
 def test_the_fabric_choices_reach_the_card(machine):
     gids = (("fe80::1", "v2"), UNREADABLE, ("10.0.0.1", "v1"), EMPTY, ("10.0.0.1", "v2"))
     double, process = machine(Port("ethernet", gids=gids, pkeys=(0xFFFF, 0, 0x8005)))
@@ -262,6 +266,7 @@ def test_a_lost_link_fails_the_queue_and_reset_connects_it_again(machine, config
     assert near.read() == far.read()
 
 
+@pytest.mark.slow
 @each_driver
 def test_a_bad_key_fails_both_ends(machine, config):
     _, process = machine()
@@ -273,3 +278,36 @@ def test_a_bad_key_fails_both_ends(machine, config):
         near.run("put", 64, 1)
     assert eventually(far.error), "the responder learns of it only by an event"
     assert far.read() == before
+
+
+NUMBERED_MESSAGES = """
+#include <gpunetio/rdma.cuh>
+using namespace gpunetio;
+
+extern "C" __global__ void exchange(rdma::Queue from, rdma::Queue to, Buffer sent, Buffer got) {
+    rdma::Receipt receipts[200];
+    for (size_t at = 0; at < sent.size(); at += 8 * 200) {
+        for (int i = 0; i < 200; ++i) receipts[i] = to.recv(got + (at + 8 * i), 8);
+        for (int i = 0; i < 200; ++i) from.send(sent + (at + 8 * i), 8);
+        for (auto receipt : receipts) to.wait(receipt);
+    }
+}
+"""
+
+
+def exchange_numbers(config, count):
+    with open_device(config) as device:
+        a, b = device.queue(256), device.queue(256)
+        a.connect(b.address)
+        b.connect(a.address)
+        sent, got = device.register(numpy.arange(count, dtype="uint64")), device.alloc(count, "uint64")
+        gpunetio.compile(NUMBERED_MESSAGES, device)["exchange"]((1,), (1,), (a, b, sent, got)).wait()
+        return got.read()
+
+
+@pytest.mark.slow
+@each_driver
+def test_receives_outlast_a_16_bit_counter(machine, config):
+    """The suite reaches that wrap only by seeding the indices, which a card does not allow."""
+    _, process = machine(trace=False)
+    assert numpy.array_equal(process.call(exchange_numbers, config, 70_000), numpy.arange(70_000))

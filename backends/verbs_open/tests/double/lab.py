@@ -25,8 +25,8 @@ as it runs:
 
 Each line of the log has `pid` and `event`. A command (reg_mr, create_cq, create_qp, modify_qp, alloc_uar, ...) adds its
 attributes, `errno`, `why` if it failed, and the process's live contexts, pds, mrs, cqs, qps and uars. `close` counts
-what its context still held. `dropped` and `queue_error` say `why` a transfer failed; `stray_doorbell` named no queue
-of its page.
+what its context still held. `dropped` and `queue_error` say `why` a transfer failed; `stray_doorbell` named a queue
+that its page never had.
 
 Unlike a card, the double does not keep registered pages alive, stops serving while its process is stopped, and lets a
 doorbell start the other queues of the same page. What it writes on errors is our reading of the specification.

@@ -14,6 +14,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -108,6 +109,7 @@ struct Page {  // a UAR
     int fd;  // until the library maps it
     uint8_t* bytes;
     std::vector<struct QueuePair*> queues;
+    std::set<uint32_t> numbers;  // of those queues, and of destroyed ones
 };
 
 struct CompletionQueue {

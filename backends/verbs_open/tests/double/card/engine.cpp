@@ -53,11 +53,11 @@ void take_doorbells() {
             if (!__atomic_load_n(word, __ATOMIC_RELAXED)) continue;
             uint64_t head = __atomic_exchange_n(word, 0, __ATOMIC_ACQ_REL);
             uint32_t number = be64toh(head) >> 8 & 0xffffff;
-            auto named = the().qps.find(number);
-            bool known = named != the().qps.end() && named->second.page == handle;
+            // A kernel may still ring a queue that has just been destroyed, which a card ignores.
+            bool known = page.numbers.count(number);
             if (the().trace || !known) {
                 Line line(known ? "doorbell" : "stray_doorbell");
-                if (known) line.hex("record", named->second.record + 1, 4);
+                if (the().qps.count(number)) line.hex("record", the().qps[number].record + 1, 4);
                 line("qpn", number)("offset", offset).hex("bytes", &head, 8).write();
             }
             if (known)

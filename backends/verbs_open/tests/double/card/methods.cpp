@@ -105,7 +105,7 @@ void alloc_uar(Method& method) {
     // A completion queue names its page in 16 bits.
     uint32_t handle = 1;
     while (the().pages.count(handle)) handle++;
-    the().pages[handle] = {&method.context, fd, static_cast<uint8_t*>(bytes), {}};
+    the().pages[handle] = {&method.context, fd, static_cast<uint8_t*>(bytes), {}, {}};
     method.line("uar", handle);
     method[MLX5_IB_ATTR_UAR_OBJ_ALLOC_HANDLE].data = handle;
     method.give(MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_OFFSET, uint64_t(handle) * PAGE);

@@ -99,6 +99,7 @@ void create_qp(Call& call) {
     qp.number = unused_number();
     call.line("qpn", qp.number);
     page.queues.push_back(&(the().qps[qp.number] = qp));
+    page.numbers.insert(qp.number);
 
     ib_uverbs_ex_create_qp_resp response{};
     response.base.qp_handle = response.base.qpn = qp.number;
