@@ -16,7 +16,7 @@ as it runs:
     blueflame=False    bf.size is 0
     memory_limit=N     registering host memory past N bytes in a process fails with ENOMEM
     dmabuf=False       ibv_reg_dmabuf_mr fails with EOPNOTSUPP. Otherwise its iova must be the memory's own address
-    peer_memory=False  registering a GPU pointer fails with EFAULT. Rings in GPU memory always do
+    peer_memory=False  registering a GPU pointer fails with EFAULT. So do rings there, but for card/devx.hpp's
     atomics=False      the device reports no atomics
     permitted=False    opening the device fails with EACCES
     fail=N             the process's Nth command fails with EIO; "create_qp:2" counts only that command. Releases are

@@ -175,7 +175,8 @@ struct QueuePair : Progress {
     uint8_t *send_ring, *receive_ring;
     uint32_t* record;
     uint32_t send_blocks, receive_count, receive_shift;
-    bool scatter_to_cqe;
+    bool scatter_to_cqe, entries_on_gpu;
+    std::optional<uint32_t> own_register;  // its offset in the page, if the queue has no send record
     ib_uverbs_qp_cap capacity;
     State state = RESET;
 };
@@ -225,6 +226,7 @@ void write_region(const Region&, uint64_t iova, const void* from, size_t length)
 bool permitted(const QueuePair&, const std::vector<Segment>&, uint32_t access);
 bool gather(const QueuePair&, const std::vector<Segment>&, uint32_t offset, uint8_t* to, uint32_t length);
 bool scatter(const QueuePair&, const std::vector<Segment>&, uint32_t offset, const uint8_t* from, uint32_t length);
+void read_entries(const QueuePair&, const uint8_t* from, void* to, size_t length);
 bool is_gpu_memory(uint64_t address);
 void prepare_gpu(uint64_t address);
 void copy_from_gpu(void* to, uint64_t from, size_t length);

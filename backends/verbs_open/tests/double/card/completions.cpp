@@ -24,6 +24,7 @@ int Events::open() const {
 }
 
 void Events::post(uint64_t object, uint32_t type) {
+    if (!object) return;  // made by DevX, and so unknown to libibverbs
     ib_uverbs_async_event_desc event{object, type, 0};
     if (send(ends[1], &event, event_bytes, MSG_DONTWAIT | MSG_NOSIGNAL) > 0) posted[object]++;
 }
@@ -74,7 +75,9 @@ void complete_send(QueuePair& qp, const Work& work, Syndrome syndrome) {
         Line line("entry");
         line("qpn", qp.number)("index", index)("opcode", message.opcode)("length", message.total);
         line("inline", !work.inlined.empty())("flags", work.flags)("rkey", message.key)("syndrome", syndrome);
-        line.hex("bytes", qp.send_ring + index % qp.send_blocks * BLOCK, BLOCK).write();
+        uint8_t block[BLOCK];
+        read_entries(qp, qp.send_ring + index % qp.send_blocks * BLOCK, block, BLOCK);
+        line.hex("bytes", block, BLOCK).write();
     }
     if (!syndrome && !(work.flags & WANTS_COMPLETION)) return;
     uint8_t entry[BLOCK] = {};

@@ -39,7 +39,7 @@ static Syndrome parse_segments(const QueuePair& qp, const uint8_t* at, const uin
 Work parse_send(const QueuePair& qp, uint32_t index) {
     uint8_t entry[64 * UNIT];
     auto fetch = [&](uint32_t block) {
-        memcpy(entry + block * BLOCK, qp.send_ring + (index + block) % qp.send_blocks * BLOCK, BLOCK);
+        read_entries(qp, qp.send_ring + (index + block) % qp.send_blocks * BLOCK, entry + block * BLOCK, BLOCK);
     };
     fetch(0);
     Work work;
@@ -59,9 +59,11 @@ Work parse_send(const QueuePair& qp, uint32_t index) {
 }
 
 std::vector<Segment> parse_receive(const QueuePair& qp) {
-    const uint8_t* at = qp.receive_ring + (size_t(qp.received % qp.receive_count) << qp.receive_shift);
+    Bytes entry(size_t(1) << qp.receive_shift);
+    read_entries(qp, qp.receive_ring + qp.received % qp.receive_count * entry.size(), entry.data(), entry.size());
+    const uint8_t* at = entry.data();
     std::vector<Segment> segments;
-    for (const uint8_t* end = at + (1 << qp.receive_shift); at < end && big32(at + 4) != END_OF_LIST; at += UNIT)
+    for (const uint8_t* end = at + entry.size(); at < end && big32(at + 4) != END_OF_LIST; at += UNIT)
         segments.push_back(data_segment(at));
     return segments;
 }

@@ -76,6 +76,11 @@ void read_region(const Region& region, uint64_t iova, void* to, size_t length) {
     else memcpy(to, reinterpret_cast<void*>(from), length);
 }
 
+void read_entries(const QueuePair& qp, const uint8_t* from, void* to, size_t length) {
+    if (qp.entries_on_gpu) copy_from_gpu(to, reinterpret_cast<uint64_t>(from), length);
+    else memcpy(to, from, length);
+}
+
 // memcpy may store a word twice, and so undo what its reader has stored in between.
 template <class Word>
 static void store_once(uint64_t to, const void* from) {

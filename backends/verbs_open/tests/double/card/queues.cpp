@@ -2,6 +2,7 @@
 #include <rdma/mlx5-abi.h>
 
 #include "commands.hpp"
+#include "devx.hpp"
 #include "wire.hpp"
 
 namespace card {
@@ -65,6 +66,14 @@ static uint32_t unused_number() {
     }
 }
 
+static uint32_t unused_register(const Page& page) {
+    for (uint32_t offset = 0; offset < 0x800; offset += 8) {
+        auto has_it = [&](const QueuePair* qp) { return qp->own_register == offset; };
+        if (std::none_of(page.queues.begin(), page.queues.end(), has_it)) return offset;
+    }
+    throw Refusal{ENOMEM, "too many queues with no send record on one page"};
+}
+
 void create_qp(Call& call) {
     // The plain command is the start of the extended one, after the address of its response.
     ib_uverbs_ex_create_qp in{};
@@ -93,7 +102,11 @@ void create_qp(Call& call) {
     qp.send_cq = &find(the().cqs, in.send_cq_handle, call.context);
     qp.receive_cq = &find(the().cqs, in.recv_cq_handle, call.context);
     uint64_t receive_bytes = uint64_t(qp.receive_count) << qp.receive_shift;
-    qp.receive_ring = pinned<uint8_t>(driver.buf_addr, receive_bytes + qp.send_blocks * BLOCK, BLOCK);
+    qp.entries_on_gpu = driver.flags & DEVX_QUEUE && is_gpu_memory(driver.buf_addr);
+    if (qp.entries_on_gpu) prepare_gpu(driver.buf_addr);
+    uint64_t host_bytes = qp.entries_on_gpu ? 0 : receive_bytes + qp.send_blocks * BLOCK;
+    qp.receive_ring = pinned<uint8_t>(driver.buf_addr, host_bytes, BLOCK);
+    if (driver.flags & DEVX_NO_SEND_RECORD) qp.own_register = unused_register(page);
     qp.send_ring = qp.receive_ring + receive_bytes;
     qp.record = pinned<uint32_t>(driver.db_addr, 8, 8);
     qp.number = unused_number();
@@ -107,6 +120,7 @@ void create_qp(Call& call) {
     response.base.max_send_sge = in.max_send_sge, response.base.max_recv_sge = in.max_recv_sge;
     response.base.max_inline_data = in.max_inline_data, response.response_length = sizeof response;
     call.extended ? call.give(response) : call.give(response.base);
+    if (qp.own_register) call.give(mlx5_ib_create_qp_resp{*qp.own_register});
 }
 
 void destroy_qp(Call& call) {
