@@ -29,7 +29,7 @@ def examine(lab, *, healthy=True, **variables):
 def test_a_machine_with_no_card_gets_one_line_and_is_healthy(lab):
     lab.machine({})
     found = examine(lab)
-    assert list(found) == ["executor", "cards", "transfer"]
+    assert list(found) == ["executor", "DOCA SDK", "cards", "transfer"]
     assert found["cards"].startswith("ok: There is no RDMA card")
 
 
@@ -40,6 +40,7 @@ def test_a_sound_machine_passes_every_check(lab):
         lab.sysfs.write(f"devices/{SWITCH}/{port}/config", bytes(4096))
     found = examine(lab)
     assert found.pop("locked memory")  # this machine's own
+    assert found.pop("DOCA SDK")
     assert {text.partition(":")[0] for text in found.values()} == {"ok"}, found
     checks = "executor,libraries,permissions,ports,GID,MTU,doorbell,GPU memory,topology,BAR1,IOMMU,ACS,transfer"
     assert ",".join(found) == checks

@@ -1,15 +1,13 @@
 from __future__ import annotations
 
 import argparse
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from gpunetio import FallbackWarning
 from gpunetio.backend import Backend, Candidate, Device, DeviceCode, Finding, Request, Tier
-from gpunetio_verbs_open import probe, topology
+from gpunetio_verbs_open import probe
 from gpunetio_verbs_open.config import Config
 from gpunetio_verbs_open.soft.device import SoftDevice
 
@@ -37,15 +35,7 @@ class VerbsOpen(Backend):
     def open(self, candidate: Candidate, request: Request) -> Device:
         if candidate.driver == "soft":
             return SoftDevice(request.executor)
-        path = topology.Path(candidate.distance)
-        if path.slow:
-            message = f"The path from the GPU to {candidate.nic} is slow: {path.words}. Use a GPU on that NIC's socket."
-            warnings.warn(message, FallbackWarning, stacklevel=4)
-        device = probe.open_card(candidate, request)
-        device.choices["path"] = path.words
-        if device.fallback:
-            warnings.warn(f"{candidate.nic}: {device.fallback}", FallbackWarning, stacklevel=4)
-        return device
+        return probe.announce(probe.open_card(candidate, request), candidate)
 
     def diagnose(self, request: Request) -> Iterable[Finding]:
         from gpunetio_verbs_open import doctor

@@ -26,9 +26,10 @@ def _mtu(value: int | None) -> int | None:
 Automatic = Annotated[int | None, BeforeValidator(_number_or_auto)]
 
 
-class Config(Section):
-    driver: Literal["auto", "mlx5", "proxy", "soft"] = "auto"
-    doorbell: Literal["auto", "regular", "blueflame", "cpu"] = "auto"
+class CardConfig(Section):
+    """The keys of any backend that makes reliable connections."""
+
+    doorbell: str = "auto"
     rings: Literal["auto", "gpu", "host"] = "auto"
     flush: Literal["auto", "always"] = "auto"
     gid_index: Automatic = Field(default=None, ge=0, le=255)
@@ -38,6 +39,11 @@ class Config(Section):
     traffic_class: Automatic = Field(default=None, ge=0, le=255)
     # Seven tries of 4.096 us * 2**17 take about 4 s: a dead peer is named well before the default deadline.
     ack_timeout: int = Field(default=17, ge=1, le=31)
+
+
+class Config(CardConfig):
+    driver: Literal["auto", "mlx5", "proxy", "soft"] = "auto"
+    doorbell: Literal["auto", "regular", "blueflame", "cpu"] = "auto"
 
     def why_only_mlx5(self) -> str:
         """Why a driver whose host thread drains the rings cannot follow this config, if it cannot."""

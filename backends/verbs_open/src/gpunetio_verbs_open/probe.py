@@ -1,10 +1,11 @@
 """The mlx5 and proxy drivers' candidates. Each is tried for real, as far as a queue and its doorbell."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpunetio import Unavailable
+from gpunetio import FallbackWarning, Unavailable
 from gpunetio.backend import Candidate, Request, Tier
 from gpunetio_verbs_open import sysfs, topology
 from gpunetio_verbs_open.config import Config
@@ -35,7 +36,7 @@ def card_candidates(request: Request) -> Iterator[Candidate]:
         try:
             listed = ports.ports_of(name)
         except Unavailable as error:
-            yield from (_out(candidate, error, hardware_present=True) for candidate in found)
+            yield from (ruled_out(candidate, error, hardware_present=True) for candidate in found)
             continue
         for port in listed:
             yield from (_try(replace(candidate, nic=port.name, data=port), port, request) for candidate in found)
@@ -43,6 +44,22 @@ def card_candidates(request: Request) -> Iterator[Candidate]:
 
 def open_card(candidate: Candidate, request: Request) -> RcDevice:
     return DRIVERS[candidate.driver][1](candidate.data, request.config, request.executor)
+
+
+def announce(device: RcDevice, candidate: Candidate) -> RcDevice:
+    """Warns the caller of `gpunetio.open` of what will be slower than it could be."""
+    path = topology.Path(candidate.distance)
+    device.choices["path"] = path.words
+    slow = f"The path from the GPU to {candidate.nic} is slow: {path.words}. Use a GPU on that NIC's socket."
+    try:
+        if path.slow:
+            warnings.warn(slow, FallbackWarning, stacklevel=5)
+        if device.fallback:
+            warnings.warn(f"{candidate.nic}: {device.fallback}", FallbackWarning, stacklevel=5)
+    except FallbackWarning:  # the user made warnings errors
+        device.close()
+        raise
+    return device
 
 
 def _try(candidate: Candidate, port: ports.Port, request: Request) -> Candidate:
@@ -57,9 +74,9 @@ def _try(candidate: Candidate, port: ports.Port, request: Request) -> Candidate:
     except Unavailable as error:
         # Another vendor's card is no mlx5 gone unused; it warns as a proxy, if that fails too.
         is_for_driver = candidate.driver == "proxy" or sysfs.is_mlx5(port.device)
-        return _out(candidate, error, hardware_present=is_for_driver)
+        return ruled_out(candidate, error, hardware_present=is_for_driver)
 
 
-def _out(candidate: Candidate, error: Unavailable, hardware_present: bool) -> Candidate:
+def ruled_out(candidate: Candidate, error: Unavailable, hardware_present: bool) -> Candidate:
     reason, _, remedy = str(error).partition(". ")
     return replace(candidate.unavailable(reason.rstrip("."), remedy), hardware_present=hardware_present)

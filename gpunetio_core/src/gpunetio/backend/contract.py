@@ -93,6 +93,7 @@ class Backend(ABC):
     families: ClassVar[Mapping[str, DeviceCode]]
     priority: ClassVar[int] = 0  # within a tier, higher goes first
     config_model: ClassVar[type[Section]] = Section
+    own_capabilities: ClassVar[tuple[str, ...]] = ()  # beyond its families', for `require` to accept
 
     @abstractmethod
     def probe(self, request: Request) -> Iterable[Candidate]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import weakref
 from abc import ABC, abstractmethod
@@ -149,6 +150,10 @@ class Executor(ABC):
     def export_dmabuf(self, memory: Memory) -> tuple[int, int]:
         """A file descriptor, for the caller to close, that covers all of this GPU memory, and the memory's offset
         within it. Raises Unavailable with the reason."""
+
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        """Makes the GPU's context current on this thread, for a library that calls CUDA by itself."""
+        return contextlib.nullcontext()
 
     def after_kernels(self, release: Callable[[], object]) -> None:
         """Runs `release` once none of our kernels is running: now, if none is."""

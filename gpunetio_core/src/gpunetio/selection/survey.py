@@ -13,13 +13,16 @@ from gpunetio.selection import registry
 
 
 def check_names(family: str, settings: Settings) -> None:
-    """Finds misspelt names, importing no backend."""
+    """Finds misspelt names. Backends are imported only for a capability that the family does not have."""
     installed, section = registry.names(), settings.family(family)
     if section.backend != ("auto",):
         listed = installed if len(section.backend) > 1 else [*installed, "auto"]
         settings.check_names((family, "backend"), section.backend, listed, "installed backend")
     settings.check_names((family, "also"), section.also, installed, "installed backend")
-    settings.check_names((family, "require"), section.require, FAMILIES[family].capabilities, "capability")
+    capabilities = set(FAMILIES[family].capabilities)
+    if not capabilities.issuperset(section.require):
+        capabilities.update(*(backend.own_capabilities for backend in registry.load()[0].values()))
+    settings.check_names((family, "require"), section.require, capabilities, "capability")
     for name in settings.config.backends:
         settings.check_names(("backends", name), [name], installed, "installed backend")
 

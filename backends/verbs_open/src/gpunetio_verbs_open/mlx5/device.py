@@ -13,15 +13,12 @@ from gpunetio_verbs_open.verbs.device import RcDevice
 
 
 class Mlx5Device(RcDevice):
+    last_resort = "The proxy driver asks less of the system: set driver = 'proxy'."
     flush_word: tuple[int, int] | None = None  # its address and key
     _gdrcopy: GdrCopy | None = None
 
     def prepare(self) -> None:
-        library.load("mlx5")
-        if not self.fabric.port.is_mlx5:
-            raise Unavailable("It is no ConnectX or BlueField. The proxy driver serves other cards.")
-        if os.environ.get("MLX5_QP_SIGNATURE") is not None:
-            raise Unavailable("MLX5_QP_SIGNATURE is set, which changes the format of entries. Unset it.")
+        self.check_card()
         self._pages: dict[int, int] = {}
         self._doorbell, self._entries = self._first_that_works()
         if self._doorbell != "cpu":
@@ -32,8 +29,18 @@ class Mlx5Device(RcDevice):
             self.choices["gdrcopy"] = "used" if self._entries == "gpu" else "not used"
         self._prepare_flush()
 
+    def check_card(self) -> None:
+        library.load("mlx5")
+        if not self.fabric.port.is_mlx5:
+            raise Unavailable("It is no ConnectX or BlueField. The proxy driver serves other cards.")
+        if os.environ.get("MLX5_QP_SIGNATURE") is not None:
+            raise Unavailable("MLX5_QP_SIGNATURE is set, which changes the format of entries. Unset it.")
+
     def queue(self, request: QueueRequest) -> Queue:
-        return Mlx5Queue(self, request, self._doorbell, self._entries)
+        return self.make_queue(request, self._doorbell, self._entries)
+
+    def make_queue(self, request: QueueRequest, doorbell: str, entries: MemoryKind) -> Mlx5Queue:
+        return Mlx5Queue(self, request, doorbell, entries)
 
     def map_register(self, register: int) -> int:
         """Where kernels find it. Queues share pages, and libmlx5 keeps each until the context closes."""
@@ -57,7 +64,7 @@ class Mlx5Device(RcDevice):
         for doorbell in doorbells:
             for kind in kinds:
                 try:
-                    Mlx5Queue(self, QueueRequest.for_trial(self.executor), doorbell, kind).close()
+                    self.make_queue(QueueRequest.for_trial(self.executor), doorbell, kind).close()
                 except Unavailable as error:
                     self.choices[f"not {doorbell} with {kind} rings"] = str(error)
                     reasons[str(error)] = None
@@ -66,7 +73,7 @@ class Mlx5Device(RcDevice):
                         why = self.choices[f"not {doorbells[0]} with {kinds[-1]} rings"]
                         self.fallback = f"kernels cannot ring the card, so a host thread will. {why}"
                     return doorbell, kind
-        raise Unavailable(f"{' '.join(reasons)} The proxy driver asks less of the system: set driver = 'proxy'.")
+        raise Unavailable(f"{' '.join(reasons)} {self.last_resort}")
 
     def _prepare_flush(self) -> None:
         """Below sm_90, a completion or signal does not prove that a running kernel can see what came before it.

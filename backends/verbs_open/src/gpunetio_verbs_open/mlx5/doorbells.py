@@ -1,6 +1,7 @@
 """The three ways in which a kernel rings a card. mlx5/doorbells.cuh is their device half."""
 
 import contextlib
+from dataclasses import dataclass
 from typing import Any
 
 from gpunetio import Unavailable
@@ -8,6 +9,14 @@ from gpunetio.backend import Doorbell, Drain, HostThread, QueueRequest
 from gpunetio_verbs_open._native import ffi, lib
 from gpunetio_verbs_open.mlx5.gdrcopy import GPU_PAGE, GdrCopy
 from gpunetio_verbs_open.mlx5.rings import ENTRY, Rings
+
+
+@dataclass(frozen=True)
+class Register:
+    """Where a queue pair is rung."""
+
+    address: int  # for the CPU
+    blueflame_bytes: int = 0
 
 
 class RegularDoorbell(Doorbell):

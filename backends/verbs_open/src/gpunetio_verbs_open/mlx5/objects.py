@@ -1,21 +1,14 @@
 """Has libmlx5 make a queue pair and its completion queues in our own rings."""
 
 import contextlib
-from dataclasses import dataclass
 from typing import Any
 
 from gpunetio import Unavailable
+from gpunetio_verbs_open.mlx5.doorbells import Register
 from gpunetio_verbs_open.mlx5.rings import COMPLETION, ENTRY, SEGMENT, Rings
 from gpunetio_verbs_open.verbs import library
 
 USE_DEFAULT = -1  # IBV_ALLOCATOR_USE_DEFAULT
-
-
-@dataclass(frozen=True)
-class QueuePair:
-    native: Any
-    register: int  # the doorbell's address for the CPU
-    blueflame_bytes: int
 
 
 class _Placement:
@@ -47,8 +40,10 @@ class _Placement:
         return library.made(pointer, doing, pinning)
 
 
-def create(context: Any, domain: Any, rings: Rings, own_register: bool, undo: contextlib.ExitStack) -> QueuePair:
-    """`own_register` is for BlueFlame: two queues' copies to one register would interleave."""
+def create(
+    context: Any, domain: Any, rings: Rings, own_register: bool, undo: contextlib.ExitStack
+) -> tuple[Any, Register]:
+    """The ibv_qp and its doorbell. `own_register` is for BlueFlame: two queues' copies would interleave."""
     ffi, verbs, mlx5 = library.declarations(), library.load("verbs"), library.load("mlx5")
     placement = _Placement(rings)
     undo.callback(lambda: placement)  # libmlx5 calls it until the parent domain has gone
@@ -70,7 +65,7 @@ def create(context: Any, domain: Any, rings: Rings, own_register: bool, undo: co
     _expect("receive ring", (view.rq.buf, view.rq.wqe_cnt, view.rq.stride), rings, "receive_entries", SEGMENT)
     if library.address_of(view.dbrec) != rings.address("record"):
         raise Unavailable("libmlx5 put the doorbell record in memory of its own. Upgrade rdma-core.")
-    return QueuePair(pair, library.address_of(view.bf.reg), view.bf.size)
+    return pair, Register(library.address_of(view.bf.reg), view.bf.size)
 
 
 def create_pair(context: Any, domain: Any, send_cq: Any, receive_cq: Any, depth: int) -> Any:

@@ -2,14 +2,15 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gpunetio.backend import MemoryKind, QueueRequest
 from gpunetio_verbs_open._native import lib
 from gpunetio_verbs_open.mlx5 import objects
-from gpunetio_verbs_open.mlx5.doorbells import AssistedDoorbell, BlueFlameDoorbell, RegularDoorbell
+from gpunetio_verbs_open.mlx5.doorbells import AssistedDoorbell, BlueFlameDoorbell, Register, RegularDoorbell
 from gpunetio_verbs_open.mlx5.gdrcopy import GPU_PAGE
 from gpunetio_verbs_open.mlx5.rings import Rings
+from gpunetio_verbs_open.verbs.pair import Pair, VerbsPair
 from gpunetio_verbs_open.verbs.queue import RcQueue
 
 if TYPE_CHECKING:
@@ -23,9 +24,7 @@ class Mlx5Queue(RcQueue):
         self._mlx5 = device
         self._doorbell_name = doorbell
         gdrcopy = device.gdrcopy() if doorbell == "cpu" and entries == "gpu" else None
-        # libmlx5 wants the entries aligned to a 64th of their size, rounded up to a power of two.
-        alignment = max(GPU_PAGE if gdrcopy else mmap.PAGESIZE, 2 << (request.depth - 1).bit_length())
-        rings = Rings(request, "host", entries, alignment)
+        rings = self._lay_out(request, entries, GPU_PAGE if gdrcopy else mmap.PAGESIZE)
         self._mappings = contextlib.ExitStack()
         with contextlib.ExitStack() as undo:
             undo.push(self._mappings)
@@ -46,21 +45,32 @@ class Mlx5Queue(RcQueue):
         with self._mappings:
             super().close()
 
-    def _create(self, undo: contextlib.ExitStack) -> Any:
-        device, blueflame = self._mlx5, self._doorbell_name == "blueflame"
-        pair = objects.create(device.context, device.domain, self._rings, blueflame, undo)
-        doorbell: AssistedDoorbell | RegularDoorbell
+    def _lay_out(self, request: QueueRequest, entries: MemoryKind, page: int) -> Rings:
+        # libmlx5 wants the entries aligned to a 64th of their size, rounded up to a power of two.
+        return Rings(request, "host", entries, max(page, 2 << (request.depth - 1).bit_length()))
+
+    def _make_pair(self, undo: contextlib.ExitStack) -> tuple[Pair, Register]:
+        device = self._mlx5
+        own_register = self._doorbell_name == "blueflame"
+        native, register = objects.create(device.context, device.domain, self._rings, own_register, undo)
+        return VerbsPair(device, native, self._request.fail, undo), register
+
+    def _kernels_doorbell(self, register: Register) -> RegularDoorbell:
+        mapped = self._mlx5.map_register(register.address)
+        if self._doorbell_name == "blueflame":
+            return BlueFlameDoorbell(mapped, register.blueflame_bytes)
+        return RegularDoorbell(mapped)
+
+    def _create(self, undo: contextlib.ExitStack) -> Pair:
+        device = self._mlx5
+        pair, register = self._make_pair(undo)
         if self._assisted:
-            doorbell = self._assisted
-            doorbell.reset()
-            doorbell.serve(device.thread, pair.register, undo)
-        elif blueflame:
-            doorbell = BlueFlameDoorbell(device.map_register(pair.register), pair.blueflame_bytes)
-        else:
-            doorbell = RegularDoorbell(device.map_register(pair.register))
-        self._constants = self._rings.constants(pair.native.qp_num, doorbell, doorbell.kind, self._region.key)
-        self._constants |= {"blueflame_bytes": pair.blueflame_bytes, "max_payload": device.limits["max_send_bytes"]}
-        return pair.native
+            self._assisted.reset()
+            self._assisted.serve(device.thread, register.address, undo)
+        doorbell = self._assisted or self._kernels_doorbell(register)
+        self._constants = self._rings.constants(pair.number, doorbell, doorbell.kind, self._region.key)
+        self._constants |= {"blueflame_bytes": register.blueflame_bytes, "max_payload": device.limits["max_send_bytes"]}
+        return pair
 
     def _connected(self) -> None:
         if self._mlx5.flush_word:  # only a connected queue can post the flush

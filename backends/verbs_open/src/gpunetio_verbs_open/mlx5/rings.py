@@ -1,5 +1,6 @@
 """Lays out a queue pair's rings, and builds the state that mlx5/queue.cuh works on."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -17,7 +18,8 @@ CACHE_LINE = 128
 
 class Rings:
     """`memory` holds all but the entries, which are there too unless `entries_kind` puts them elsewhere.
-    Each part starts at a multiple of `alignment`."""
+    Each part starts at a multiple of `alignment`. `trailer` is room after each completion ring, `owner_bit` is
+    that of a completion never written, and `allocate` stands in for the request's own."""
 
     def __init__(
         self,
@@ -25,25 +27,30 @@ class Rings:
         kind: MemoryKind,
         entries_kind: MemoryKind | None = None,
         alignment: int = CACHE_LINE,
+        *,
+        trailer: int = 0,
+        owner_bit: int = 0,
+        allocate: Callable[[int, MemoryKind], Memory] | None = None,
     ) -> None:
+        allocate = allocate or request.allocate
         self._first = request.first_index
         self._sends, self._receives = Ring(request), Ring(request)
         self.depth = depth = self._sends.depth
-        self._alignment = alignment
+        self._alignment, self._owner_bit = alignment, owner_bit
         self._parts: dict[str, tuple[Memory, int, int]] = {}
         # As libmlx5 has them: receive entries, and send entries straight after.
         entries = {"entries": depth * (SEGMENT + ENTRY)}
         rest = {
-            "send_completions": depth * COMPLETION,
-            "receive_completions": depth * COMPLETION,
+            "send_completions": depth * COMPLETION + trailer,
+            "receive_completions": depth * COMPLETION + trailer,
             "record": 8,  # the receive ring's word, then the send ring's
             "discard": 8,
         }
         if entries_kind in (None, kind):
-            self.memory = self._lay_out(request, kind, entries | rest)
+            self.memory = self._lay_out(allocate, kind, entries | rest)
         else:
-            self._lay_out(request, entries_kind, entries)
-            self.memory = self._lay_out(request, kind, rest)
+            self._lay_out(allocate, entries_kind, entries)
+            self.memory = self._lay_out(allocate, kind, rest)
         memory, offset, _ = self._parts["entries"]
         self._parts["receive_entries"] = memory, offset, depth * SEGMENT
         self._parts["send_entries"] = memory, offset + depth * SEGMENT, depth * ENTRY
@@ -60,7 +67,7 @@ class Rings:
     def reset(self) -> None:
         """Empties both directions. Nothing may be executing them."""
         completions = numpy.zeros((self.depth, COMPLETION), numpy.uint8)
-        completions[:, -1] = lib.GPUNETIO_MLX5_INVALID << 4
+        completions[:, -1] = lib.GPUNETIO_MLX5_INVALID << 4 | self._owner_bit
         for part in ("send_completions", "receive_completions"):
             self.memory.write(completions.ravel(), self._parts[part][1])
         self.memory.write(2 * (self._first & 0xFFFF).to_bytes(4, "big"), self._parts["record"][1])
@@ -91,9 +98,11 @@ class Rings:
             ffi.buffer(ffi.addressof(state, field))[:] = ring.state()
         return bytes(ffi.buffer(state))
 
-    def _lay_out(self, request: QueueRequest, kind: MemoryKind, sizes: dict[str, int]) -> Memory:
+    def _lay_out(
+        self, allocate: Callable[[int, MemoryKind], Memory], kind: MemoryKind, sizes: dict[str, int]
+    ) -> Memory:
         padded = {part: size + -size % self._alignment for part, size in sizes.items()}
-        memory = request.allocate(sum(padded.values()) + self._alignment, kind)
+        memory = allocate(sum(padded.values()) + self._alignment, kind)
         offset = -memory.address % self._alignment
         for part, size in padded.items():
             self._parts[part] = memory, offset, size

@@ -1,5 +1,4 @@
 import contextlib
-from typing import Any
 
 from gpunetio import Unavailable
 from gpunetio.backend import Access, HostDoorbell, Memory, Queue, QueueRequest
@@ -10,6 +9,7 @@ from gpunetio_verbs_open.proxy import relay
 from gpunetio_verbs_open.verbs import library
 from gpunetio_verbs_open.verbs.device import RcDevice
 from gpunetio_verbs_open.verbs.memory import Region
+from gpunetio_verbs_open.verbs.pair import Pair, VerbsPair
 from gpunetio_verbs_open.verbs.queue import RcQueue
 
 
@@ -21,7 +21,7 @@ class ProxyQueue(RcQueue):
     def state(self) -> bytes:
         return self._rings.state(self._constants)
 
-    def _create(self, undo: contextlib.ExitStack) -> Any:
+    def _create(self, undo: contextlib.ExitStack) -> Pair:
         ffi, verbs, device = library.declarations(), library.load("verbs"), self._device
         # After an error every request completes, signalled or not, so there is room for them all.
         made = verbs.ibv_create_cq(device.context, 2 * self.depth, ffi.NULL, ffi.NULL, 0)
@@ -42,7 +42,7 @@ class ProxyQueue(RcQueue):
         self._constants["max_payload"] = device.limits["max_send_bytes"]
         addresses = library.address_of(pair), library.address_of(completions)
         relay.start(device.thread, self._request, self._doorbell, self._constants, self.depth, addresses, undo)
-        return pair
+        return VerbsPair(device, pair, self._request.fail, undo)
 
 
 class ProxyDevice(RcDevice):

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 from abc import abstractmethod
+from typing import Any
 
 from gpunetio import Unavailable
 from gpunetio.backend import Access, Device, Executor, HostThread, Memory, Route
 from gpunetio_verbs_open._native import lib
-from gpunetio_verbs_open.config import Config
+from gpunetio_verbs_open.config import CardConfig
 from gpunetio_verbs_open.verbs import fabric, library, ports, wire
 from gpunetio_verbs_open.verbs.events import Events
 from gpunetio_verbs_open.verbs.memory import Region
@@ -22,8 +23,7 @@ class RcDevice(Device):
     has_put_value = True
     fallback = ""  # an automatic choice that the user should be warned of
 
-    def __init__(self, port: ports.Port, config: Config, executor: Executor) -> None:
-        verbs = library.load("verbs")
+    def __init__(self, port: ports.Port, config: CardConfig, executor: Executor) -> None:
         if not port.has_atomics:
             raise Unavailable("The card has no atomics, which signals need. Enable them in its firmware, if it can.")
         if port.max_message < lib.GPUNETIO_MLX5_MIN_PAYLOAD_LIMIT or port.max_depth < lib.GPUNETIO_MLX5_MIN_DEPTH:
@@ -43,16 +43,22 @@ class RcDevice(Device):
         # Kernels may store to the context's doorbell pages until they end, so it goes later than the rest.
         self.after_kernels, self.at_close = contextlib.ExitStack(), contextlib.ExitStack()
         try:
-            self.context = ports.open_context(port.device)
-            self.after_kernels.callback(verbs.ibv_close_device, self.context)
-            self.domain = library.made(verbs.ibv_alloc_pd(self.context), "Allocating a protection domain")
-            self.at_close.callback(verbs.ibv_dealloc_pd, self.domain)
+            self.context, self.domain = self.open_domain()
             self.events = self.at_close.enter_context(contextlib.closing(Events(self.context)))
             self._try_gpu_memory()
             self.prepare()
         except BaseException:
             self.close()
             raise
+
+    def open_domain(self) -> tuple[Any, Any]:
+        """The card's ibv_context, and the ibv_pd of all that this device makes."""
+        verbs = library.load("verbs")
+        context = ports.open_context(self.fabric.port.device)
+        self.after_kernels.callback(verbs.ibv_close_device, context)
+        domain = library.made(verbs.ibv_alloc_pd(context), "Allocating a protection domain")
+        self.at_close.callback(verbs.ibv_dealloc_pd, domain)
+        return context, domain
 
     @abstractmethod
     def prepare(self) -> None:
@@ -63,7 +69,10 @@ class RcDevice(Device):
         return self.at_close.enter_context(contextlib.closing(HostThread()))
 
     def register(self, memory: Memory, access: Access) -> Region:
-        return Region(self.domain, memory, access)
+        return Region(self.domain, memory, access, self.export_dmabuf)
+
+    def export_dmabuf(self, memory: Memory) -> tuple[int, int]:
+        return self.executor.export_dmabuf(memory)
 
     def attach(self, descriptor: wire.Descriptor, nbytes: int) -> Route:
         return Route(descriptor.address, descriptor.key)

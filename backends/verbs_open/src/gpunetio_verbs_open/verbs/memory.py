@@ -1,21 +1,27 @@
 """Registers memory with a card. GPU memory goes by dma-buf, else by the peer-memory module."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from gpunetio import Unavailable
 from gpunetio.backend import Access, Buffer, Memory
 from gpunetio_verbs_open.verbs import library, wire
 
+Export = Callable[[Memory], tuple[int, int]]
+"""As Executor.export_dmabuf."""
+
 
 class Region(Buffer):
     """`route` says how it was registered: "host", "dma-buf" or "peer memory"."""
 
-    def __init__(self, domain: Any, memory: Memory, access: Access) -> None:
+    def __init__(self, domain: Any, memory: Memory, access: Access, export: Export) -> None:
         self._address = memory.address
-        self._native: Any
+        self._native: Any = None
+        self.route = ""
         # A card refuses an empty region, and looks at no key for an empty transfer.
-        self._native, self.route = _register(domain, memory, _rights(memory, access)) if memory.nbytes else (None, "")
+        if memory.nbytes:
+            self._native, self.route = _register(domain, memory, _rights(memory, access), export)
         self.key = self._native.lkey if self._native else 0
 
     def descriptor(self) -> wire.Descriptor:
@@ -35,7 +41,7 @@ def _rights(memory: Memory, access: Access) -> int:
     return int(remote[access] | (0 if memory.readonly else verbs.IBV_ACCESS_LOCAL_WRITE))
 
 
-def _register(domain: Any, memory: Memory, rights: int) -> tuple[Any, str]:
+def _register(domain: Any, memory: Memory, rights: int, export: Export) -> tuple[Any, str]:
     ffi, verbs = library.declarations(), library.load("verbs")
 
     def by_address() -> Any:
@@ -44,7 +50,7 @@ def _register(domain: Any, memory: Memory, rights: int) -> tuple[Any, str]:
     if memory.kind == "host":
         return library.made(by_address(), "Registering memory", memory.nbytes), "host"
     try:
-        return _by_dmabuf(domain, memory, rights), "dma-buf"
+        return _by_dmabuf(domain, memory, rights, export), "dma-buf"
     except Unavailable as dmabuf:
         if region := by_address():
             return region, "peer memory"
@@ -54,11 +60,11 @@ def _register(domain: Any, memory: Memory, rights: int) -> tuple[Any, str]:
         ) from None
 
 
-def _by_dmabuf(domain: Any, memory: Memory, rights: int) -> Any:
+def _by_dmabuf(domain: Any, memory: Memory, rights: int, export: Export) -> Any:
     ffi, verbs = library.declarations(), library.load("verbs")
     if not hasattr(verbs, "ibv_reg_dmabuf_mr"):
         raise Unavailable("libibverbs is older than rdma-core 34.")
-    fd, offset = memory.executor.export_dmabuf(memory)
+    fd, offset = export(memory)
     try:
         region = verbs.ibv_reg_dmabuf_mr(domain, offset, memory.nbytes, memory.address, fd, rights)
         if not region:

@@ -61,8 +61,9 @@ def _devices() -> Iterator[dict[str, Any]]:
         verbs.ibv_free_device_list(listed)
 
 
-def open_context(name: str) -> Any:
-    """The caller closes it."""
+@contextlib.contextmanager
+def listed_device(name: str) -> Iterator[Any]:
+    """Its ibv_device, which is good for opening until the block ends."""
     verbs = library.load("verbs")
     with _devices() as devices:
         if name not in devices:
@@ -72,7 +73,13 @@ def open_context(name: str) -> Any:
             )
         if devices[name].transport_type != verbs.IBV_TRANSPORT_IB:
             raise Unavailable(f"{name} is neither InfiniBand nor RoCE. If it can be, switch it to RoCE.")
-        context = verbs.ibv_open_device(devices[name])
+        yield devices[name]
+
+
+def open_context(name: str) -> Any:
+    """The caller closes it."""
+    with listed_device(name) as device:
+        context = library.load("verbs").ibv_open_device(device)
         if not context and library.declarations().errno == errno.ENOENT:  # libibverbs says that for EACCES too
             raise Unavailable(
                 f"The device file of {name} is missing or forbidden. Check access to /dev/infiniband; a container "

@@ -140,6 +140,9 @@ class CudaExecutor(Executor):
     def export_dmabuf(self, memory: Memory) -> tuple[int, int]:
         return gpudirect.export_dmabuf(self.context, memory.address, memory.nbytes)
 
+    def current(self) -> Context:
+        return self.context
+
     def await_caller(self, timeout: float) -> None:
         with self.context:
             marks = [self._streams.mark(stream) for stream in self._streams.busy_caller_streams()]

@@ -5,6 +5,6 @@
 
 namespace gpunetio::verbs_open {
 
-using Queue = mlx5::QueuePair;
+using Queue = mlx5::QueuePair<mlx5::SendDoorbell>;
 
 }  // namespace gpunetio::verbs_open

@@ -64,7 +64,12 @@ enum gpunetio_mlx5_syndrome {
     GPUNETIO_MLX5_UNEXPECTED_COMPLETION = 0xff
 };
 
-enum gpunetio_mlx5_doorbell { GPUNETIO_MLX5_DOORBELL_HOST, GPUNETIO_MLX5_DOORBELL_REGISTER, GPUNETIO_MLX5_DOORBELL_BLUEFLAME };
+enum gpunetio_mlx5_doorbell {
+    GPUNETIO_MLX5_DOORBELL_HOST,
+    GPUNETIO_MLX5_DOORBELL_REGISTER,
+    GPUNETIO_MLX5_DOORBELL_BLUEFLAME,
+    GPUNETIO_MLX5_DOORBELL_OWN /* left to a backend that brings a doorbell of its own */
+};
 
 /* Addresses of one direction's rings. Entry i completes in slot i of `completions`. */
 typedef struct gpunetio_mlx5_rings {

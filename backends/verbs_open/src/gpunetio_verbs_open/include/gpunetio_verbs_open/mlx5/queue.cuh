@@ -12,6 +12,8 @@ using rdma::Local;
 using rdma::Receipt;
 using rdma::Target;
 
+// `Doorbell` rings the send queue, and is made as SendDoorbell is.
+template <class Doorbell>
 class QueuePair {
 public:
     GPUNETIO_DEVICE Ticket put(Control control, Target dst, Local src, uint64_t bytes, Post when) {
@@ -65,11 +67,11 @@ public:
 
     GPUNETIO_DEVICE Ticket last(Control) { return sends_.last(); }
 
-    GPUNETIO_DEVICE void ring(Control) { sends_.ring(SendDoorbell{&constants_, sends_.depth()}); }
+    GPUNETIO_DEVICE void ring(Control) { sends_.ring(Doorbell{&constants_, sends_.depth()}); }
 
     GPUNETIO_DEVICE bool test(Control control, Ticket ticket) {
         Completions completions(constants_.send.completions, sends_.depth(), GPUNETIO_MLX5_REQUESTER);
-        return completions.reap(sends_, control, ticket, SendDoorbell{&constants_, sends_.depth()});
+        return completions.reap(sends_, control, ticket, Doorbell{&constants_, sends_.depth()});
     }
 
     // A receive keeps its slot until its receipt has been read: the length is in that slot's completion.
@@ -168,7 +170,7 @@ private:
         for (unsigned i = 0; i < count; ++i)
             write_entry(ring + (uint32_t(claim.mine() + i) & (depth - 1)) * 4, entries[i], claim.mine() + i, number);
         Segment last = segment::control(entries[count - 1], claim.mine() + count - 1, number);
-        sends_.publish(claim, SendDoorbell{&constants_, depth, uint64_t(last.word[1]) << 32 | last.word[0]});
+        sends_.publish(claim, Doorbell{&constants_, depth, uint64_t(last.word[1]) << 32 | last.word[0]});
         return {claim.mine() + count};
     }
 

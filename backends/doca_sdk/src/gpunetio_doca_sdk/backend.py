@@ -1,0 +1,46 @@
+"""Imports the rest only once an SDK has been found: most machines have none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from types import MappingProxyType
+
+from gpunetio.backend import Backend, Candidate, Device, DeviceCode, Finding, Request, Tier
+from gpunetio_doca_sdk.config import Config
+from gpunetio_doca_sdk.sdk.locate import NoSdk, locate
+from gpunetio_verbs_open.backend import INCLUDE as MLX5_INCLUDE
+from gpunetio_verbs_open.probe import announce, ruled_out
+
+INCLUDE = Path(__file__).parent / "include"
+
+
+class DocaSdk(Backend):
+    name = "doca_sdk"
+    contract = 1
+    priority = 30
+    config_model = Config
+    own_capabilities = ("ordering_semantics", "congestion_groups", "no_record_doorbell")
+    families = MappingProxyType(
+        {"rdma": DeviceCode("gpunetio_doca_sdk/rdma.cuh", "gpunetio::doca_sdk::Queue", (INCLUDE, MLX5_INCLUDE))}
+    )
+
+    def probe(self, request: Request) -> Iterable[Candidate]:
+        blank = Candidate("mlx5", Tier.DIRECT)
+        try:
+            place = locate(request.config.path)
+        except NoSdk as error:
+            return [ruled_out(blank, error, hardware_present=False)]
+        from gpunetio_doca_sdk import probe
+
+        return probe.candidates(blank, place, request)
+
+    def open(self, candidate: Candidate, request: Request) -> Device:
+        from gpunetio_doca_sdk import probe
+
+        return announce(probe.open_card(candidate, request), candidate)
+
+    def diagnose(self, request: Request) -> Iterable[Finding]:
+        from gpunetio_doca_sdk import doctor
+
+        return doctor.findings(request)

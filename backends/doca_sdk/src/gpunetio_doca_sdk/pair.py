@@ -1,0 +1,68 @@
+"""A queue pair's moves between states, through the SDK."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from gpunetio import QueueError
+from gpunetio_doca_sdk.sdk.calls import SdkError
+from gpunetio_doca_sdk.sdk.declarations import MASK_BITS, STANDARD_ATOMICS, AddressType, State
+from gpunetio_verbs_open.verbs import wire
+from gpunetio_verbs_open.verbs.pair import RETRIES, RNR_PAUSE, RNR_RETRIES
+
+if TYPE_CHECKING:
+    from gpunetio_doca_sdk.device import SdkDevice
+
+
+class SdkPair:
+    def __init__(self, device: SdkDevice, native: Any, fail: Callable[[int], None], undo: contextlib.ExitStack) -> None:
+        self._device, self._sdk, self._native = device, device.sdk, native
+        self.number: int = self._sdk.functions["doca_verbs_qp_get_qpn"](native)
+        device.events.watch(native, fail)  # the SDK's queues raise no events of their own, but the card's reach them
+        undo.callback(device.events.forget, native)
+        rights = {"allow_remote_write": 1, "allow_remote_read": 1, "atomic_mode": STANDARD_ATOMICS}
+        self._move(State.INIT, rights | {"pkey_index": device.fabric.pkey_index, "port_num": device.fabric.port.number})
+
+    def connect(self, peer: wire.Address, psn: int) -> None:
+        sdk, device, fabric = self._sdk, self._device, self._device.fabric
+        receiving = {
+            "path_mtu": (min(fabric.mtu, peer.mtu) >> 9).bit_length(),  # 256 bytes is 0, where verbs has 1
+            "dest_qp_num": peer.number,
+            "rq_psn": peer.psn,
+            "min_rnr_timer": RNR_PAUSE,
+        }
+        sending = {"sq_psn": psn, "ack_timeout": fabric.ack_timeout, "retry_cnt": RETRIES, "rnr_retry": RNR_RETRIES}
+        if "read_depth" in sdk.features:
+            receiving["max_dest_rd_atomic"] = fabric.port.reads_served
+            sending["max_rd_atomic"] = min(fabric.port.reads_issued, peer.read_depth)
+        if device.congestion_group:
+            receiving["cc_group"] = device.congestion_group
+        try:
+            with sdk.attributes("ah", self._path_to(peer), device.sdk_context) as path:
+                self._move(State.READY_TO_RECEIVE, receiving | {"ah_attr": path})
+                self._move(State.READY_TO_SEND, sending)
+        except SdkError as error:
+            raise QueueError(
+                f"{fabric.port.name} could not connect to {peer.gid.ipv4_mapped or peer.gid}: {error.what}. "
+                "Check gid_index, and that it answers a ping; then reset() and connect again."
+            ) from None
+
+    def _path_to(self, peer: wire.Address) -> dict[str, Any]:
+        path = self._device.fabric.path_to(peer)
+        values = {"dlid": path["dlid"]} if peer.link == "infiniband" else {}
+        values["sl"] = path["sl"]
+        if "grh" not in path:
+            return {"addr_type": AddressType.LOCAL, **values}
+        kind = AddressType.GLOBAL_HEADER
+        if peer.link == "roce_v2":
+            kind = AddressType.IPV4 if peer.gid.ipv4_mapped else AddressType.IPV6
+        route = {name: path["grh"][name] for name in ("sgid_index", "hop_limit", "traffic_class")}
+        return {"addr_type": kind, "gid": path["grh"]["dgid"], **values, **route}
+
+    def _move(self, state: State, values: dict[str, Any]) -> None:
+        values = {"next_state": state, **values}
+        with self._sdk.attributes("qp", values) as attributes:
+            mask = sum(1 << MASK_BITS[name] for name in values)
+            self._sdk.call("doca_verbs_qp_modify", self._native, attributes, mask)

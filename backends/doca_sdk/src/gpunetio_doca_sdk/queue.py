@@ -1,0 +1,116 @@
+"""Has the SDK make a queue pair on our rings, and asks it where they and the doorbell are."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+from gpunetio import Unavailable
+from gpunetio.backend import Memory, MemoryKind, QueueRequest
+from gpunetio_doca_sdk.pair import SdkPair
+from gpunetio_doca_sdk.sdk import declarations
+from gpunetio_verbs_open._native import lib
+from gpunetio_verbs_open.mlx5.doorbells import Register, RegularDoorbell
+from gpunetio_verbs_open.mlx5.queue import Mlx5Queue
+from gpunetio_verbs_open.mlx5.rings import COMPLETION, SEGMENT, Rings
+
+if TYPE_CHECKING:
+    from gpunetio_doca_sdk.device import SdkDevice
+
+
+class NoRecordDoorbell(RegularDoorbell):
+    """The kernel stores the ring's end to the register, and the card reads no record."""
+
+    name = "no_record"
+    kind = lib.GPUNETIO_MLX5_DOORBELL_OWN
+
+
+class SdkQueue(Mlx5Queue):
+    """Completions stay in host memory, where `check` finds the failure of a post that no kernel awaited."""
+
+    def __init__(self, device: SdkDevice, request: QueueRequest, doorbell: str, entries: MemoryKind) -> None:
+        self._owner, self._sdk = device, device.sdk
+        self._entries_on_gpu = entries == "gpu"
+        self._page = device.doorbell_page()
+        super().__init__(device, request, doorbell, entries)
+
+    def _lay_out(self, request: QueueRequest, entries: MemoryKind, page: int) -> Rings:
+        def allocate(nbytes: int, kind: MemoryKind) -> Memory:
+            if kind == "host" or self._owner.gpu is None:
+                return request.allocate(nbytes, kind)
+            request.memory.append(self._owner.gpu.allocate(nbytes))
+            return request.memory[-1]
+
+        trailer = declarations.COMPLETION_RECORD_BYTES
+        return Rings(request, "host", entries, page, trailer=trailer, owner_bit=1, allocate=allocate)
+
+    def _make_pair(self, undo: contextlib.ExitStack) -> tuple[SdkPair, Register]:
+        sdk, device, rings = self._sdk, self._owner, self._rings
+        values = {
+            "send_cq": self._completion_queue("send_completions", undo),
+            "receive_cq": self._completion_queue("receive_completions", undo),
+            "external_datapath_en": 1,
+            "external_uar": self._page,
+            "external_umem": (self._pin("entries", undo), 0),
+            "external_dbr_umem": (self._pin("record", undo), 0),
+            "pd": device.sdk_domain,
+            "sq_wr": rings.depth,
+            "rq_wr": rings.depth,
+            "send_max_sges": 1,
+            "receive_max_sges": 1,
+            "qp_type": declarations.RELIABLE_CONNECTION,
+        }
+        if self._doorbell_name == "no_record":
+            values["send_dbr_mode"] = declarations.NO_RECORD
+        if device.config.ordering != "auto":
+            values["ordering_semantic"] = declarations.ORDERINGS[device.config.ordering]
+        with sdk.attributes("qp_init", values) as attributes:
+            native = sdk.make("doca_verbs_qp_create", "doca_verbs_qp_destroy", undo, device.sdk_context, attributes)
+
+        found = sdk.ask("doca_verbs_qp_get_wq", native, "void*", "uint32_t", "void*", "uint32_t", "uint32_t")
+        ours = [rings.address("send_entries"), rings.depth, rings.address("receive_entries"), rings.depth, SEGMENT]
+        _expect("doca_verbs_qp_get_wq", found, ours)
+        record = sdk.address(sdk.functions["doca_verbs_qp_get_dbr_addr"](native))
+        _expect("doca_verbs_qp_get_dbr_addr", [record], [rings.address("record")])
+        if not (register := sdk.address(sdk.functions["doca_verbs_qp_get_uar_addr"](native))):
+            raise Unavailable("doca_verbs_qp_get_uar_addr failed: it gave no doorbell. Set backend = 'verbs_open'.")
+        return SdkPair(device, native, self._request.fail, undo), Register(register)
+
+    def _kernels_doorbell(self, register: Register) -> RegularDoorbell:
+        if self._doorbell_name == "no_record":
+            return NoRecordDoorbell(self._owner.map_register(register.address))
+        return super()._kernels_doorbell(register)
+
+    def _completion_queue(self, part: str, undo: contextlib.ExitStack) -> Any:
+        """Kernels never tell the card how far they have read: an entry's slot is its completion's."""
+        sdk, rings = self._sdk, self._rings
+        values = {
+            "external_datapath_en": 1,
+            "external_umem": (self._pin(part, undo), 0),
+            "cq_size": rings.depth,
+            "cq_overrun": declarations.ALLOW_OVERRUN,
+            "external_uar": self._page,
+        }
+        with sdk.attributes("cq", values) as attributes:
+            made = sdk.make("doca_verbs_cq_create", "doca_verbs_cq_destroy", undo, self._owner.sdk_context, attributes)
+        found = sdk.ask("doca_verbs_cq_get_wq", made, "void*", "uint32_t", "uint8_t")
+        _expect("doca_verbs_cq_get_wq", found, [rings.address(part), rings.depth, COMPLETION])
+        return made
+
+    def _pin(self, part: str, undo: contextlib.ExitStack) -> Any:
+        """A umem: memory that the card may use for its own structures."""
+        sdk, device = self._sdk, self._owner
+        where = device.sdk_device, sdk.pointer(self._rings.address(part)), self._rings.room(part)
+        if part == "entries" and self._entries_on_gpu and device.gpu:
+            with device.executor.current():
+                arguments = device.gpu.native, *where, declarations.RING_ACCESS
+                return sdk.make("doca_umem_gpu_create", "doca_umem_destroy", undo, *arguments)
+        return sdk.make("doca_umem_create", "doca_umem_destroy", undo, *where, declarations.RING_ACCESS)
+
+
+def _expect(call: str, found: list[int], ours: list[int]) -> None:
+    if found != ours:
+        raise Unavailable(
+            f"{call} gave {', '.join(map(hex, found))}, and our rings are {', '.join(map(hex, ours))}. "
+            "This SDK lays queues out differently: set backend = 'verbs_open', and report its version."
+        )

@@ -1,0 +1,1 @@
+"""Finds, loads and calls the SDK's libraries. Nothing links against them."""

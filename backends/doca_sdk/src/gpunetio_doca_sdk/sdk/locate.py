@@ -1,0 +1,57 @@
+"""Where the SDK is. Every `open` comes here, so a machine without it pays for a few failed lookups and no more."""
+
+import os
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpunetio import Unavailable
+from gpunetio_verbs_open._native import ffi
+
+VARIABLE = "DOCA_SDK_LIB_PATH"
+SUFFIXES = (".so.2", ".so")  # the soname is still .so.2 in DOCA 3
+FIRST = "libdoca_common"
+USUAL = (Path(f"/opt/mellanox/doca/lib/{platform.machine()}-linux-gnu"), Path("/opt/mellanox/doca/lib64"))
+
+
+class NoSdk(Unavailable):
+    """None was named, and none is installed."""
+
+
+@dataclass(frozen=True)
+class Place:
+    folder: Path | None  # None for the loader's own path
+    origin: str
+
+    def file(self, library: str) -> str:
+        """For dlopen. If there is none, the name that it should have, so that the loader says so."""
+        names = [library + suffix for suffix in SUFFIXES]
+        if self.folder is None:
+            return next(filter(_loader_has, names), names[0])
+        return str(self.folder / next((name for name in names if os.path.lexists(self.folder / name)), names[0]))
+
+
+def locate(configured: Path | None) -> Place:
+    """A folder that the user named is the answer, whatever it holds: another SDK never stands in for it."""
+    if configured:
+        return Place(configured.absolute(), "the config's path")
+    if named := os.environ.get(VARIABLE, "").strip():
+        return Place(Path(os.path.expanduser(named)).absolute(), VARIABLE)
+    for folder in USUAL:
+        if any(os.path.lexists(folder / (FIRST + suffix)) for suffix in SUFFIXES):
+            return Place(folder, "its usual folder")
+    if any(_loader_has(FIRST + suffix) for suffix in SUFFIXES):
+        return Place(None, "the loader's path")
+    raise NoSdk(
+        f"no DOCA SDK was found: neither the config's path nor {VARIABLE} is set, and {FIRST} is not in "
+        f"{', '.join(map(str, USUAL))} or the loader's path. If it is installed, set one of those to its folder."
+    )
+
+
+def _loader_has(name: str) -> bool:
+    """True also for a file that is there but does not load."""
+    try:
+        ffi.dlclose(ffi.dlopen(name, os.RTLD_LAZY))
+    except OSError as error:
+        return f"': {name}: cannot open" not in str(error)
+    return True
