@@ -61,8 +61,8 @@ class SdkDevice(Mlx5Device):
             with sdk.attributes("cc_group", {"hint": (hint, len(hint))}) as attributes:
                 calls = "doca_verbs_cc_group_create", "doca_verbs_cc_group_destroy"
                 self.congestion_group = sdk.make(*calls, undo, self.sdk_context, attributes)
-        domain = library.declarations().cast("struct ibv_pd*", sdk.address(plain))
-        return domain.context, domain
+        cast, address = library.declarations().cast, sdk.address(plain)
+        return cast("struct ibv_context**", address)[0], cast("struct ibv_pd*", address)  # a domain's first field
 
     def check_card(self) -> None:
         """The SDK has accepted it."""

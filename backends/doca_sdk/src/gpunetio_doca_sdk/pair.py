@@ -56,7 +56,7 @@ class SdkPair:
         if "grh" not in path:
             return {"addr_type": AddressType.LOCAL, **values}
         kind = AddressType.GLOBAL_HEADER
-        if peer.link == "roce_v2":
+        if peer.link != "infiniband":  # RoCE v1 too: only for these types does the SDK look up the peer's MAC
             kind = AddressType.IPV4 if peer.gid.ipv4_mapped else AddressType.IPV6
         route = {name: path["grh"][name] for name in ("sgid_index", "hop_limit", "traffic_class")}
         return {"addr_type": kind, "gid": path["grh"]["dgid"], **values, **route}
