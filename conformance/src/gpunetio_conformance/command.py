@@ -18,6 +18,7 @@ def gpunetio_add_commands(commands: argparse._SubParsersAction[argparse.Argument
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", metavar="NAME", help="the backend to test; by default, the config's choice")
+    parser.add_argument("--peer-backend", metavar="NAME", help="another backend, for the far end of each link")
     parser.add_argument(
         "--strict",
         action="store_true",
@@ -37,6 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.report:
         report.check_path(arguments.report)
     gpunetio.open("rdma", backend=arguments.backend).close()
+    if arguments.peer_backend:
+        gpunetio.open("rdma", backend=arguments.peer_backend).close()
 
     package = Path(__file__).parent
     options = ["-p", "gpunetio_conformance.plugin", "--noconftest"]
@@ -44,6 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
     options += ["-c", str(package / "pytest.ini"), f"--rootdir={package}", "--pyargs", "gpunetio_conformance"]
     if arguments.backend:
         options.append(f"--gpunetio-backend={arguments.backend}")
+    if arguments.peer_backend:
+        options.append(f"--gpunetio-peer-backend={arguments.peer_backend}")
     if arguments.strict:
         options.append("--gpunetio-strict")
     if arguments.report:

@@ -33,11 +33,13 @@ def dev(open_device: OpenDevice) -> Device:
 
 
 @pytest.fixture
-def make_link(open_device: OpenDevice) -> MakeLink:
+def make_link(open_device: OpenDevice, pytestconfig: pytest.Config) -> MakeLink:
     """Takes the keywords of `Link`, and a `timeout` and `seed` for its two devices."""
+    peer = _backend_for("peer", pytestconfig)
 
     def make(timeout: float = PATIENCE, seed: int | None = None, **keywords: Any) -> Link:
-        return Link(open_device(timeout=timeout, seed=seed), open_device(timeout=timeout, seed=seed), **keywords)
+        near, far = open_device(timeout=timeout, seed=seed), open_device(timeout=timeout, seed=seed, backend=peer)
+        return Link(near, far, **keywords)
 
     return make
 
@@ -50,11 +52,11 @@ def link(make_link: MakeLink) -> Link:
 @pytest.fixture
 def spawn(pytestconfig: pytest.Config) -> Iterator[Spawn]:
     """Starts a role of `gpunetio_conformance.child`, with pipes to and from it."""
-    backend = pytestconfig.getoption("gpunetio_backend")
-    environment = os.environ | ({"GPUNETIO_RDMA__BACKEND": backend} if backend else {})
     with contextlib.ExitStack() as children:
 
         def start(role: str, **variables: str) -> subprocess.Popen[bytes]:
+            backend = _backend_for(role, pytestconfig)
+            environment = os.environ | ({"GPUNETIO_RDMA__BACKEND": backend} if backend else {})
             command, pipe = [sys.executable, "-m", "gpunetio_conformance.child", role], subprocess.PIPE
             child = children.enter_context(
                 subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment | variables)
@@ -63,3 +65,8 @@ def spawn(pytestconfig: pytest.Config) -> Iterator[Spawn]:
             return child
 
         yield start
+
+
+def _backend_for(role: str, config: pytest.Config) -> str | None:
+    peer: str | None = config.getoption("gpunetio_peer_backend") if role == "peer" else None
+    return peer or config.getoption("gpunetio_backend")

@@ -25,6 +25,7 @@ MARKERS = (
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("gpunetio", "gpunetio conformance")
     group.addoption("--gpunetio-backend", metavar="NAME", help="the backend to test")
+    group.addoption("--gpunetio-peer-backend", metavar="NAME", help="another backend, for the far end of each link")
     group.addoption("--gpunetio-strict", action="store_true", help="fail on software stand-ins and on skipped claims")
     group.addoption("--gpunetio-report", metavar="F", type=Path, help="write the results to F: .json or .xml")
 
@@ -38,6 +39,9 @@ def pytest_configure(config: pytest.Config) -> None:
             reports.check_path(path)
         with gpunetio.open("rdma", backend=config.getoption("gpunetio_backend")) as dev:
             verdict = Verdict(dev.info, config.getoption("gpunetio_strict"))
+        if peer := config.getoption("gpunetio_peer_backend"):
+            with gpunetio.open("rdma", backend=peer) as dev:
+                verdict.peer = dev.info
     except gpunetio.Error as error:
         raise pytest.UsageError(str(error)) from None
     config.pluginmanager.register(Judge(verdict, path and path.absolute()))

@@ -43,6 +43,7 @@ class Verdict:
     strict: bool
     results: dict[str, Result] = field(default_factory=dict)
     cut_short: bool = False
+    peer: DeviceInfo | None = None  # if the far ends are on a backend of their own
 
     def totals(self) -> dict[Outcome, int]:
         return count(self.results.values())
@@ -76,6 +77,8 @@ class Verdict:
     def summary(self) -> Iterator[str]:
         info = self.info
         yield f"backend {info.backend}, driver {info.driver} ({info.tier}), NIC {info.nic or 'none'}"
+        if peer := self.peer:
+            yield f"far ends on backend {peer.backend}, driver {peer.driver} ({peer.tier}), NIC {peer.nic or 'none'}"
         yield f"executor {info.executor}, on {info.hardware}"
         rows = {f"guarantee {n}: {GUARANTEES[n]}": counts for n, counts in self.by_guarantee().items()}
         rows |= {f"capability {name}": counts for name, counts in self.by_capability().items()}
