@@ -73,6 +73,11 @@ class SdkDevice(Mlx5Device):
     def export_dmabuf(self, memory: Memory) -> tuple[int, int]:
         return self.gpu.export_dmabuf(memory) if self.gpu else super().export_dmabuf(memory)
 
+    def close(self) -> None:
+        if self.gpu:  # a closed queue's object, which holds its rings, may outlive the device
+            self.after_kernels.callback(self.gpu.free_all)
+        super().close()
+
     def doorbell_page(self) -> Any:
         turn = next(self._turns)
         if turn < len(self._doorbell_pages):

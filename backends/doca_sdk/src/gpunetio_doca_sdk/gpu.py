@@ -20,7 +20,6 @@ class Gpu:
         self.call("doca_gpu_create", str(executor.pci_address).encode(), made)
         self.native = made[0]
         undo.callback(self.call, "doca_gpu_destroy", self.native)
-        undo.callback(self._free_all)  # a closed queue's object may outlive its device
 
     def call(self, name: str, *arguments: Any) -> None:
         with self._executor.current():
@@ -40,11 +39,11 @@ class Gpu:
         self.call("doca_gpu_dmabuf_fd", self.native, self._sdk.pointer(memory.address - offset), size, fd)
         return fd[0], offset
 
-    def _free(self, token: object) -> None:
-        if address := self._allocated.pop(token, None):
-            self.call("doca_gpu_mem_free", self.native, self._sdk.pointer(address))
-
-    def _free_all(self) -> None:
+    def free_all(self) -> None:
         with contextlib.ExitStack() as frees:  # all of them, whatever one raises
             for token in list(self._allocated):
                 frees.callback(self._free, token)
+
+    def _free(self, token: object) -> None:
+        if address := self._allocated.pop(token, None):
+            self.call("doca_gpu_mem_free", self.native, self._sdk.pointer(address))
