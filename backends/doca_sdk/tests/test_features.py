@@ -1,0 +1,131 @@
+"""Doorbells, GPU memory, and what only the SDK offers."""
+
+import functools
+import os
+
+import pytest
+from backends.verbs_open.tests.cards import gpu, put, transfer
+from backends.verbs_open.tests.machines import GPU
+
+import gpunetio
+
+OWN = {"ordering_semantics", "congestion_groups", "no_record_doorbell"}
+
+
+def values(lab, call, name):
+    return {line.get(name) for line in lab.sdk.log(call)}
+
+
+def many_queues(dev):
+    """Whether data still moves once queues share every doorbell page."""
+    queues = [dev.queue(16) for _ in range(20)]
+    return transfer(dev) and len(queues)
+
+
+def from_gpu_memory(dev):
+    source = dev.alloc(20_000, memory="gpu")
+    source.write(data := os.urandom(source.nbytes))
+    return put(dev, source, dev, "gpu") == data
+
+
+def why_not_with_no_record():
+    with pytest.raises(gpunetio.Unavailable) as raised:
+        gpunetio.open("rdma", executor="cpu", backend="doca_sdk", backends={"doca_sdk": {"doorbell": "no_record"}})
+    return str(raised.value)
+
+
+def test_nothing_optional_is_asked_for_unless_it_is_configured(lab):
+    opened = lab.open(transfer)
+    assert opened.result
+    assert opened.capabilities >= OWN | {"gpu_doorbell"}
+    optional = ("ordering_semantic", "send_dbr_mode", "cc_group", "doca_gpu_")
+    assert [line for line in lab.sdk.log() if any(words in line["call"] for words in optional)] == []
+
+
+def test_with_no_record_the_doorbell_alone_moves_data(lab):
+    lab.machine(trace=True)
+    opened = lab.open(transfer, doorbell="no_record")
+    assert (opened.result, opened.details["doorbell"]) == (True, "no_record")
+    assert values(lab, "doca_verbs_qp_create", "send_dbr_mode") == {1}
+    (rung,) = lab.double.log("doorbell")
+    assert (rung["record"], rung["bytes"]) == ("00000000", f"{1 << 8:08x}{rung['qpn'] << 8:08x}")
+
+
+def test_a_card_that_needs_a_record_is_refused_by_name(lab):
+    lab.machine(sdk={"no_record": False})
+    assert "doca_verbs_qp_create failed with DOCA_ERROR_NOT_SUPPORTED" in lab.call(why_not_with_no_record)
+
+
+@pytest.mark.parametrize(("ordering", "code"), [("in_order", 0), ("ooo_rw", 1)])
+def test_an_ordering_reaches_every_queue(lab, ordering, code):
+    opened = lab.open(transfer, ordering=ordering)
+    assert (opened.result, opened.details["ordering"]) == (True, ordering)
+    assert values(lab, "doca_verbs_qp_create", "ordering_semantic") == {code}
+
+
+def test_an_ordering_that_lets_signals_overtake_is_refused_before_the_sdk_is_called(lab):
+    with pytest.raises(gpunetio.ConfigError, match="overtake"):
+        lab.open(ordering="ooo_all")
+    assert lab.sdk.log() == []
+
+
+def test_queues_join_their_device_s_congestion_group_as_they_connect(lab):
+    opened = lab.open(transfer, congestion_hint="01 00 ff 2a")
+    assert (opened.result, opened.details["congestion_group"]) == (True, "yes")
+    assert values(lab, "doca_verbs_cc_group_attr_set_hint", "hint") == {"0100ff2a"}
+    group = lab.sdk.log("doca_verbs_cc_group_create")[-1]["object"]
+    joined = [(line["cc_group"], line["mask"]) for line in lab.sdk.log("doca_verbs_qp_modify") if "cc_group" in line]
+    assert joined == 2 * [(group, 0x645A8)]
+
+
+@pytest.mark.parametrize("doorbell", ["regular", "no_record", "cpu"])
+def test_queues_share_a_few_doorbell_pages(lab, doorbell):
+    assert lab.open(many_queues, doorbell=doorbell).result
+    pages = [line["external_uar"] for line in lab.sdk.log("doca_verbs_qp_create")[-22:]]
+    assert len(set(pages)) == 8
+    assert values(lab, "doca_uar_create", "type") == {2}
+
+
+def test_without_dedicated_pages_the_shared_one_serves(lab):
+    lab.machine(sdk={"dedicated_uar": False})
+    assert lab.open(many_queues).result
+    assert {line["type"] for line in lab.sdk.log("doca_uar_create") if "made" in line} == {1}
+
+
+def test_on_a_gpu_entries_and_dma_bufs_come_from_the_sdk(lab):
+    lab.machine(having=[gpu])
+    opened = lab.open(from_gpu_memory)
+    assert (opened.result, opened.details["rings"], opened.details["gpu_memory"]) == (True, "gpu", "dma-buf")
+    assert values(lab, "doca_gpu_create", "bus_id") == {GPU}
+    allocated = [range(line["address"], line["address"] + line["size"]) for line in lab.sdk.log("doca_gpu_mem_alloc")]
+    entries = [line["entries"] for line in lab.sdk.log("doca_verbs_qp_create")]
+    assert entries == [line["address"] for line in lab.sdk.log("doca_umem_gpu_create")]
+    assert all(address in memory for address, memory in zip(entries, allocated, strict=True))
+    assert len(lab.sdk.log("doca_gpu_dmabuf_fd")) == len(lab.double.log("reg_dmabuf_mr")) >= 2
+
+
+def test_rings_stay_on_the_host_if_the_config_says_so(lab):
+    lab.machine(having=[gpu])
+    assert lab.open(from_gpu_memory, rings="host").result
+    assert lab.sdk.log("doca_gpu_mem_alloc", "doca_umem_gpu_create") == []
+
+
+@pytest.mark.parametrize("call", ["doca_gpu_mem_alloc", "doca_umem_gpu_create"])
+def test_rings_move_to_the_host_if_the_sdk_cannot_put_them_on_the_gpu(lab, call):
+    lab.machine(having=[gpu], sdk={"fail": call})
+    opened = lab.open(from_gpu_memory)
+    assert (opened.result, opened.details["rings"]) == (True, "host")
+    assert f"{call} failed" in opened.details["not regular with gpu rings"]
+
+
+def test_with_no_dma_buf_gpu_memory_is_registered_by_address(lab):
+    lab.machine(having=[gpu], sdk={"dmabuf": False})
+    opened = lab.open(from_gpu_memory)
+    assert (opened.result, opened.details["gpu_memory"]) == (True, "peer memory")
+
+
+def test_a_host_thread_rings_if_the_gpu_cannot_map_the_doorbell(lab):
+    lab.machine(having=[functools.partial(gpu, maps_registers=False)])
+    opened = lab.open(from_gpu_memory)
+    assert (opened.result, opened.details["doorbell"]) == (True, "cpu")
+    assert "a host thread will" in opened.warnings
