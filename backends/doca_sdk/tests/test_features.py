@@ -2,8 +2,11 @@
 
 import functools
 import os
+import subprocess
+from pathlib import Path
 
 import pytest
+from backends.verbs_open.tests import cards
 from backends.verbs_open.tests.cards import gpu, put, transfer
 from backends.verbs_open.tests.machines import GPU
 
@@ -129,3 +132,40 @@ def test_a_host_thread_rings_if_the_gpu_cannot_map_the_doorbell(lab):
     opened = lab.open(from_gpu_memory)
     assert (opened.result, opened.details["doorbell"]) == (True, "cpu")
     assert "a host thread will" in opened.warnings
+
+
+def test_below_sm_90_a_queue_with_no_record_still_moves_data(lab):
+    lab.machine(having=[functools.partial(gpu, architecture=80)])
+    opened = lab.open(from_gpu_memory, doorbell="no_record")
+    assert (opened.result, opened.details["flush"]) == (True, "yes")
+
+
+def test_with_gdrcopy_a_host_thread_rings_for_entries_in_the_sdk_s_gpu_memory(new_lab, tmp_path):
+    source = Path(cards.__file__).parent / "pretend_gpu/gdrapi.c"
+    subprocess.run(["c++", "-xc", "-shared", "-fPIC", source, "-o", tmp_path / "libgdrapi.so.2"], check=True)
+    lab = new_lab(environment={"LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', tmp_path)}"})
+    lab.machine(having=[gpu])
+    opened = lab.open(from_gpu_memory, doorbell="cpu")
+    assert (opened.result, opened.details["rings"], opened.details["gdrcopy"]) == (True, "gpu", "used")
+    assert lab.faults() == []
+
+
+def make_extreme_queues(dev):
+    return [dev.queue(depth).depth for depth in (1, dev.info.limits["max_depth"])]
+
+
+@pytest.mark.parametrize("having", [[], [gpu]], ids=["cpu", "pretend GPU"])
+def test_the_shallowest_and_deepest_queues_fit_their_memory(lab, having):
+    lab.machine(having=having)
+    depths = lab.open(make_extreme_queues).result
+    assert [line["sq_wr"] for line in lab.sdk.log("doca_verbs_qp_create")[-2:]] == depths
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("doorbell", ["regular", "no_record"])
+def test_a_real_gpu_posts_entries_in_the_sdk_s_gpu_memory(new_lab, doorbell):
+    lab = new_lab()  # a CUDA context would make the shared process's pretend GPU real
+    opened = lab.open(from_gpu_memory, executor="cuda", doorbell=doorbell)
+    assert (opened.result, opened.details["rings"], opened.details["doorbell"]) == (True, "gpu", doorbell)
+    assert values(lab, "doca_gpu_create", "real") == {1}
+    assert lab.faults() == []
