@@ -30,7 +30,7 @@ def build(csrc: Path, scratch: str) -> tuple[str, str]:
     ffi.cdef("\n".join(map(declarations, headers)))
     ffi.set_source(
         spec["MODULE"],
-        f'#include "{headers[-1].name}"',
+        "".join(f'#include "{header.resolve()}"\n' for header in headers),
         sources=sorted(map(str, csrc.rglob("*.cpp"))),
         include_dirs=[str(CORE_INCLUDE), *(str(csrc / name) for name in spec["INCLUDE_DIRS"])],
         source_extension=".cpp",

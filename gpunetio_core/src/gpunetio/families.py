@@ -25,4 +25,5 @@ FAMILIES = {
             "seeded_indices",
         ),
     ),
+    "eth": Family("eth", ("network", "gpu_memory", "gpu_doorbell", "timed_send", "hw_timestamps", "seeded_indices")),
 }

@@ -53,9 +53,9 @@ def announce(device: RcDevice, candidate: Candidate) -> RcDevice:
     slow = f"The path from the GPU to {candidate.nic} is slow: {path.words}. Use a GPU on that NIC's socket."
     try:
         if path.slow:
-            warnings.warn(slow, FallbackWarning, stacklevel=5)
+            warnings.warn(slow, FallbackWarning, stacklevel=6)
         if device.fallback:
-            warnings.warn(f"{candidate.nic}: {device.fallback}", FallbackWarning, stacklevel=5)
+            warnings.warn(f"{candidate.nic}: {device.fallback}", FallbackWarning, stacklevel=6)
     except FallbackWarning:  # the user made warnings errors
         device.close()
         raise

@@ -1,8 +1,10 @@
 """The backend contract: all that a backend may import. docs/architecture.md walks through it."""
 
+from gpunetio.backend import eth
 from gpunetio.backend.contract import CONTRACT, Backend, Candidate, DeviceCode, Finding, Request, Tier
-from gpunetio.backend.device import Access, Buffer, Device, Fault, Queue, QueueRequest, Route, Wire
-from gpunetio.backend.host_thread import Drain, HostThread
+from gpunetio.backend.device import Access, BaseBuffer, BaseDevice, BaseQueue, Fault, QueueRequest
+from gpunetio.backend.host_thread import Drain, HostThread, Poller
+from gpunetio.backend.rdma import Buffer, Device, Queue, Route, Wire
 from gpunetio.backend.ring import Doorbell, HostDoorbell, Ring
 from gpunetio.config import Section
 from gpunetio.executors.base import Copier, Executor, Memory, MemoryKind
@@ -11,6 +13,9 @@ __all__ = [
     "CONTRACT",
     "Access",
     "Backend",
+    "BaseBuffer",
+    "BaseDevice",
+    "BaseQueue",
     "Buffer",
     "Candidate",
     "Copier",
@@ -25,6 +30,7 @@ __all__ = [
     "HostThread",
     "Memory",
     "MemoryKind",
+    "Poller",
     "Queue",
     "QueueRequest",
     "Request",
@@ -33,4 +39,5 @@ __all__ = [
     "Section",
     "Tier",
     "Wire",
+    "eth",
 ]

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from gpunetio.config import Section
 
 if TYPE_CHECKING:
-    from gpunetio.backend.device import Device
+    from gpunetio.backend.device import BaseDevice
     from gpunetio.bench import Benchmark
     from gpunetio.executors.base import Executor
 
@@ -64,6 +64,8 @@ class Request:
     executor: Executor
     config: Any  # an instance of the backend's config_model
     nic: str | None  # as the user named it
+    source: str | None = None  # eth: a file, a URL or an interface. With no sink either, probe lists every driver
+    sink: str | None = None  # eth: the file that senders write
 
 
 @dataclass(frozen=True)
@@ -100,8 +102,8 @@ class Backend(ABC):
         """Every driver and port, usable or not. Leaves nothing open."""
 
     @abstractmethod
-    def open(self, candidate: Candidate, request: Request) -> Device:
-        """Raises Unavailable, having freed everything, if the candidate turns out not to work."""
+    def open(self, candidate: Candidate, request: Request) -> BaseDevice:
+        """The family's own kind of device. Raises Unavailable, having freed everything, if it does not work."""
 
     def named_driver(self, config: Any) -> str | None:
         """The driver that the user's config insists on, if any. No other backend may then stand in."""

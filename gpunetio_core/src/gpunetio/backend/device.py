@@ -1,15 +1,13 @@
-"""A driver's device, queue and buffer. The core wraps them in the objects that users hold, and by the
-time it calls them it has checked arguments, wire formats and lifetimes."""
+"""What a driver's device, queue and buffer have in every family. The core wraps them in the objects that users
+hold, and by the time it calls them it has checked arguments, wire formats and lifetimes."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, ClassVar, Literal
-
-from pydantic import BaseModel, ConfigDict
+from typing import Literal
 
 from gpunetio._native import ffi, lib
 from gpunetio.errors import Unavailable
@@ -17,22 +15,6 @@ from gpunetio.executors.base import Executor, Memory, MemoryKind
 
 Access = Literal["write", "read", "none"]
 """What peers may do to a buffer. `write` includes reads and atomics."""
-
-
-class Wire(BaseModel):
-    """A protocol's own fields in an address or descriptor. Readers ignore fields that they do not know."""
-
-    model_config = ConfigDict(extra="ignore", frozen=True, strict=True)
-
-
-@dataclass(frozen=True)
-class Route:
-    """How kernels name a peer's buffer: the device code gets `base` plus an offset, and `key`."""
-
-    base: int
-    key: int
-    mapped: int = 0  # where kernels can also load and store it
-    close: Callable[[], None] | None = None  # runs once no kernel can be using the route
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,38 +50,21 @@ class QueueRequest:
         return cls(executor=executor, depth=1, first_index=0, report=report.address, memory=[report])
 
 
-class Buffer(ABC):
+class BaseBuffer(ABC):
     """One registration of memory."""
 
-    key: int  # the device code gets it in `Local`; 64 bits
-
-    @abstractmethod
-    def descriptor(self) -> Wire:
-        """What a peer's `Device.attach` needs."""
+    key: int  # the device code gets it with each use of the buffer; 64 bits
 
     @abstractmethod
     def close(self) -> None:
         """No byte of the memory moves after this returns."""
 
 
-class Queue(ABC):
-    depth: int  # as rounded up
-
+class BaseQueue(ABC):
     @abstractmethod
     def state(self) -> bytes:
         """The device code's struct for a queue with nothing posted. The core copies it to the executor when
         the queue is made, connected and reset; its length never changes."""
-
-    @abstractmethod
-    def address(self) -> Wire: ...
-
-    @abstractmethod
-    def connect(self, peer: Any) -> None:
-        """`peer` is an instance of the device's `address_model`."""
-
-    @abstractmethod
-    def reset(self) -> None:
-        """Drops what was posted and disconnects. No byte moves after this returns."""
 
     @abstractmethod
     def close(self) -> None:
@@ -119,24 +84,12 @@ class Queue(ABC):
         raise Unavailable("This driver cannot inject faults.")
 
 
-class Device(ABC):
-    protocol: ClassVar[str]  # names the wire protocol, never the backend
-    address_model: ClassVar[type[Wire]]
-    descriptor_model: ClassVar[type[Wire]]
-    has_put_value: ClassVar[bool] = False  # else the core stages values through a registered word
-
-    limits: Mapping[str, int]  # "max_depth", and "max_send_bytes" with the capability "send"
+class BaseDevice(ABC):
+    limits: Mapping[str, int]
     details: Mapping[str, str] = MappingProxyType({})  # choices that users may want to see
 
     @abstractmethod
-    def register(self, memory: Memory, access: Access) -> Buffer: ...
-
-    @abstractmethod
-    def attach(self, descriptor: Any, nbytes: int) -> Route | None:
-        """`descriptor` is an instance of `descriptor_model`. None if this driver cannot reach that memory."""
-
-    @abstractmethod
-    def queue(self, request: QueueRequest) -> Queue: ...
+    def register(self, memory: Memory, access: Access) -> BaseBuffer: ...
 
     @abstractmethod
     def close(self) -> None:

@@ -35,6 +35,7 @@ class Benchmark:
     method: str  # a sentence or two: what is measured, and what stands in for what
     baseline: str
     run: Callable[["Session"], Iterable[Row]]
+    runs_on: str = ""  # its backend and driver, if it opens devices of its own in place of the session's
 
 
 class Session:

@@ -90,6 +90,8 @@ def run(arguments: argparse.Namespace) -> int:
                     _print_outcome(outcome, more["role"])
             else:
                 method, baseline, more = known[name].method, known[name].baseline, {}
+                if known[name].runs_on:
+                    more["runs_on"] = known[name].runs_on
                 rows = _measure(known[name], Session(device, arguments.quick))
                 if not arguments.json:
                     _print(known[name], rows)
@@ -208,6 +210,8 @@ def _measure(benchmark: Benchmark, session: Session) -> list[Row]:
 
 def _print(benchmark: Benchmark, rows: list[Row]) -> None:
     output.console().print(f"\n{benchmark.name}: {benchmark.method}")
+    if benchmark.runs_on:
+        output.console().print(f"Runs on: {benchmark.runs_on}.")
     if benchmark.baseline:
         output.console().print(f"Baseline: {benchmark.baseline}.")
     lines = [

@@ -12,6 +12,7 @@ from gpunetio.cli import output
 from gpunetio.cli.carrier import Carrier
 from gpunetio.config import Settings
 from gpunetio.executors import choice
+from gpunetio.families import FAMILIES
 from gpunetio.selection.survey import Survey, check_names
 
 TRANSFER_BYTES = 1 << 20  # many packets, at any MTU
@@ -27,7 +28,8 @@ def add_command(commands: output.Commands) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings = Settings()
-    check_names("rdma", settings)
+    for family in FAMILIES:
+        check_names(family, settings)
     findings = [
         *_guarded("machine", lambda: _machine(settings)),
         *_guarded("add-ons", lambda: (one for found in hooks.manager().hook.gpunetio_doctor_checks() for one in found)),
@@ -60,12 +62,15 @@ def _machine(settings: Settings) -> Iterator[Finding]:
         yield Finding("executor", "warning", f"Kernels run on the CPU ({executor.hardware}).", reason)
     else:
         yield Finding("executor", "ok", f"{executor.name} ({executor.hardware}).")
-    survey = Survey("rdma", settings, executor, None)
-    for candidate in survey.candidates:
-        if not candidate.available and (candidate.hardware_present or not candidate.driver):
-            yield Finding(candidate.label, "warning", f"Unusable: {candidate.reason}.", candidate.remedy)
-    for name, backend in survey.backends.items():
-        yield from backend.diagnose(survey.requests[name])
+    said = set()  # a backend that did not load is out in every family
+    for family in FAMILIES:
+        survey = Survey(family, settings, executor, None)
+        for one in survey.candidates:
+            if not one.available and (one.hardware_present or not one.driver) and (one.label, one.reason) not in said:
+                said.add((one.label, one.reason))
+                yield Finding(one.label, "warning", f"Unusable: {one.reason}.", one.remedy)
+        for name, backend in survey.backends.items():
+            yield from backend.diagnose(survey.requests[name])
 
 
 def _transfer(timeout: float) -> Finding:

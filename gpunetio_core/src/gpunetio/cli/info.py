@@ -8,9 +8,10 @@ from gpunetio.backend import Candidate
 from gpunetio.cli import output
 from gpunetio.config import Settings
 from gpunetio.executors import choice
+from gpunetio.families import FAMILIES
 from gpunetio.selection import registry
-from gpunetio.selection.opening import NoCandidate
-from gpunetio.selection.survey import Survey
+from gpunetio.selection.opening import NoCandidate, open_family
+from gpunetio.selection.survey import Survey, check_names
 
 
 def add_command(commands: output.Commands) -> None:
@@ -21,38 +22,51 @@ def add_command(commands: output.Commands) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    try:
-        with gpunetio.open("rdma") as device:
-            info: gpunetio.DeviceInfo | None = device.info
-            candidates = list(device.info.candidates)
-    except NoCandidate as error:
-        info, candidates = None, list(error.candidates)
-    candidates += _left_out_by_config()
-
-    if arguments.json:
-        chosen = info and vars(info) | {
-            "capabilities": sorted(info.capabilities),
-            "limits": dict(info.limits),
-            "details": dict(info.details),
-            "also": [_as_json(candidate) for candidate in info.also],
-        }
-        if chosen:
-            del chosen["candidates"]
-        output.print_json({"rdma": {"chosen": chosen, "candidates": [_as_json(one) for one in candidates]}})
-    else:
-        _print(info, candidates)
-    return 0 if info else 1
-
-
-def _left_out_by_config() -> list[Candidate]:
     settings = Settings()
-    named = settings.family("rdma").backend
-    others = [name for name in registry.names() if name not in named]
-    if named == ("auto",) or not others:
-        return []
-    survey = Survey("rdma", settings, choice.choose(settings)[0], others)
-    reason = f"the config names {', '.join(named)}"
-    return [candidate.unavailable(reason) if candidate.available else candidate for candidate in survey.candidates]
+    found = {family: _look_at(family, settings) for family in FAMILIES}
+    if arguments.json:
+        output.print_json({family: _family_as_json(*seen) for family, seen in found.items()})
+    else:
+        for place, (family, (info, candidates)) in enumerate(found.items()):
+            print(end="\n" * bool(place))
+            _print(family, info, candidates, settings.can_open(family))
+    return 0 if all(info or not settings.can_open(family) for family, (info, _) in found.items()) else 1
+
+
+def _look_at(family: str, settings: Settings) -> tuple[gpunetio.DeviceInfo | None, list[Candidate]]:
+    named = settings.family(family).backend
+    info = None
+    if settings.can_open(family):
+        try:
+            with open_family(family, settings) as device:
+                info, candidates = device.info, list(device.info.candidates)
+        except NoCandidate as error:
+            candidates = list(error.candidates)
+    else:
+        check_names(family, settings)
+        candidates = Survey(
+            family, settings, choice.choose(settings)[0], None if named == ("auto",) else named
+        ).candidates
+    if named != ("auto",):
+        loaded, failures = registry.load()
+        serving = [name for name, backend in loaded.items() if family in backend.families]
+        if others := [name for name in (*serving, *failures) if name not in named]:
+            left_out = Survey(family, settings, choice.choose(settings)[0], others).candidates
+            reason = f"the config names {', '.join(named)}"
+            candidates += [one.unavailable(reason) if one.available else one for one in left_out]
+    return info, candidates
+
+
+def _family_as_json(info: gpunetio.DeviceInfo | None, candidates: list[Candidate]) -> dict[str, Any]:
+    chosen = info and vars(info) | {
+        "capabilities": sorted(info.capabilities),
+        "limits": dict(info.limits),
+        "details": dict(info.details),
+        "also": [_as_json(candidate) for candidate in info.also],
+    }
+    if chosen:
+        del chosen["candidates"]
+    return {"chosen": chosen, "candidates": [_as_json(one) for one in candidates]}
 
 
 def _as_json(candidate: Candidate) -> dict[str, Any]:
@@ -62,17 +76,19 @@ def _as_json(candidate: Candidate) -> dict[str, Any]:
     return fields | {"capabilities": sorted(candidate.capabilities)}
 
 
-def _print(info: gpunetio.DeviceInfo | None, candidates: list[Candidate]) -> None:
+def _print(family: str, info: gpunetio.DeviceInfo | None, candidates: list[Candidate], tried: bool) -> None:
     if info:
-        lines = [("rdma", output.backend_line(info)), ("executor", output.executor_line(info))]
+        lines = [(family, output.backend_line(info)), ("executor", output.executor_line(info))]
         if info.executor_reason:
             lines.append(("not cuda", info.executor_reason))
         lines += [(key, f"{value:,}") for key, value in info.limits.items()]
         output.print_table(("", ""), [*lines, *info.details.items()])
     else:
-        print("rdma: no device can be opened")
+        print(
+            f"{family}: no device can be opened" if tried else f"{family}: the source that you open decides the driver"
+        )
     print()
-    chosen = next((candidate for candidate in candidates if candidate.available), None)
+    chosen = next((candidate for candidate in candidates if candidate.available and info), None)
     rows = []
     for candidate in candidates:
         state = "chosen" if candidate is chosen else "available" if candidate.available else "out"

@@ -21,6 +21,7 @@ _TIERS = {
     Tier.PROXY: "a host thread posts to the network",
     Tier.HOST_ONLY: "this host only, no network card",
 }
+_ETH_TIERS = _TIERS | {Tier.PROXY: "packets pass through Linux", Tier.HOST_ONLY: "files only, no network"}
 
 
 def console(stderr: bool = False) -> Console:
@@ -53,7 +54,8 @@ def print_json(document: object) -> None:
 
 def backend_line(info: DeviceInfo) -> str:
     assisted = info.tier == Tier.DIRECT and "gpu_doorbell" not in info.capabilities
-    how = "kernels post to the card, and a host thread rings it" if assisted else _TIERS[info.tier]
+    tiers = _ETH_TIERS if info.family == "eth" else _TIERS
+    how = "kernels post to the card, and a host thread rings it" if assisted else tiers[info.tier]
     return f"{info.backend}, driver {info.driver}{f' on {info.nic}' if info.nic else ''} ({how})"
 
 

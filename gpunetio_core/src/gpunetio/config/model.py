@@ -41,14 +41,31 @@ def _folder(value: Any) -> Any:
     return value
 
 
+def _place(value: Any) -> Any:
+    """A Path is made absolute, so that it is never taken for an interface."""
+    if isinstance(value, os.PathLike):
+        value = os.path.abspath(os.fsdecode(value))
+    if value is not None and not (isinstance(value, str) and value.strip() and "\0" not in value):
+        raise ValueError("it should name a capture file, a udp:// URL or an interface")
+    return value
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 
 
 class FamilyConfig(Section):
     backend: Names = Field(default=("auto",), min_length=1)
-    also: Names = ()
     require: Names = ()
+
+
+class RdmaConfig(FamilyConfig):
+    also: Names = ()
     nic: str = Field(default="auto", min_length=1)
+
+
+class EthConfig(FamilyConfig):
+    source: Annotated[str | None, BeforeValidator(_place)] = None
+    sink: Annotated[str | None, BeforeValidator(_place)] = None
 
 
 class Config(Section):
@@ -57,5 +74,6 @@ class Config(Section):
     gpu: int | None = Field(default=None, ge=0)
     seed: int = Field(default=0, ge=0, lt=2**64)
     cache_dir: Annotated[Path | None, BeforeValidator(_folder)] = None
-    rdma: FamilyConfig = FamilyConfig()
+    rdma: RdmaConfig = RdmaConfig()
+    eth: EthConfig = EthConfig()
     backends: dict[str, dict[str, Any]] = {}

@@ -25,6 +25,13 @@ class Settings:
         section: FamilyConfig = getattr(self.config, name)
         return section
 
+    def can_open(self, family: str) -> bool:
+        """Whether enough is set to choose a device."""
+        return family != "eth" or bool(self.config.eth.source or self.config.eth.sink)
+
+    def also(self, family: str) -> tuple[str, ...]:
+        return tuple(getattr(self.family(family), "also", ()))
+
     def origin(self, key: Key) -> str:
         """Who set `key`, or something above or below it."""
         related = (

@@ -13,26 +13,25 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Literal, Protocol, Self, get_args
+from typing import Any, Literal, Protocol, Self, TypeVar, get_args
 
 import numpy
 from numpy.typing import DTypeLike
 
 from gpunetio._native import lib
 from gpunetio.backend import Access, Candidate, DeviceCode, Tier
-from gpunetio.backend import Device as Driver
 from gpunetio.config import Config
-from gpunetio.errors import UsageError, suggest
+from gpunetio.errors import Unavailable, UsageError, suggest
 from gpunetio.executors import arrays
 from gpunetio.executors.activity import ACTIVITY, stop
 from gpunetio.executors.base import Executor, MemoryKind, Stream
 from gpunetio.handles.base import Handle, whole_number
 from gpunetio.handles.buffer import Buffer
 from gpunetio.handles.queue import Queue
-from gpunetio.handles.signals import Signals
 from gpunetio.handles.table import Table
 
 MemoryChoice = Literal["auto", "gpu", "host"]
+AnyQueue = TypeVar("AnyQueue", bound=Queue)
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,27 @@ class Port:
     """One opened backend of a device."""
 
     candidate: Candidate
-    driver: Driver
+    driver: Any  # the family's kind of BaseDevice
     code: DeviceCode
     tag: int
     slot: int
+
+    @property
+    def protocol(self) -> str:
+        """Empty in a family whose devices have no peers."""
+        return str(getattr(self.driver, "protocol", ""))
+
+    def check_ring(self, depth: int | None, default_depth: int, first_index: int, last_start: int) -> tuple[int, int]:
+        """A new queue's depth and first index, as a user gave them."""
+        deepest, label = self.driver.limits["max_depth"], self.candidate.label
+        depth = min(default_depth, deepest) if depth is None else whole_number(depth, "depth")
+        if not 1 <= depth <= deepest:
+            raise UsageError(f"depth must be 1 to {deepest} on {label}, not {depth}.")
+        if not 0 <= (first_index := whole_number(first_index, "first_index")) <= last_start:
+            raise UsageError(f"first_index must be 0 to 2**{last_start.bit_length() - 1}, not {first_index}.")
+        if first_index and "seeded_indices" not in self.candidate.capabilities:
+            raise Unavailable(f"{label} cannot seed indices. Open with require=['seeded_indices'].")
+        return depth, first_index
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,11 +152,6 @@ class Device:
         foreign = (view.foreign_type, array) if view.foreign_type else None
         return Buffer(self, self._executor.adopt(view), view.shape, view.dtype, access, foreign)
 
-    def signals(self, n: int = 1, *, memory: MemoryChoice = "auto") -> Signals:
-        if (count := whole_number(n, "n")) < 1:
-            raise UsageError(f"signals() needs a count of 1 or more, not {count}.")
-        return Signals(self, count, self._memory_kind(memory))
-
     def table(self, handles: Iterable[Handle | None]) -> Table:
         self._check_open()
         return Table(self, handles)
@@ -185,6 +196,13 @@ class Device:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _new_queue(self, make: Callable[[], AnyQueue]) -> AnyQueue:
+        ACTIVITY.tidy()
+        with self._open():
+            queue = make()
+            self._queues[queue] = None
+        return queue
 
     def _check_open(self) -> None:
         if self._closed:

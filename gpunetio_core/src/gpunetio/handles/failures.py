@@ -24,10 +24,14 @@ _CAUSES = {
     "UNKNOWN_BACKEND": "the kernel was compiled without this queue's backend, or for handles of version {0}, where "
     f"this program's are version {lib.GPUNETIO_ABI_VERSION}. Compile it again with this device",
     "STALE_RECEIPT": "a receipt was waited for again after its slot, one of {0}, was reused. Keep the first result",
+    "FRAME_SIZE": "a frame of {0} bytes cannot be sent: this sender takes 14 to {1}. Each starts with its Ethernet "
+    "header; for longer ones, raise mtu=",
+    "TURN_TAKEN": "turn {0} was used before. Turns count all of a sender's frames from 0, until it is reset",
 }
 
 _CALLS = {
     "NONE": "",
+    "NOW": " while reading its clock",
     "WAIT_RECEIPT": " in the wait for a receive",
     "WAIT_ROOM": " while waiting for room in its full ring",
     "WAIT_RECEIVE_ROOM": " while waiting for room among its receives",
@@ -38,7 +42,6 @@ _AFTER_DEADLINE = {
     "WAIT_RECEIPT": "Check that the peer's kernel is running, on a stream of its own, and sends",
     "WAIT_RECEIVE_ROOM": "A receive keeps its slot until its receipt is waited for: wait for each, or raise depth=",
 }
-_OTHERWISE = "Check that the peer's queue is connected, and has a receive posted for each send"
 
 
 class KeptFailure:
@@ -75,14 +78,14 @@ def cause_of(failure: int) -> int:
 
 
 def explain(
-    failure: int, details: Sequence[int], timeout: float, describe: Callable[[int], str]
+    failure: int, details: Sequence[int], timeout: float, describe: Callable[[int], str], after_deadline: str
 ) -> tuple[QueueStatus, str]:
     """The status, and the part of a sentence that follows "the queue failed"."""
     cause = _name("cause", cause_of(failure))
     call = _name("call", failure >> 8 & 0xFF)
     where = _CALLS.get(call, f" in {call.lower()}")
     if cause == "DEADLINE":
-        advice = _AFTER_DEADLINE.get(call, _OTHERWISE)
+        advice = _AFTER_DEADLINE.get(call, after_deadline)
         return "timeout", f"{where}: it timed out, after the deadline of {timeout:g} s. {advice}; or raise the timeout"
     if cause == "BACKEND":
         return "error", f": {describe(failure >> 32)}"  # the call that noticed is seldom the one at fault

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
 from gpunetio._native import ffi, lib
-from gpunetio.backend.device import Fault, QueueRequest
+from gpunetio.backend.device import BaseQueue, Fault, QueueRequest
 from gpunetio.errors import QueueError, Unavailable, UsageError
 from gpunetio.executors.activity import ACTIVITY, stop
 from gpunetio.handles import failures
@@ -22,7 +23,12 @@ LONGEST_DELAY = 3600  # seconds
 
 
 class Queue(Handle):
-    """From `dev.queue`. It lives until it or its device is closed, since a peer may depend on it."""
+    """It lives until it or its device is closed, since a peer may depend on it."""
+
+    depth: int
+    _driver: BaseQueue
+    _word = "Queue"  # as its errors call it; the device's method that makes it has the same name
+    _after_deadline: str  # advice
 
     def __init__(self, device: Device, port: Port, depth: int, first_index: int) -> None:
         executor = device._executor
@@ -40,23 +46,14 @@ class Queue(Handle):
         )
         self._memory = request.memory
         with contextlib.ExitStack() as undo:
-            self._driver = undo.enter_context(contextlib.closing(port.driver.queue(request)))
-            self.depth = self._driver.depth
-            self._describe = self._driver.describe
-            self._state = request.allocate(lib.GPUNETIO_STATE_BYTES + len(self._driver.state()))
-            self._scratch = (0, 0)
-            if not port.driver.has_put_value:
-                word = request.allocate(8, "host")
-                self._scratch = (
-                    word.address,
-                    undo.enter_context(contextlib.closing(port.driver.register(word, "none"))).key,
-                )
+            self._start(request, undo)
+            self._state = request.allocate(lib.GPUNETIO_STATE_BYTES + len(self._family_state()))
             self._write_state()
             self._release = undo.pop_all().close
         self._handle = pack("gpunetio_queue", state=self._state.address, tag=port.tag, slot=port.slot)
 
     def __repr__(self) -> str:
-        return f"<gpunetio.Queue {self._number} on {self._port.candidate.label}{', closed' if self._closed else ''}>"
+        return f"<gpunetio.{self._name}{', closed' if self._closed else ''}>"
 
     @property
     def handle(self) -> bytes:
@@ -98,7 +95,7 @@ class Queue(Handle):
             self._fail(lib.GPUNETIO_CAUSE_ABORTED)
             if not stop(users):
                 raise UsageError(f"{self._name} cannot be reset: a kernel that uses it goes on after the abort.")
-            self._driver.reset()
+            self._restart()
             self._failure.seal()
             self._report_memory.write(bytes(self._report_memory.nbytes))
             self._failure = KeptFailure(self._read_report)
@@ -123,17 +120,33 @@ class Queue(Handle):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @abstractmethod
+    def _start(self, request: QueueRequest, undo: contextlib.ExitStack) -> None:
+        """Sets `_driver` and `depth`, and leaves in `undo` what closes them."""
+
+    @abstractmethod
+    def _restart(self) -> None:
+        """Empties the driver's queue. No kernel is using it."""
+
+    @abstractmethod
+    def _family_state(self) -> bytes:
+        """What follows the gpunetio_state."""
+
+    def _header_fields(self) -> dict[str, int]:
+        """Those of the gpunetio_state that only some queues have."""
+        return {}
+
     @property
     def _name(self) -> str:
-        return f"Queue {self._number} on {self._port.candidate.label}"
+        return f"{self._word} {self._number} on {self._port.candidate.label}"
 
     def _check_open(self) -> None:
         if self._closed or self.device.closed:
-            raise QueueError(f"{self._name} is closed. Make a new one with dev.queue().", "error", self)
+            raise QueueError(f"{self._name} is closed. Make a new one with dev.{self._word.lower()}().", "error", self)
 
     def _write_state(self, peer: int = 0) -> None:
         # The backend's part goes first: a running kernel may post as soon as it sees a peer.
-        self._state.write(self._driver.state(), lib.GPUNETIO_STATE_BYTES)
+        self._state.write(self._family_state(), lib.GPUNETIO_STATE_BYTES)
         header = pack(
             "gpunetio_state",
             relay_due=1,
@@ -141,9 +154,7 @@ class Queue(Handle):
             peer=peer,
             timeout_ns=int(self.device.timeout * 1e9),
             report=self._report_memory.address,
-            max_send_bytes=self._port.driver.limits.get("max_send_bytes", 0),
-            scratch=self._scratch[0],
-            scratch_key=self._scratch[1],
+            **self._header_fields(),
         )
         # Connecting leaves alone the failure of a kernel that is already running.
         skipped = ffi.offsetof("gpunetio_state", "device") if peer else 0
@@ -170,7 +181,11 @@ class Queue(Handle):
         if not failure and failures.cause_of(from_host) in (lib.GPUNETIO_CAUSE_NONE, lib.GPUNETIO_CAUSE_CLOSED):
             return None
         status, words = failures.explain(
-            failure or from_host, list(self._report.details), self.device.timeout, self._describe
+            failure or from_host,
+            list(self._report.details),
+            self.device.timeout,
+            self._driver.describe,
+            self._after_deadline,
         )
         return QueueError(f"{self._name} failed{words}.", status, self)
 

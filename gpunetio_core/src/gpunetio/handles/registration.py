@@ -25,12 +25,17 @@ class Registration:
             buffers = [undo.enter_context(contextlib.closing(p.driver.register(memory, access))) for p in device._ports]
             self.keys = [buffer.key for buffer in buffers]
             routes = {
-                port.driver.protocol: buffer.descriptor().model_dump(mode="json")
+                port.protocol: buffer.descriptor().model_dump(mode="json")
                 for port, buffer in zip(device._ports, buffers, strict=True)
+                if port.protocol
             }
-            self._descriptor = wire.Descriptor(
-                gpunetio=kind, version=wire.VERSION, device=f"{device._id:016x}", nbytes=memory.nbytes, routes=routes
-            )
+            fields = {
+                "gpunetio": kind,
+                "version": wire.VERSION,
+                "device": f"{device._id:016x}",
+                "nbytes": memory.nbytes,
+            }
+            self._descriptor = wire.Descriptor.model_validate(fields | {"routes": routes}) if routes else None
             self._deregister = device._until_closed(undo.pop_all().close)
             device._closeables.add(self)
         weakref.finalize(self, ACTIVITY.defer, self._deregister).atexit = False
@@ -48,6 +53,8 @@ class Registration:
     @property
     def descriptor(self) -> bytes:
         self.memory  # noqa: B018 - raises once closed
+        if self._descriptor is None:
+            raise UsageError("Only an rdma device's memory has a descriptor. Register the array with one.")
         return wire.encode(self._descriptor)
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from gpunetio.backend.device import Wire
+from gpunetio.backend.rdma import Wire
 from gpunetio.errors import WireError
 
 VERSION = 1

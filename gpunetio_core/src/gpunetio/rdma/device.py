@@ -1,7 +1,7 @@
-from gpunetio.errors import Unavailable, UsageError, suggest
-from gpunetio.executors.activity import ACTIVITY
+from gpunetio.errors import UsageError, suggest
 from gpunetio.handles import device, wire
 from gpunetio.handles.base import whole_number
+from gpunetio.handles.signals import Signals
 from gpunetio.rdma.queue import Queue
 from gpunetio.rdma.remote import Remote, RemoteSignals
 
@@ -21,19 +21,13 @@ class Device(device.Device):
         port = ports.get(backend or self.info.backend)
         if port is None:
             raise UsageError(f"The device was not opened with also=['{backend}']. {suggest(str(backend), ports)}")
-        deepest = port.driver.limits["max_depth"]
-        depth = min(DEFAULT_DEPTH, deepest) if depth is None else whole_number(depth, "depth")
-        if not 1 <= depth <= deepest:
-            raise UsageError(f"depth must be 1 to {deepest} on {port.candidate.label}, not {depth}. A full ring waits.")
-        if not 0 <= (first_index := whole_number(first_index, "first_index")) <= 2**63:
-            raise UsageError(f"first_index must be 0 to 2**63, not {first_index}.")
-        if first_index and "seeded_indices" not in port.candidate.capabilities:
-            raise Unavailable(f"{port.candidate.label} cannot seed indices. Open with require=['seeded_indices'].")
-        ACTIVITY.tidy()
-        with self._open():
-            queue = Queue(self, port, depth, first_index)
-            self._queues[queue] = None
-        return queue
+        depth, first_index = port.check_ring(depth, DEFAULT_DEPTH, first_index, 2**63)
+        return self._new_queue(lambda: Queue(self, port, depth, first_index))
+
+    def signals(self, n: int = 1, *, memory: device.MemoryChoice = "auto") -> Signals:
+        if (count := whole_number(n, "n")) < 1:
+            raise UsageError(f"signals() needs a count of 1 or more, not {count}.")
+        return Signals(self, count, self._memory_kind(memory))
 
     def attach(self, descriptor: bytes) -> Remote:
         """A peer's buffer or signals. It serves every queue that is connected to that peer's device."""

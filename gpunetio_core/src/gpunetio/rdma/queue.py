@@ -1,12 +1,18 @@
+import contextlib
+
+from gpunetio import backend
 from gpunetio.errors import UsageError, WireError
 from gpunetio.handles import queue, wire
 
 
 class Queue(queue.Queue):
-    """Kernels take it as `rdma::Queue`."""
+    """From `dev.queue`. Kernels take it as `rdma::Queue`."""
 
     _kernel_type = "@rdma::Queue"
+    _after_deadline = "Check that the peer's queue is connected, and has a receive posted for each send"
+    _driver: backend.Queue
     _connected = False
+    _scratch = (0, 0)  # the address and key of a word that stands in for a missing put_value
 
     @property
     def connected(self) -> bool:
@@ -49,3 +55,21 @@ class Queue(queue.Queue):
         with self.device._lock:
             super().reset()
             self._connected = False
+
+    def _start(self, request: backend.QueueRequest, undo: contextlib.ExitStack) -> None:
+        driver: backend.Device = self._port.driver
+        self._driver = undo.enter_context(contextlib.closing(driver.queue(request)))
+        self.depth = self._driver.depth
+        if not driver.has_put_value:
+            word = request.allocate(8, "host")
+            self._scratch = word.address, undo.enter_context(contextlib.closing(driver.register(word, "none"))).key
+
+    def _restart(self) -> None:
+        self._driver.reset()
+
+    def _family_state(self) -> bytes:
+        return self._driver.state()
+
+    def _header_fields(self) -> dict[str, int]:
+        longest = self._port.driver.limits.get("max_send_bytes", 0)
+        return {"max_send_bytes": longest, "scratch": self._scratch[0], "scratch_key": self._scratch[1]}

@@ -1,20 +1,22 @@
 """gpunetio.open."""
 
 import contextlib
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack, overload
 
-from gpunetio import rdma
+from gpunetio import backend as contract
+from gpunetio import eth, rdma
 from gpunetio._native import lib
-from gpunetio.backend import Candidate, Device
+from gpunetio.backend import BaseDevice, Candidate
 from gpunetio.config import Settings
 from gpunetio.errors import ConfigError, FallbackWarning, Unavailable, suggest
 from gpunetio.executors import choice
 from gpunetio.families import FAMILIES
-from gpunetio.handles.device import DeviceInfo, Port
+from gpunetio.handles.device import Device, DeviceInfo, Port
 from gpunetio.kernels.headers import backend_tag
 from gpunetio.selection.survey import Survey, check_names
 
@@ -25,8 +27,39 @@ class NoCandidate(Unavailable):
         self.candidates = tuple(candidates)
 
 
+class Keywords(TypedDict, total=False):
+    """Those of every family."""
+
+    backend: str | Sequence[str] | None
+    require: str | Sequence[str] | None
+    timeout: float | None
+    executor: Literal["auto", "cuda", "cpu"] | None
+    gpu: int | None
+    backends: Mapping[str, Mapping[str, Any]] | None
+    seed: int | None
+
+
+Place = str | os.PathLike[str] | None
+
+# The device that users get, what a driver's must derive from, and what that must have.
+_KINDS: dict[str, tuple[type[Device], type[BaseDevice], tuple[str, ...], tuple[str, ...]]] = {
+    "rdma": (rdma.Device, contract.Device, ("protocol", "address_model", "descriptor_model"), ("max_depth",)),
+    "eth": (eth.Device, contract.eth.Device, (), ("max_depth", "max_mtu")),
+}
+
+
+@overload
 def open(
-    family: Literal["rdma"],
+    family: Literal["rdma"], *, nic: str | None = ..., also: str | Sequence[str] | None = ..., **more: Unpack[Keywords]
+) -> rdma.Device: ...
+
+
+@overload
+def open(family: Literal["eth"], *, source: Place = ..., sink: Place = ..., **more: Unpack[Keywords]) -> eth.Device: ...
+
+
+def open(
+    family: str,
     *,
     backend: str | Sequence[str] | None = None,
     require: str | Sequence[str] | None = None,
@@ -37,13 +70,23 @@ def open(
     backends: Mapping[str, Mapping[str, Any]] | None = None,
     also: str | Sequence[str] | None = None,
     seed: int | None = None,
-) -> rdma.Device:
+    source: Place = None,
+    sink: Place = None,
+) -> Device:
     """Opens the best device of a family. Keywords override the config, which docs/config.md describes."""
     if family not in FAMILIES:
         raise ConfigError(f"There is no family {family!r}. {suggest(str(family), FAMILIES)}")
-    section = {"backend": backend, "require": require, "nic": nic, "also": also}
+    section = {"backend": backend, "require": require, "nic": nic, "also": also, "source": source, "sink": sink}
     keywords = {"timeout": timeout, "executor": executor, "gpu": gpu, "seed": seed, "backends": backends}
-    settings = Settings(keywords | {family: section})
+    return open_family(family, Settings(keywords | {family: section}))
+
+
+def open_family(family: str, settings: Settings) -> Device:
+    if not settings.can_open(family):
+        raise ConfigError(
+            "The eth family needs a source: a capture file, a URL such as udp://239.1.2.3:4991, or an interface. "
+            "Pass source=, or sink= for a capture to write."
+        )
     check_names(family, settings)
     chosen_executor, executor_reason = choice.choose(settings)
     wishes = settings.family(family)
@@ -53,14 +96,14 @@ def open(
         first, candidates = _open_best(family, Survey(family, settings, chosen_executor, names), 0)
         undo.callback(first.driver.close)
         ports = [first]
-        extras = [name for name in dict.fromkeys(wishes.also) if name != first.candidate.backend]
+        extras = [name for name in dict.fromkeys(settings.also(family)) if name != first.candidate.backend]
         if len(extras) >= lib.GPUNETIO_MAX_BACKENDS:
             raise settings.error((family, "also"), f"can add at most {lib.GPUNETIO_MAX_BACKENDS - 1} backends.")
         for name in extras:
             port, _ = _open_best(family, Survey(family, settings, chosen_executor, [name], extra=True), len(ports))
             undo.callback(port.driver.close)
-            if any(port.driver.protocol == other.driver.protocol for other in ports):
-                raise settings.error((family, "also"), f"adds a second backend that speaks '{port.driver.protocol}'.")
+            if any(port.protocol == other.protocol for other in ports):
+                raise settings.error((family, "also"), f"adds a second backend that speaks '{port.protocol}'.")
             ports.append(port)
 
         info = DeviceInfo(
@@ -69,7 +112,7 @@ def open(
             driver=first.candidate.driver,
             tier=first.candidate.tier,
             nic=first.candidate.nic,
-            protocol=first.driver.protocol,
+            protocol=first.protocol,
             capabilities=frozenset(first.candidate.capabilities),
             limits=MappingProxyType(dict(first.driver.limits)),
             details=MappingProxyType(dict(first.driver.details)),
@@ -81,7 +124,7 @@ def open(
             also=tuple(port.candidate for port in ports[1:]),
         )
         _warn_of_unused_hardware(first.candidate, candidates)
-        device = rdma.Device(info, ports, chosen_executor, settings.config)
+        device = _KINDS[family][0](info, ports, chosen_executor, settings.config)
         undo.pop_all()
     return device
 
@@ -93,7 +136,7 @@ def _open_best(family: str, survey: Survey, slot: int) -> tuple[Port, list[Candi
             continue
         backend = survey.backends[candidate.backend]
         try:
-            driver = _checked(backend.open(candidate, survey.requests[candidate.backend]))
+            driver = _checked(family, backend.open(candidate, survey.requests[candidate.backend]))
         except ConfigError:
             raise
         except Exception as error:  # whatever a third party's code raises
@@ -108,12 +151,13 @@ def _open_best(family: str, survey: Survey, slot: int) -> tuple[Port, list[Candi
     )
 
 
-def _checked(driver: object) -> Device:
-    if not isinstance(driver, Device):
-        raise Unavailable(f"its open() returned {driver!r}, which is no gpunetio.backend.Device")
-    missing = [name for name in ("protocol", "address_model", "descriptor_model") if not hasattr(driver, name)]
-    if "max_depth" not in getattr(driver, "limits", ()):
-        missing.append("limits['max_depth']")
+def _checked(family: str, driver: object) -> BaseDevice:
+    _, kind, attributes, limits = _KINDS[family]
+    if not isinstance(driver, kind):
+        name = "gpunetio.backend.Device" if family == "rdma" else f"gpunetio.backend.{family}.Device"
+        raise Unavailable(f"its open() returned {driver!r}, which is no {name}")
+    missing = [name for name in attributes if not hasattr(driver, name)]
+    missing += [f"limits['{name}']" for name in limits if name not in getattr(driver, "limits", ())]
     if missing:
         driver.close()
         raise Unavailable(f"{type(driver).__name__} has no {' and no '.join(missing)}")
@@ -125,7 +169,7 @@ def _warn_of_unused_hardware(chosen: Candidate, candidates: Sequence[Candidate])
     if passed_over:
         reasons = "".join(f"\n  {_explain(candidate)}" for candidate in passed_over)
         warnings.warn(
-            f"Using {chosen.label}, though better hardware is present:{reasons}", FallbackWarning, stacklevel=3
+            f"Using {chosen.label}, though better hardware is present:{reasons}", FallbackWarning, stacklevel=4
         )
 
 

@@ -18,7 +18,7 @@ def check_names(family: str, settings: Settings) -> None:
     if section.backend != ("auto",):
         listed = installed if len(section.backend) > 1 else [*installed, "auto"]
         settings.check_names((family, "backend"), section.backend, listed, "installed backend")
-    settings.check_names((family, "also"), section.also, installed, "installed backend")
+    settings.check_names((family, "also"), settings.also(family), installed, "installed backend")
     capabilities = set(FAMILIES[family].capabilities)
     if not capabilities.issuperset(section.require):
         capabilities.update(*(backend.own_capabilities for backend in registry.load()[0].values()))
@@ -38,7 +38,9 @@ class Survey:
         self._settings = settings
         section = settings.family(family)
         self._required = set() if extra else set(section.require)
-        self._nic = None if extra or section.nic.lower() == "auto" else section.nic
+        nic = getattr(section, "nic", "auto")
+        self._nic = None if extra or nic.lower() == "auto" else nic
+        places = section.model_dump(include={"source", "sink"})
 
         loaded, failures = registry.load(None if names is None else {*names, *settings.config.backends})
         self.backends: dict[str, Backend] = {}
@@ -62,15 +64,15 @@ class Survey:
                 continue
             if names is not None and name not in names:
                 continue
-            self.backends[name] = backend
-            self.requests[name] = Request(family=family, executor=executor, config=config, nic=self._nic)
             if family in backend.families:
+                self.backends[name] = backend
+                self.requests[name] = Request(family=family, executor=executor, config=config, nic=self._nic, **places)
                 found += self._probe(name, backend)
             elif names is not None:
                 found.append(_absent(name, f"it does not serve the {family} family", "Name another backend."))
 
         # A backend from also= is opened by name anyway, so its driver does not bind the main choice.
-        self._insisted = [name for name in self._named_drivers if names is None and name not in section.also]
+        self._insisted = [name for name in self._named_drivers if names is None and name not in settings.also(family)]
         ranked = sorted(map(self._judge, found), key=lambda candidate: self._rank(candidate, names))
         self.candidates = self._consult_add_ons(ranked)
 

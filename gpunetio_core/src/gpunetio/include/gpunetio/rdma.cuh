@@ -149,7 +149,7 @@ struct Queue {
 
     GPUNETIO_DEVICE Status wait(Ticket ticket, Timeout timeout = {}) const {
         return await(GPUNETIO_CALL_WAIT, [&](auto* backend, Control control) {
-            if (ticket.was_refused()) return refusal(control);
+            if (ticket.was_refused()) return control.refusal();
             return control.wait_until([&] { return backend->test(control, ticket); }, timeout);
         });
     }
@@ -162,7 +162,7 @@ struct Queue {
                 auto arrived = [&] { return backend->test_receipt(control, receipt, &bytes); };
                 if (!receipt.was_refused()) return with_data(backend, control, control.wait_until(arrived, timeout));
             }
-            return refusal(control);
+            return control.refusal();
         });
         return {status, status == Status::ok ? size_t(bytes) : 0};
     }
@@ -188,7 +188,7 @@ struct Queue {
 
     GPUNETIO_DEVICE Status wait_signal(Signal signal, uint64_t at_least, Timeout timeout = {}) const {
         return await(GPUNETIO_CALL_WAIT_SIGNAL, [&](auto* backend, Control control) {
-            if (!gpunetio::detail::check_signal(control, state()->device, signal.raw)) return refusal(control);
+            if (!gpunetio::detail::check_signal(control, state()->device, signal.raw)) return control.refusal();
             start_deferred(backend, control);
             return with_data(backend, control, gpunetio::detail::wait_signal(control, signal.raw, at_least, timeout));
         });
@@ -228,12 +228,6 @@ private:
         Status status = Status::error;
         visit(call, [&](auto* backend, Control control) { status = body(backend, control); });
         return status;
-    }
-
-    // The status of a post that was never made.
-    static GPUNETIO_DEVICE Status refusal(Control control) {
-        Status status = control.status();
-        return status == Status::ok ? Status::error : status;
     }
 
     template <class Backend>

@@ -67,6 +67,33 @@ public:
         claim.lanes.sync();  // keeps the lanes together, so that they reserve together next time too
     }
 
+    // Takes the slot of one given index, and waits until it is free. The caller sees to it that each is taken once.
+    template <class Test>
+    GPUNETIO_DEVICE bool reserve_index(Control control, uint64_t index, Test test) {
+        uint64_t completed = platform::load<platform::gpu>(&raw_.completed);
+        uint64_t published = completed + uint32_t(position(platform::load<platform::gpu>(&raw_.gate)) - completed);
+        // `published` means nothing if `completed` overtook our look at the gate.
+        if (index < completed || (index < published && published - completed <= raw_.depth)) {
+            control.refuse(GPUNETIO_CAUSE_TURN_TAKEN, index);
+            return false;
+        }
+        if (index - completed >= raw_.depth && !await_room(control, Ticket{index - raw_.depth + 1}, test)) return false;
+        platform::raise_to(&raw_.reserved, index + 1);
+        return true;
+    }
+
+    // Takes the next `count` indices, for a caller who knows that their slots are its to use.
+    GPUNETIO_DEVICE uint64_t take(uint32_t count) { return platform::fetch_add(&raw_.reserved, count); }
+
+    // Hands over one slot from each lane that `has` one. The indices need not be neighbours.
+    template <class Doorbell>
+    GPUNETIO_DEVICE void publish_each(Lanes lanes, bool has, uint64_t index, const Doorbell& doorbell) {
+        platform::fence<platform::gpu>();  // whoever sees the mark rings: all use of the slot comes before that
+        if (has) mark(uint32_t(index), 1);
+        lanes.sync();  // the leader's knock releases every lane's mark
+        if (lanes.is_leader()) knock(doorbell);
+    }
+
     // Starts deferred entries.
     template <class Doorbell>
     GPUNETIO_DEVICE void ring(const Doorbell& doorbell) {

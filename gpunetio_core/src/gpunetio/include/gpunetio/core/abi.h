@@ -28,7 +28,9 @@ enum gpunetio_cause {
     GPUNETIO_CAUSE_TOO_LONG,
     GPUNETIO_CAUSE_UNSUPPORTED,
     GPUNETIO_CAUSE_UNKNOWN_BACKEND,
-    GPUNETIO_CAUSE_STALE_RECEIPT
+    GPUNETIO_CAUSE_STALE_RECEIPT,
+    GPUNETIO_CAUSE_FRAME_SIZE,
+    GPUNETIO_CAUSE_TURN_TAKEN
 };
 
 /* What the kernel was doing when it failed. */
@@ -50,13 +52,15 @@ enum gpunetio_call {
     GPUNETIO_CALL_READ_SIGNAL,
     GPUNETIO_CALL_WAIT_SIGNAL,
     GPUNETIO_CALL_WAIT_ROOM,
-    GPUNETIO_CALL_WAIT_RECEIVE_ROOM
+    GPUNETIO_CALL_WAIT_RECEIVE_ROOM,
+    GPUNETIO_CALL_NOW
 };
 
 /* In host memory. Each half has one writing side, and a cache line of its own. */
 typedef struct gpunetio_report {
     uint64_t host_failure; /* from abort, close or a host thread; kernels relay it */
-    uint64_t unused[7];
+    uint64_t stopping;     /* nonzero once a receiver is to take in no more */
+    uint64_t unused[6];
     uint64_t kernel_failure; /* stored after its details */
     uint64_t details[3];
     uint64_t pulse; /* changes while kernels are making calls on the queue */

@@ -50,6 +50,8 @@ inline GPUNETIO_OUTLINED uint64_t relay(gpunetio_state* state, uint64_t seen_due
 // What a backend gets with each call: the way to fail its queue, and the way to wait.
 class Control {
 public:
+    static constexpr unsigned kLongestPauseNs = 250000;
+
     GPUNETIO_DEVICE Control(gpunetio_state* state, gpunetio_call call) : state_(state), call_(call) {}
 
     // The same queue, with failures blamed on another call.
@@ -57,6 +59,16 @@ public:
 
     GPUNETIO_DEVICE bool has_failed() const { return failure() != 0; }
     GPUNETIO_DEVICE Status status() const { return status_of(failure()); }
+
+    // The status of a post that was never made.
+    GPUNETIO_DEVICE Status refusal() const {
+        Status kept = status();
+        return kept == Status::ok ? Status::error : kept;
+    }
+
+    GPUNETIO_DEVICE uint64_t nanoseconds(Timeout timeout) const {
+        return timeout.is_explicit ? timeout.nanoseconds : state_->timeout_ns;
+    }
 
     // Fails the queue with the backend's own code, which its Python queue puts into words.
     GPUNETIO_DEVICE Status fail(uint32_t code) const {
@@ -72,18 +84,24 @@ public:
     // Calls `done`, which must not block, until it holds, the queue fails or time runs out.
     template <class Done>
     GPUNETIO_DEVICE Status wait_until(Done done, Timeout timeout = {}) const {
+        return wait_until(done, timeout, [] { return kLongestPauseNs; });
+    }
+
+    // The same, where a long wait must still end promptly: `longest_pause()` is in nanoseconds.
+    template <class Done, class LongestPause>
+    GPUNETIO_DEVICE Status wait_until(Done done, Timeout timeout, LongestPause longest_pause) const {
         uint64_t start = 0;
         // `done` gets one more look after a verdict: what has happened is reported as ok.
         Status verdict = Status::ok;
         while (!done()) {
             if (verdict == Status::timeout && !timeout.is_explicit) return refuse(GPUNETIO_CAUSE_DEADLINE);
             if (verdict != Status::ok) return verdict;
-            uint64_t limit = timeout.is_explicit ? timeout.nanoseconds : state_->timeout_ns;
+            uint64_t limit = nanoseconds(timeout);
             verdict = status();
             uint64_t now = platform::now_ns();
             if (!start || now < start) start = now;
             if (verdict == Status::ok && now - start >= limit) verdict = Status::timeout;
-            if (verdict == Status::ok) platform::pause(pause_after(now - start));
+            if (verdict == Status::ok) platform::pause(pause_after(now - start, longest_pause()));
         }
         return Status::ok;
     }
@@ -96,10 +114,10 @@ private:
     }
 
     // A short wait spins. A long one sleeps a thirty-second of its age, and so ends 3% late at most.
-    static GPUNETIO_DEVICE unsigned pause_after(uint64_t waited_ns) {
-        constexpr uint64_t kSpinNs = 8000, kLongestPauseNs = 250000;
+    static GPUNETIO_DEVICE unsigned pause_after(uint64_t waited_ns, unsigned longest_ns) {
+        constexpr uint64_t kSpinNs = 8000;
         if (waited_ns < kSpinNs) return 0;
-        return unsigned(waited_ns / 32 < kLongestPauseNs ? waited_ns / 32 : kLongestPauseNs);
+        return unsigned(waited_ns / 32 < longest_ns ? waited_ns / 32 : longest_ns);
     }
 
     static GPUNETIO_DEVICE Status status_of(uint64_t failure) {

@@ -11,6 +11,22 @@ public:
         return Lanes(__match_any_sync(__activemask(), (unsigned long long)key));
     }
 
+    static GPUNETIO_DEVICE Lanes alone() { return Lanes(1u << platform::lane()); }
+
+    // Every lane of the caller's warp. A block's last warp may be short.
+    static GPUNETIO_DEVICE Lanes warp() {
+        unsigned left = blockDim.x * blockDim.y * blockDim.z - (thread_in_block() & ~31u);
+        return Lanes(left < 32 ? (1u << left) - 1 : ~0u);
+    }
+    static GPUNETIO_DEVICE unsigned thread_in_block() {
+        return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
+    }
+
+    // Waits for all of these lanes, which may call from different places, and keeps those with the same key.
+    GPUNETIO_DEVICE Lanes agreeing(uint64_t key) const {
+        return is_alone() ? *this : Lanes(__match_any_sync(mask_, (unsigned long long)key));
+    }
+
     GPUNETIO_DEVICE unsigned count() const { return __popc(mask_); }
     GPUNETIO_DEVICE unsigned rank() const { return __popc(mask_ & ((1u << platform::lane()) - 1)); }
     // The last lane leads: what it writes comes last, so it can name the end of the group's work.

@@ -92,6 +92,9 @@ GPUNETIO_DEVICE void store_words(Words4* at, Words4 value) {
                  ::"l"(at), "r"(value.word[0]), "r"(value.word[1]), "r"(value.word[2]), "r"(value.word[3]) : "memory");
 }
 
+// Starts fetching these bytes into the cache, so that dependent loads do not each cross the bus.
+GPUNETIO_DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
+
 // One store to a card's register, never merged with another or split.
 GPUNETIO_DEVICE void store_register(uint64_t* at, uint64_t value) {
     asm volatile("st.mmio.relaxed.sys.global.b64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
@@ -146,6 +149,7 @@ template <Reach>
 inline void fence_acquire() { __atomic_thread_fence(__ATOMIC_ACQUIRE); }
 
 inline void store_words(Words4* at, Words4 value) { __builtin_memcpy(at, &value, sizeof value); }
+inline void prefetch(const void* at) { __builtin_prefetch(at); }
 inline void store_register(uint64_t* at, uint64_t value) { __atomic_store_n(at, value, __ATOMIC_SEQ_CST); }
 inline uint64_t now_ns() { return gpunetio_cpu_now_ns(); }
 inline unsigned lane() { return gpunetio_cpu_thread()->lane; }

@@ -11,6 +11,9 @@ enum class Status { ok, timeout, aborted, error, closed };
 // `defer` lets a post wait for the next ring(), test, wait or undeferred post. It is only a hint.
 enum class Post { now, defer };
 
+// Who makes a call together.
+enum class Scope { thread, warp, block };
+
 // Timeout{} is the configured deadline, whose expiry fails the queue. An explicit one only ends its wait.
 struct Timeout {
     static constexpr uint64_t kNever = ~uint64_t(0);

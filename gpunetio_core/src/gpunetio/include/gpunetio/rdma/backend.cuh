@@ -20,7 +20,7 @@
 // cannot post calls Control::fail and returns Ticket::refused().
 #pragma once
 
-#include <gpunetio/core/control.cuh>
+#include <gpunetio/core/dispatch.cuh>
 
 namespace gpunetio::rdma {
 
@@ -58,15 +58,9 @@ struct Received {
 
 namespace detail {
 
-#define GPUNETIO_DETECT(member)                        \
-    template <class Backend, class = void>             \
-    struct has_##member {                              \
-        static constexpr bool value = false;           \
-    };                                                 \
-    template <class Backend>                           \
-    struct has_##member<Backend, decltype(void(&Backend::member))> { \
-        static constexpr bool value = true;            \
-    };
+using gpunetio::detail::List;
+using gpunetio::detail::Pointee;
+
 GPUNETIO_DETECT(put)
 GPUNETIO_DETECT(signal)
 GPUNETIO_DETECT(last)
@@ -81,7 +75,6 @@ GPUNETIO_DETECT(recv)
 GPUNETIO_DETECT(test_receipt)
 GPUNETIO_DETECT(ring)
 GPUNETIO_DETECT(acquire_incoming)
-#undef GPUNETIO_DETECT
 
 // One line of the list that the core generates for each compile.
 template <uint32_t tag_, class Backend>
@@ -95,22 +88,6 @@ struct Listed {
     static_assert(has_test<Backend>::value, "An rdma backend needs test(Control, Ticket), which never blocks.");
     static_assert(has_recv<Backend>::value == has_test_receipt<Backend>::value,
                   "An rdma backend needs both recv and test_receipt, or neither.");
-};
-
-template <class... Backends>
-struct List {
-    // Calls `visit` with the state of the backend whose tag matches, if one does.
-    template <class Visit>
-    static GPUNETIO_DEVICE bool dispatch(uint32_t tag, uint64_t state, Visit visit) {
-        return ((tag == Backends::tag && (visit(platform::pointer<typename Backends::Type>(state)), true)) || ...);
-    }
-};
-
-template <class Pointer>
-struct Pointee;
-template <class T>
-struct Pointee<T*> {
-    using Type = T;
 };
 
 }  // namespace detail

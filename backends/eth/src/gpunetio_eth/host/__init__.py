@@ -1,0 +1,1 @@
+"""What the drivers that keep packets in host memory share: pcap, udp and xdp."""

@@ -1,0 +1,45 @@
+import contextlib
+import functools
+import time
+
+from gpunetio.backend import Access, BaseBuffer, Executor, HostThread, Memory, eth
+from gpunetio_eth._native import lib
+
+MAX_DEPTH = 1 << 20
+CLOCK = "CLOCK_REALTIME"
+SEND_PRECISION_NS: int = lib.GPUNETIO_ETH_SEND_PRECISION_NS
+
+
+class HostBuffer(BaseBuffer):
+    """A host thread reads host memory in place. Kernels copy frames out of GPU memory for it."""
+
+    def __init__(self, memory: Memory) -> None:
+        self.key = lib.GPUNETIO_ETH_KEY_HOST if memory.kind == "host" else lib.GPUNETIO_ETH_KEY_GPU
+
+    def close(self) -> None:
+        """Nothing was registered."""
+
+
+class HostDevice(eth.Device):
+    """Each direction has a thread, so that a batch of arrivals never makes a timed send late."""
+
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
+        self.at_close = contextlib.ExitStack()
+
+    @functools.cached_property
+    def receiving_thread(self) -> HostThread:
+        return self.at_close.enter_context(contextlib.closing(HostThread()))
+
+    @functools.cached_property
+    def sending_thread(self) -> HostThread:
+        return self.at_close.enter_context(contextlib.closing(HostThread()))
+
+    def register(self, memory: Memory, access: Access) -> HostBuffer:
+        return HostBuffer(memory)
+
+    def now(self) -> int:
+        return time.time_ns()
+
+    def close(self) -> None:
+        self.at_close.close()

@@ -1,0 +1,1 @@
+"""The pcap driver: capture files, read and written by libpcap."""

@@ -1,0 +1,85 @@
+"""What `source` and `sink` name: capture files, a UDP address, or an interface."""
+
+import os
+import re
+import socket
+import urllib.parse
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpunetio import ConfigError, Unavailable
+from gpunetio.errors import suggest
+
+URL_FORM = "Write it as udp://HOST:PORT, such as udp://239.1.2.3:4991 or udp://[ff02::1%eth0]:4991."
+
+
+@dataclass(frozen=True)
+class Files:
+    source: Path | None
+    sink: Path | None
+
+
+@dataclass(frozen=True)
+class Url:
+    host: str  # as typed, less its brackets; empty for every address of this host
+    port: int | None  # None leaves it to each receiver
+
+    def __str__(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"udp://{host}" + ("" if self.port is None else f":{self.port}")
+
+
+@dataclass(frozen=True)
+class Interface:
+    name: str
+    index: int
+
+
+Source = Files | Url | Interface
+
+
+def parse(source: str | None, sink: str | None) -> Source:
+    """Raises ConfigError for what can never work, and Unavailable for a name that this machine does not have."""
+    if sink and _is_url(sink):
+        raise ConfigError(f"sink names a capture file to write, not {sink}. A live source sends too: pass source=.")
+    found = _parse(source) if source else Files(None, None)
+    if sink and not isinstance(found, Files):
+        raise ConfigError(f"Senders on {source} send there, so it takes no sink. Open a second device for the file.")
+    return Files(found.source, _path(sink) if sink else None) if isinstance(found, Files) else found
+
+
+def _parse(source: str) -> Source:
+    if _is_url(source):
+        return _url(source.strip())
+    interfaces = {name: index for index, name in socket.if_nameindex()}
+    path, name = _path(source), source.strip()
+    if name in interfaces and os.path.isfile(path):
+        raise ConfigError(f"{name} is both an interface and a file here. Write ./{name} for the file, or move it away.")
+    if name in interfaces:
+        return Interface(name, interfaces[name])
+    if os.path.lexists(path) or re.search(r"/|\.[a-z]\w*$", name, re.IGNORECASE):  # eth0.100 is an interface's name
+        return Files(path, None)
+    if re.fullmatch(r"(\[.*\]|[\w.-]*):\d+", name):
+        raise ConfigError(f"{name} looks like an address. Write udp://{name}.")
+    raise Unavailable(f"There is no interface or file named {name!r}. {suggest(name, interfaces)}")
+
+
+def _is_url(text: str) -> bool:
+    return bool(re.match(r"\s*([a-z][a-z0-9+.-]*://|udp:)", text, re.IGNORECASE))
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text)).absolute()
+
+
+def _url(text: str) -> Url:
+    try:
+        parts = urllib.parse.urlsplit(text)
+        port = parts.port
+    except ValueError as error:
+        raise ConfigError(f"{text!r} is no URL: {error}. {URL_FORM}") from None
+    if parts.scheme != "udp":
+        raise ConfigError(f"{text!r} is no source: the only URLs are udp:// ones. {URL_FORM}")
+    if not parts.netloc or parts.path.strip("/") or parts.query or parts.fragment or parts.username or port == 0:
+        raise ConfigError(f"{text!r} should have a host, a port from 1 to 65535, and no more. {URL_FORM}")
+    return Url((parts.hostname or "").replace("%25", "%"), port)  # players spell a group udp://@239.1.2.3:4991

@@ -1,0 +1,1 @@
+"""The udp driver: UDP sockets, which need no privilege. It makes up Ethernet and IP headers for kernels."""

@@ -1,0 +1,7 @@
+"""[backends.eth.udp]."""
+
+from gpunetio.backend import Section
+
+
+class UdpConfig(Section):
+    pass

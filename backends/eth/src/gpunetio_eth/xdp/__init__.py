@@ -1,0 +1,1 @@
+"""The xdp driver: AF_XDP sockets on any Linux interface."""

@@ -1,0 +1,7 @@
+"""[backends.eth.xdp]."""
+
+from gpunetio.backend import Section
+
+
+class XdpConfig(Section):
+    pass

@@ -1,0 +1,11 @@
+// The eth family: what a kernel includes. docs/eth.md says what each call promises.
+#pragma once
+
+#include <gpunetio/eth/receiver.cuh>
+#include <gpunetio/eth/sender.cuh>
+
+namespace gpunetio::eth {
+
+using gpunetio::Scope;
+
+}  // namespace gpunetio::eth
