@@ -24,7 +24,8 @@ extern "C" __global__ void send(eth::Sender tx, unsigned count, bool in_turn, ui
 }
 
 // Each thread leaves the loop after `quota` packets, and starts it again.
-extern "C" __global__ void take(eth::Receiver rx, int scope, unsigned quota, uint64_t first, unsigned* seen, unsigned* order) {
+extern "C" __global__ void take(eth::Receiver rx, int scope, unsigned quota, uint64_t first,
+                                unsigned* seen, unsigned* order) {
     for (Status status = Status::ok; status == Status::ok;) {
         unsigned taken = 0;
         auto packets = rx.each(Scope(scope), Timeout::never());

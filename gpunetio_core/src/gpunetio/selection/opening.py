@@ -130,8 +130,9 @@ def open_family(family: str, settings: Settings) -> Device:
 
 
 def _open_best(family: str, survey: Survey, slot: int) -> tuple[Port, list[Candidate]]:
-    candidates = list(survey.candidates)
-    for place, candidate in enumerate(candidates):
+    # Users get these, and may pickle them. A probe's own data stays with the backend.
+    candidates = [replace(candidate, data=None) for candidate in survey.candidates]
+    for place, candidate in enumerate(survey.candidates):
         if not candidate.available:
             continue
         backend = survey.backends[candidate.backend]
@@ -141,10 +142,11 @@ def _open_best(family: str, survey: Survey, slot: int) -> tuple[Port, list[Candi
             raise
         except Exception as error:  # whatever a third party's code raises
             cause = str(error) if isinstance(error, Unavailable) else f"{type(error).__name__}: {error}"
-            failed = candidate.unavailable(f"it did not open: {cause.rstrip('.')}")
+            failed = candidates[place].unavailable(f"it did not open: {cause.rstrip('.')}")
             candidates[place] = replace(failed, hardware_present=candidate.hardware_present or bool(candidate.nic))
         else:
-            return Port(candidate, driver, backend.families[family], backend_tag(backend.name), slot), candidates
+            code, tag = backend.families[family], backend_tag(backend.name)
+            return Port(candidates[place], driver, code, tag, slot), candidates
     reasons = "".join(f"\n  {_explain(candidate)}" for candidate in candidates)
     raise NoCandidate(
         f"No {family} device can be opened.{reasons or ' No backend serves it: reinstall gpunetio.'}", candidates
