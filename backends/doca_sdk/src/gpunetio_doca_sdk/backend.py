@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Iterable
 from pathlib import Path
 from types import MappingProxyType
+from typing import TYPE_CHECKING
 
 from gpunetio.backend import Backend, Candidate, Device, DeviceCode, Finding, Request, Tier
 from gpunetio_doca_sdk.config import Config
-from gpunetio_doca_sdk.sdk.locate import NoSdk, locate
+from gpunetio_doca_sdk.sdk.errors import NoSdk
+from gpunetio_doca_sdk.sdk.locate import locate
 from gpunetio_verbs_open.backend import INCLUDE as MLX5_INCLUDE
-from gpunetio_verbs_open.probe import announce, ruled_out
+from gpunetio_verbs_open.probe import announce
+
+if TYPE_CHECKING:
+    from gpunetio.bench import Benchmark
 
 INCLUDE = Path(__file__).parent / "include"
 
@@ -30,7 +36,7 @@ class DocaSdk(Backend):
         try:
             place = locate(request.config.path)
         except NoSdk as error:
-            return [ruled_out(blank, error, hardware_present=False)]
+            return [blank.unavailable(error.reason, error.remedy)]
         from gpunetio_doca_sdk import probe
 
         return probe.candidates(blank, place, request)
@@ -44,3 +50,13 @@ class DocaSdk(Backend):
         from gpunetio_doca_sdk import doctor
 
         return doctor.findings(request)
+
+    def benchmarks(self) -> Iterable[Benchmark]:
+        from gpunetio_doca_sdk.bench import cold_open, posting, stack
+
+        return [cold_open.BENCHMARK, posting.BENCHMARK, stack.BENCHMARK]
+
+    def extend_bench(self, parser: argparse.ArgumentParser) -> None:
+        from gpunetio_verbs_open import perftest
+
+        perftest.apply_to(parser, self.name)

@@ -16,7 +16,7 @@ def _folder(value: Any) -> Path | None:
         return None
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
         raise ValueError("it should be the folder that holds libdoca_common.so.2, or 'auto'")
-    return Path(os.path.expanduser(value))
+    return Path(os.path.expanduser(value.strip() if isinstance(value, str) else value))
 
 
 def _keeps_guarantees(ordering: str) -> str:
@@ -30,7 +30,8 @@ def _keeps_guarantees(ordering: str) -> str:
 
 def _hint(value: Any) -> bytes | None:
     try:
-        hint = bytes.fromhex(value.strip().lower().removeprefix("0x")) if isinstance(value, str) else value
+        digits = value.strip().lower().removeprefix("0x").replace(":", " ") if isinstance(value, str) else None
+        hint = value if digits is None else bytes.fromhex(digits)
     except ValueError:
         hint = b""
     if hint is not None and not (isinstance(hint, bytes) and 0 < len(hint) <= LONGEST_HINT):

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from gpunetio import Unavailable
 from gpunetio.backend import Finding, Request
 from gpunetio_doca_sdk.sdk import declarations, loader
-from gpunetio_doca_sdk.sdk.locate import NoSdk, locate
+from gpunetio_doca_sdk.sdk.errors import NoSdk, Refusal
+from gpunetio_doca_sdk.sdk.locate import locate
 
 CHECK = "DOCA SDK"
 
@@ -15,10 +15,9 @@ def findings(request: Request) -> Iterator[Finding]:
         place = locate(request.config.path)
         sdk = loader.load(place)
     except NoSdk:
-        yield Finding(CHECK, "ok", "None is installed, and verbs_open needs none.")
-    except Unavailable as error:
-        reason, _, remedy = str(error).rpartition(". ")
-        yield Finding(CHECK, "warning", f"{reason[0].upper()}{reason[1:]}.", remedy)
+        yield Finding(CHECK, "ok", "None was found, and verbs_open needs none.")
+    except Refusal:
+        return  # the core has reported it, with the other candidates that are out
     else:
         found = ", ".join(sorted(sdk.features)) or "none"
         lacking = ", ".join(sorted(declarations.OPTIONAL.keys() - sdk.features))

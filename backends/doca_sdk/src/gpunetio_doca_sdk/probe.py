@@ -8,7 +8,7 @@ from gpunetio import Unavailable
 from gpunetio.backend import Candidate, Request
 from gpunetio_doca_sdk.device import SdkDevice
 from gpunetio_doca_sdk.sdk import loader
-from gpunetio_doca_sdk.sdk.calls import Sdk
+from gpunetio_doca_sdk.sdk.errors import Refusal
 from gpunetio_doca_sdk.sdk.locate import Place
 from gpunetio_verbs_open import sysfs, topology
 from gpunetio_verbs_open.probe import ruled_out
@@ -20,12 +20,12 @@ def candidates(blank: Candidate, place: Place, request: Request) -> Iterator[Can
     try:
         sdk = loader.load(place)
         if not (names := list(filter(sysfs.is_mlx5, sysfs.rdma_devices()))):
-            raise Unavailable(
-                f"DOCA SDK {sdk.version} is in {sdk.file.parent}, but Linux shows no ConnectX or BlueField. If there "
-                "is one, load mlx5_ib; a container needs /dev/infiniband too."
+            raise Refusal(
+                f"DOCA SDK {sdk.version} is in {sdk.file.parent}, but Linux shows no ConnectX or BlueField",
+                "If there is one, load mlx5_ib; a container needs /dev/infiniband too.",
             )
     except Unavailable as error:
-        yield ruled_out(blank, error, hardware_present=True)
+        yield _out(blank, error)
         return
     for name in names:
         card = replace(blank, nic=name, distance=int(topology.path(request.executor.pci_address, name)))
@@ -35,15 +35,14 @@ def candidates(blank: Candidate, place: Place, request: Request) -> Iterator[Can
         try:
             listed = ports.ports_of(name)
         except Unavailable as error:
-            yield ruled_out(card, error, hardware_present=True)
+            yield _out(card, error)
         else:
-            yield from (_try(replace(card, nic=port.name, data=(sdk, port)), request) for port in listed)
+            yield from (_try(replace(card, nic=port.name, data=(place, port)), request) for port in listed)
 
 
 def open_card(candidate: Candidate, request: Request) -> SdkDevice:
-    sdk: Sdk
-    sdk, port = candidate.data
-    return SdkDevice(sdk, port, request.config, request.executor)
+    place, port = candidate.data  # not the loaded SDK: candidates travel in errors, which must pickle
+    return SdkDevice(loader.load(place), port, request.config, request.executor)
 
 
 def _try(candidate: Candidate, request: Request) -> Candidate:
@@ -54,4 +53,10 @@ def _try(candidate: Candidate, request: Request) -> Candidate:
         with contextlib.closing(open_card(candidate, request)) as trial:
             return replace(candidate, capabilities=frozenset(trial.capabilities))
     except Unavailable as error:
-        return ruled_out(candidate, error, hardware_present=True)
+        return _out(candidate, error)
+
+
+def _out(candidate: Candidate, error: Unavailable) -> Candidate:
+    if isinstance(error, Refusal):
+        return replace(candidate.unavailable(error.reason, error.remedy), hardware_present=True)
+    return ruled_out(candidate, error, hardware_present=True)

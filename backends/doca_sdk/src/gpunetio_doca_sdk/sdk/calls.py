@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpunetio import Unavailable
+from gpunetio_doca_sdk.sdk.errors import Refusal
 
 _REMEDIES = {
     "DOCA_ERROR_NOT_PERMITTED": "Check access to /dev/infiniband; a container needs it, and --cap-add IPC_LOCK.",
@@ -16,10 +16,12 @@ _REMEDIES = {
 _OTHERWISE = "The kernel's log (dmesg) may say why."
 
 
-class SdkError(Unavailable):
-    def __init__(self, call: str, name: str, description: str) -> None:
-        self.what = f"{call} failed with {name}: {description.rstrip('.')}"
-        super().__init__(f"{self.what}. {_REMEDIES.get(name, _OTHERWISE)}")
+class SdkError(Refusal):
+    """A call that failed."""
+
+    @property
+    def what(self) -> str:
+        return self.reason
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class Sdk:
     def call(self, name: str, *arguments: Any) -> None:
         if error := self.functions[name](*arguments):
             texts = (self.functions[f"doca_error_get_{part}"](error) for part in ("name", "descr"))
-            raise SdkError(name, *(self.ffi.string(text).decode(errors="replace") for text in texts))
+            code, description = (self.ffi.string(text).decode(errors="replace") for text in texts)
+            raise SdkError(f"{name} failed with {code}: {description.rstrip('.')}", _REMEDIES.get(code, _OTHERWISE))
 
     def ask(self, name: str, native: Any, *types: str) -> list[int]:
         """For a call that cannot fail, and answers through pointers to `types`."""

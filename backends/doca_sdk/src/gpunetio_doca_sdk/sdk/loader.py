@@ -10,13 +10,13 @@ from typing import Any
 
 import cffi
 
-from gpunetio import Unavailable
 from gpunetio_doca_sdk.sdk import declarations
 from gpunetio_doca_sdk.sdk.calls import Sdk
+from gpunetio_doca_sdk.sdk.errors import Refusal
 from gpunetio_doca_sdk.sdk.locate import FIRST, Place
 
 OLDEST = (3, 1)  # the first with libdoca_verbs
-REMEDY = "Install DOCA 3.1 or later, with its verbs and gpunetio packages, or set backend = 'verbs_open'."
+WANTED = "DOCA 3.1 or later, with its verbs and gpunetio packages, or set backend = 'verbs_open'."
 DLADDR = """
 typedef struct { const char* file; void* base; const char* symbol; void* address; } Dl_info;
 int dladdr(void*, Dl_info*);
@@ -27,16 +27,19 @@ _loaded: list[Sdk] = []  # one at most: the loader would bind a second's librari
 
 
 def load(place: Place) -> Sdk:
-    """Raises Unavailable, with the loader's own message, and leaves nothing loaded."""
+    """Raises Refusal, with the loader's own message, and leaves nothing loaded."""
+    where = f"in {place.folder}, from {place.origin}," if place.folder else f"on {place.origin}"
+    refused = f"the DOCA SDK {where} cannot be used"
     with _lock:
-        try:
-            if not _loaded:
+        if not _loaded:
+            try:
                 _loaded.append(_load(place))
-            elif place.folder and os.path.realpath(place.file(FIRST)) != os.path.realpath(_loaded[0].file):
-                raise _Unusable(f"this process has already loaded the one in {_loaded[0].file.parent}")
-        except _Unusable as error:
-            where = f"in {place.folder}, from {place.origin}," if place.folder else f"on {place.origin}"
-            raise Unavailable(f"the DOCA SDK {where} cannot be used: {error}. {REMEDY}") from None
+            except _Unusable as error:
+                remedy = f"Name the library folder of {WANTED}" if place.named else f"Install {WANTED}"
+                raise Refusal(f"{refused}: {error}", remedy) from None
+        elif place.folder and os.path.realpath(place.file(FIRST)) != os.path.realpath(_loaded[0].file):
+            reason = f"{refused}: this process has already loaded the one in {_loaded[0].file.parent}"
+            raise Refusal(reason, "Name that one, or start another process.")
         return _loaded[0]
 
 
@@ -75,7 +78,7 @@ def _open(file: str, scope: int) -> Any:
     try:
         return _ffi().dlopen(file, os.RTLD_NOW | scope)
     except OSError as error:  # cffi wraps the loader's message in words about its own search
-        raise _Unusable(str(error).split(".  Additionally")[0].split("': ", 1)[-1]) from None
+        raise _Unusable(str(error).split(".  Additionally")[0].split(f"{file}': ", 1)[-1]) from None
 
 
 def _resolve(handle: Any, declared: str) -> dict[str, Any]:

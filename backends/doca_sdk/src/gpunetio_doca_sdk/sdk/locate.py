@@ -5,7 +5,7 @@ import platform
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpunetio import Unavailable
+from gpunetio_doca_sdk.sdk.errors import NoSdk
 from gpunetio_verbs_open._native import ffi
 
 VARIABLE = "DOCA_SDK_LIB_PATH"
@@ -14,14 +14,11 @@ FIRST = "libdoca_common"
 USUAL = (Path(f"/opt/mellanox/doca/lib/{platform.machine()}-linux-gnu"), Path("/opt/mellanox/doca/lib64"))
 
 
-class NoSdk(Unavailable):
-    """None was named, and none is installed."""
-
-
 @dataclass(frozen=True)
 class Place:
     folder: Path | None  # None for the loader's own path
     origin: str
+    named: bool = False  # by the user
 
     def file(self, library: str) -> str:
         """For dlopen. If there is none, the name that it should have, so that the loader says so."""
@@ -34,9 +31,9 @@ class Place:
 def locate(configured: Path | None) -> Place:
     """A folder that the user named is the answer, whatever it holds: another SDK never stands in for it."""
     if configured:
-        return Place(configured.absolute(), "the config's path")
+        return Place(configured.absolute(), "the config's path", named=True)
     if named := os.environ.get(VARIABLE, "").strip():
-        return Place(Path(os.path.expanduser(named)).absolute(), VARIABLE)
+        return Place(Path(os.path.expanduser(named)).absolute(), VARIABLE, named=True)
     for folder in USUAL:
         if any(os.path.lexists(folder / (FIRST + suffix)) for suffix in SUFFIXES):
             return Place(folder, "its usual folder")
@@ -44,7 +41,8 @@ def locate(configured: Path | None) -> Place:
         return Place(None, "the loader's path")
     raise NoSdk(
         f"no DOCA SDK was found: neither the config's path nor {VARIABLE} is set, and {FIRST} is not in "
-        f"{', '.join(map(str, USUAL))} or the loader's path. If it is installed, set one of those to its folder."
+        f"{', '.join(map(str, USUAL))} or the loader's path",
+        f"If it is installed, set {VARIABLE} to the folder of its libraries.",
     )
 
 
@@ -52,6 +50,6 @@ def _loader_has(name: str) -> bool:
     """True also for a file that is there but does not load."""
     try:
         ffi.dlclose(ffi.dlopen(name, os.RTLD_LAZY))
-    except OSError as error:
-        return f"': {name}: cannot open" not in str(error)
+    except OSError as error:  # in any language, it blames the bare name only if it found no such file
+        return f"': {name}: " not in str(error)
     return True

@@ -11,10 +11,11 @@ from gpunetio.backend import MemoryKind
 from gpunetio.bench import Benchmark, Row, Session, WrongResult
 from gpunetio_verbs_open.backend import VerbsOpen
 from gpunetio_verbs_open.bench.stand_in import NUMBER, REMOTE_BASE, StandInDevice
+from gpunetio_verbs_open.bench.tally import MESSAGE, Tally, address_sum
 
 HERE = Path(__file__).parent
 SHAPES = ((1, 1), (1, 32), (1, 512), (4, 256), (16, 256))
-DEPTH, MESSAGE = 4096, 64
+DEPTH = 4096
 NVIDIA_HEADERS = "nvidia/nccl/include/nccl_device/gin/gdaki/doca_gpunetio"
 NVIDIA_QUEUE_BYTES = 1024
 TARGET_SECONDS = 0.1  # of one run, whichever side is posting
@@ -56,34 +57,39 @@ class Rig:
 
     def rate(self, poster: Poster, shape: Shape) -> float:
         """In millions a second."""
+        rounds = self.rounds(poster, shape)
+        seconds = self._session.median(functools.partial(self.seconds, poster, shape, rounds))
+        return shape[0] * shape[1] * rounds / seconds / 1e6
+
+    def rounds(self, poster: Poster, shape: Shape) -> int:
+        """How many make a run of about TARGET_SECONDS."""
         threads = shape[0] * shape[1]
         trial = 2 if self._session.quick else max(2, 4 * DEPTH // threads // (1 if self._session.on_gpu else 4))
-        seconds = self._run(poster, shape, trial)
-        rounds = trial if self._session.quick else max(trial, int(trial * TARGET_SECONDS / seconds))
-        return threads * rounds / self._session.median(functools.partial(self._run, poster, shape, rounds)) / 1e6
+        seconds = self.seconds(poster, shape, trial)
+        return trial if self._session.quick else max(trial, int(trial * TARGET_SECONDS / seconds))
 
-    def _run(self, poster: Poster, shape: Shape, rounds: int) -> float:
+    def seconds(self, poster: Poster, shape: Shape, rounds: int) -> float:
         threads, session = shape[0] * shape[1], self._session
         total = threads * rounds
         self._queue.reset()
         self._queue.connect(self._queue.address)
-        with self._device.alloc(5, "uint64", memory=session.own_memory) as tally:
+        with Tally.allocate(self._device, session) as tally:
             limits = DEPTH, NUMBER, total, int(self._device.timeout * 1e9)
             card = self._module.card(
                 1, 1024 if session.on_gpu else 1, (*self._addresses, *limits, tally), self._streams[0]
             )
             poster(shape, rounds, tally, self._streams[1]).wait()
             card.wait()
-            inverted_start, end, completed, faulty, addresses = map(int, tally.read())
-        expected = (total * REMOTE_BASE + rounds * MESSAGE * threads * (threads - 1) // 2) % 2**64
+            seen = Tally.read(tally)
+        expected = address_sum(threads, rounds)
         rung = int.from_bytes(self._doorbell.word.read(1, 2).tobytes(), "big")
         # A doorbell names the last entry (libmlx5 and ours) or the one after it (NVIDIA's).
-        if completed != total or faulty or addresses != expected or (total - rung) % 2**16 > 1:
+        if seen.completed != total or seen.faulty or seen.addresses != expected or (total - rung) % 2**16 > 1:
             raise WrongResult(
-                f"Of {total} entries, {completed} were announced and {faulty} were malformed; their addresses sum to "
-                f"{addresses}, for {expected}, and the last doorbell says {rung}."
+                f"Of {total} entries, {seen.completed} were announced and {seen.faulty} were malformed; their "
+                f"addresses sum to {seen.addresses}, for {expected}, and the last doorbell says {rung}."
             )
-        return (end - (2**64 - 1 - inverted_start)) / 1e9
+        return seen.seconds
 
 
 def _nvidia_module(session: Session, device: rdma.Device) -> tuple[gpunetio.Module | None, str]:

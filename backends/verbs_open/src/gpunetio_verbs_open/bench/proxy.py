@@ -13,11 +13,12 @@ from gpunetio.backend import HostDoorbell, HostThread, Queue, QueueRequest
 from gpunetio.bench import Benchmark, Row, Session, WrongResult
 from gpunetio_verbs_open._native import ffi, lib
 from gpunetio_verbs_open.backend import VerbsOpen
-from gpunetio_verbs_open.bench.stand_in import NUMBER, REMOTE_BASE, StandInDevice, StandInQueue
+from gpunetio_verbs_open.bench.stand_in import NUMBER, StandInDevice, StandInQueue
+from gpunetio_verbs_open.bench.tally import MESSAGE, Tally, address_sum
 from gpunetio_verbs_open.proxy import relay
 
 SHAPES = ((1, 32), (1, 512), (4, 256), (16, 256))
-DEPTH, MESSAGE = 4096, 64
+DEPTH = 4096
 
 
 class RelayedQueue(StandInQueue):
@@ -58,17 +59,16 @@ def relay_seconds(session: Session, device: rdma.Device, provider: Any, shape: t
     with (
         device.queue(DEPTH) as queue,
         device.alloc(threads * MESSAGE) as source,
-        device.alloc(5, "uint64", memory=session.own_memory) as tally,
+        Tally.allocate(device, session) as tally,
     ):
         queue.connect(queue.address)
         kernel(*shape, (queue, device.attach(source.descriptor), source, rounds, tally)).wait()
-        inverted_start, end = map(int, tally.read()[:2])
-    total = threads * rounds
-    addresses = (total * REMOTE_BASE + rounds * MESSAGE * threads * (threads - 1) // 2) % 2**64
+        seconds = Tally.read(tally).seconds
+    total, addresses = threads * rounds, address_sum(threads, rounds)
     seen, expected = (provider.writes, provider.bytes, provider.addresses), (total, total * MESSAGE, addresses)
     if seen != expected:
         raise WrongResult(f"The provider saw {seen} as writes, bytes and their addresses' sum, for {expected}.")
-    return (end - (2**64 - 1 - inverted_start)) / 1e9
+    return seconds
 
 
 def _loop_seconds(provider: Any, count: int) -> float:

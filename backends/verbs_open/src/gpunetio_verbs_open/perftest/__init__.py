@@ -6,12 +6,19 @@ from typing import Any
 from gpunetio_verbs_open.perftest.write_bw import WriteBw
 
 
+def apply_to(parser: argparse.ArgumentParser, backend: str) -> None:
+    """Makes -x set the gid_index of this backend's table, so that it holds whichever is chosen."""
+    parser.set_defaults(card_backends=(*(parser.get_default("card_backends") or ()), backend))
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    apply_to(parser, "verbs_open")
     handshake = WriteBw()
 
     class GidIndex(argparse.Action):
         def __call__(self, parser: object, namespace: argparse.Namespace, index: Any, option: object = None) -> None:
-            namespace.settings = (namespace.settings or {}) | {"verbs_open": {"gid_index": index}}
+            tables = {backend: {"gid_index": index} for backend in namespace.card_backends}
+            namespace.settings = (namespace.settings or {}) | tables
             handshake.gid_named = True
 
     group = parser.add_argument_group("verbs_open")

@@ -1,0 +1,1 @@
+"""What having this backend costs, each time against verbs_open alone."""

@@ -1,0 +1,89 @@
+"""Posting through doca_sdk's device code against verbs_open's."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import gpunetio
+from gpunetio import rdma
+from gpunetio.bench import Benchmark, Row, Session
+from gpunetio_doca_sdk.backend import DocaSdk
+from gpunetio_doca_sdk.bench.turns import medians, not_run
+from gpunetio_verbs_open.backend import VerbsOpen
+from gpunetio_verbs_open.bench.posting import DEPTH, HERE, SHAPES, Rig, Shape
+from gpunetio_verbs_open.bench.stand_in import StandInDevice
+from gpunetio_verbs_open.bench.tally import MESSAGE, Tally
+
+ON_A_CARD = "card"
+
+
+def _row(series: str, shape: Shape, rounds: int, seconds: tuple[float, float], note: str = "") -> Row:
+    ours, theirs = (shape[0] * shape[1] * rounds / taken / 1e6 for taken in seconds)
+    return Row(f"{shape[0]}x{shape[1]}", ours, "M/s", baseline=theirs, series=series, note=note)
+
+
+def to_the_stand_in(session: Session) -> Iterator[Row]:
+    """No SDK takes part, so this is the cost of the header alone."""
+    with contextlib.ExitStack() as devices:
+        rigs = []
+        for backend in (DocaSdk, VerbsOpen):
+            driver = StandInDevice(session.own_memory)
+            device = devices.enter_context(session.stand_in(backend.name, backend.families["rdma"], driver))
+            rigs.append(Rig(session, device, driver))
+        for shape in SHAPES:
+            rounds = rigs[1].rounds(rigs[1].ours, shape)
+            ours, theirs = (functools.partial(rig.seconds, rig.ours, shape, rounds) for rig in rigs)
+            yield _row("stand-in", shape, rounds, medians(session, ours, theirs))
+
+
+def to_a_card(session: Session) -> Iterator[Row]:
+    info = session.device.info
+    opening = functools.partial(gpunetio.open, "rdma", executor="cuda" if session.on_gpu else "cpu", gpu=info.gpu)
+    with contextlib.ExitStack() as devices:
+        try:
+            sdk = devices.enter_context(opening(backend=DocaSdk.name, nic=info.nic))
+            # verbs_open has no no_record doorbell, and is like it in all else.
+            doorbell = "cpu" if sdk.info.details["doorbell"] == "cpu" else "regular"
+            alike = {"driver": "mlx5", "doorbell": doorbell, "rings": sdk.info.details["rings"]}
+            plain = devices.enter_context(
+                opening(backend=VerbsOpen.name, nic=sdk.info.nic, backends={VerbsOpen.name: alike})
+            )
+        except gpunetio.Unavailable as error:
+            yield not_run(ON_A_CARD, str(error).splitlines()[-1].strip())
+            return
+        note = f"{sdk.info.nic}, doorbell {sdk.info.details['doorbell']} against {doorbell}"
+        for shape in SHAPES:
+            rounds = session.scaled(2**20) // max(shape[0] * shape[1], 32) or 1
+            ours, theirs = (
+                functools.partial(_loopback_seconds, Session(device, session.quick), shape, rounds)
+                for device in (sdk, plain)
+            )
+            yield _row(ON_A_CARD, shape, rounds, medians(session, ours, theirs), note)
+
+
+def _loopback_seconds(session: Session, shape: Shape, rounds: int) -> float:
+    device: rdma.Device = session.device
+    kernel = gpunetio.compile(HERE / "posting.cu", device).post_and_flush
+    with (
+        session.loopback(DEPTH) as queue,
+        session.random_buffer(shape[0] * shape[1] * MESSAGE) as source,
+        device.alloc(source.nbytes, memory="host") as target,
+        Tally.allocate(device, session) as tally,
+    ):
+        kernel(*shape, (queue, device.attach(target.descriptor), source, rounds, tally)).wait()
+        session.verify(target, source)
+        return Tally.read(tally).seconds
+
+
+def run(session: Session) -> Iterator[Row]:
+    yield from to_the_stand_in(session)
+    yield from to_a_card(session)
+
+
+BENCHMARK = Benchmark(
+    "sdk-posting",
+    "64 B writes to one shared queue through doca_sdk, by blocks x threads: first to the stand-in kernel of `posting`, "
+    "which needs no SDK; then in loopback on a card, where what arrives is checked.",
+    "the same kernel through verbs_open, in alternate runs",
+    run,
+)
