@@ -68,4 +68,5 @@ def test_bad_usage_is_refused_before_the_run(capsys, arguments, words):
 def test_with_no_name_they_are_listed(capsys):
     assert main(["bench"]) == 0
     names = [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]]
-    assert names == ["rate", "latency", "bandwidth", "posting", "proxy", "compile", "footprint", *KINDS]
+    from_the_sdk = ["sdk-probe", "sdk-posting", "sdk-stack"]
+    assert names == ["rate", "latency", "bandwidth", *from_the_sdk, "posting", "proxy", "compile", "footprint", *KINDS]

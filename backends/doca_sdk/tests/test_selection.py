@@ -83,7 +83,13 @@ def test_auto_takes_a_usable_sdk_without_a_warning(lab):
     assert (opened.result, opened.warnings, opened.reasons["verbs_open/mlx5 on mlx5_0:1"]) == ("doca_sdk", "", "")
 
 
-@pytest.mark.parametrize("wish", [{"backend": "verbs_open"}, {"backends": {"verbs_open": {"driver": "proxy"}}}])
+@pytest.mark.parametrize(
+    "wish",
+    [
+        {"backend": "verbs_open"},
+        *({"backends": {"verbs_open": table}} for table in ({"driver": "proxy"}, {"doorbell": "blueflame"})),
+    ],
+)
 def test_naming_verbs_open_or_its_driver_passes_over_the_sdk_without_a_warning(lab, wish):
     opened = auto(lab, **wish)
     assert (opened.result, opened.warnings) == ("verbs_open", "")
@@ -103,6 +109,15 @@ def test_an_sdk_with_no_card_that_it_supports_warns_or_raises(lab, machine, driv
     assert words in opened.warnings
     with pytest.raises(gpunetio.Unavailable, match=words):
         lab.open()
+
+
+@pytest.mark.parametrize("backend", ["auto", "doca_sdk"])
+def test_verbs_open_s_settings_hold_unless_the_sdk_s_table_has_its_own(lab, backend):
+    lab.machine({"mlx5_0": [roce("10.0.0.1", "10.0.0.2")]})
+    tables = {"verbs_open": {"gid_index": 5, "ack_timeout": 9, "doorbell": "cpu"}, "doca_sdk": {"ack_timeout": 12}}
+    opened = auto(lab, cards.transfer, backend=backend, backends=tables)
+    assert (opened.result, opened.details["sdk_version"], opened.details["doorbell"]) == (True, "3.3.0109", "cpu")
+    assert lab.attributes().items() >= {"gid_index": 5, "timeout": 12}.items()
 
 
 def test_optional_calls_become_capabilities_that_can_be_required(lab, old_lab):

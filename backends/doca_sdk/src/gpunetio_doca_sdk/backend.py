@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING
@@ -13,12 +14,21 @@ from gpunetio_doca_sdk.config import Config
 from gpunetio_doca_sdk.sdk.errors import NoSdk
 from gpunetio_doca_sdk.sdk.locate import locate
 from gpunetio_verbs_open.backend import INCLUDE as MLX5_INCLUDE
+from gpunetio_verbs_open.config import CardConfig
 from gpunetio_verbs_open.probe import announce
 
 if TYPE_CHECKING:
     from gpunetio.bench import Benchmark
 
 INCLUDE = Path(__file__).parent / "include"
+
+
+def _inheriting(request: Request) -> Request:
+    """What verbs_open was told of the fabric is still true once the SDK is installed."""
+    if (theirs := request.configs.get("verbs_open")) is None:
+        return request
+    keys = (theirs.model_fields_set - request.config.model_fields_set) & CardConfig.model_fields.keys()
+    return replace(request, config=request.config.model_copy(update={key: getattr(theirs, key) for key in keys}))
 
 
 class DocaSdk(Backend):
@@ -37,6 +47,9 @@ class DocaSdk(Backend):
             place = locate(request.config.path)
         except NoSdk as error:
             return [blank.unavailable(error.reason, error.remedy)]
+        request = _inheriting(request)
+        if request.config.doorbell == "blueflame":
+            return [blank.unavailable("the config names the doorbell 'blueflame', which only verbs_open has")]
         from gpunetio_doca_sdk import probe
 
         return probe.candidates(blank, place, request)
@@ -44,7 +57,7 @@ class DocaSdk(Backend):
     def open(self, candidate: Candidate, request: Request) -> Device:
         from gpunetio_doca_sdk import probe
 
-        return announce(probe.open_card(candidate, request), candidate)
+        return announce(probe.open_card(candidate, _inheriting(request)), candidate)
 
     def diagnose(self, request: Request) -> Iterable[Finding]:
         from gpunetio_doca_sdk import doctor

@@ -64,6 +64,7 @@ class Request:
     executor: Executor
     config: Any  # an instance of the backend's config_model
     nic: str | None  # as the user named it
+    configs: Mapping[str, Any] = field(default_factory=dict)  # by backend; every table that the user wrote is here
 
 
 @dataclass(frozen=True)

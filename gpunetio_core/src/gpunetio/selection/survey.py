@@ -51,19 +51,22 @@ class Survey:
                 # Its model cannot be asked, but a driver that the user named must still never fall back.
                 if (driver := str(settings.config.backends.get(name, {}).get("driver", "auto")).lower()) != "auto":
                     self._named_drivers[name] = driver
+        configs = {}
         for name, backend in loaded.items():
             try:
                 table = settings.config.backends.get(name, {})
-                config = settings.validate(backend.config_model, table, ("backends", name))
+                configs[name] = settings.validate(backend.config_model, table, ("backends", name))
             except ConfigError as error:
                 if names is not None or name in settings.config.backends:
                     raise
                 found.append(_absent(name, f"it is not configured ({error})", f"Add a [backends.{name}] table."))
-                continue
+        for name, config in configs.items():
             if names is not None and name not in names:
                 continue
-            self.backends[name] = backend
-            self.requests[name] = Request(family=family, executor=executor, config=config, nic=self._nic)
+            self.backends[name] = backend = loaded[name]
+            self.requests[name] = Request(
+                family=family, executor=executor, config=config, nic=self._nic, configs=configs
+            )
             if family in backend.families:
                 found += self._probe(name, backend)
             elif names is not None:
