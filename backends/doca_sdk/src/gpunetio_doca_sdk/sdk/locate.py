@@ -2,8 +2,8 @@
 
 import os
 import platform
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from gpunetio_doca_sdk.sdk.errors import NoSdk
 from gpunetio_verbs_open._native import ffi
@@ -14,8 +14,7 @@ FIRST = "libdoca_common"
 USUAL = (Path(f"/opt/mellanox/doca/lib/{platform.machine()}-linux-gnu"), Path("/opt/mellanox/doca/lib64"))
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     folder: Path | None  # None for the loader's own path
     origin: str
     named: bool = False  # by the user
