@@ -66,6 +66,7 @@ class Request:
     nic: str | None  # as the user named it
     source: str | None = None  # eth: a file, a URL or an interface. With no sink either, probe lists every driver
     sink: str | None = None  # eth: the file that senders write
+    configs: Mapping[str, Any] = field(default_factory=dict)  # by backend; every table that the user wrote is here
 
 
 @dataclass(frozen=True)
