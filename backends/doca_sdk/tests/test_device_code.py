@@ -42,7 +42,6 @@ def test_with_registers_to_spare_both_backends_need_no_stack(usage):
     assert {kernel: used.stack for kernel, used in found.items()} == {"put_and_wait": 0, "many_calls": 0}
 
 
-def test_under_the_default_limit_a_second_backend_spills_at_most_two_more_registers(usage):
+def test_under_the_default_limit_a_second_backend_adds_no_stack(usage):
     both, one = usage(stack.SOURCE, BOTH), usage(stack.SOURCE, [VerbsOpen])
-    assert both["put_and_wait"].stack <= one["put_and_wait"].stack
-    assert both["many_calls"].stack <= one["many_calls"].stack + 8
+    assert [kernel for kernel in one if both[kernel].stack > one[kernel].stack] == []

@@ -37,6 +37,26 @@ def why_not_with_no_record():
     return str(raised.value)
 
 
+def through_one_module(dev):
+    """What arrives on each backend, from one kernel compiled with both."""
+    with gpunetio.open("rdma", executor="cpu", backend="verbs_open") as other:
+        module, arrived = gpunetio.compile(cards.CARRY, dev, other), {}
+        for device in (dev, other):
+            source, target, queue = device.alloc(5000), device.alloc(5000), device.queue(16)
+            source.write(7)
+            queue.connect(queue.address)
+            module.carry(1, 1, (queue, device.attach(target.descriptor), source, 5000, 1000)).wait()
+            arrived[f"{device.info.backend}/{device.info.driver}"] = int(target.read().sum())
+        return arrived
+
+
+def test_one_kernel_serves_both_backends(lab):
+    assert lab.open(through_one_module, doorbell="no_record").result == {
+        "doca_sdk/mlx5": 35000,
+        "verbs_open/mlx5": 35000,
+    }
+
+
 def test_nothing_optional_is_asked_for_unless_it_is_configured(lab):
     opened = lab.open(transfer)
     assert opened.result

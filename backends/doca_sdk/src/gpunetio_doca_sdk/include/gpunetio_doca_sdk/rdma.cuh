@@ -33,6 +33,8 @@ struct SendDoorbell {
     }
 };
 
-using Queue = mlx5::QueuePair<SendDoorbell>;
+struct Queue : mlx5::QueuePair<SendDoorbell> {
+    using Covers = mlx5::QueuePair<mlx5::SendDoorbell>;
+};
 
 }  // namespace gpunetio::doca_sdk

@@ -15,6 +15,7 @@
 //             bool test_receipt(Control, Receipt, uint64_t* bytes);
 //             void ring(Control);
 //             Status acquire_incoming(Control);   makes what came before a signal or message visible; may wait
+//             using Covers = Other;               see gpunetio/core/dispatch.cuh
 //
 // The core has checked bounds, ownership and earlier failures before any of them runs. A backend that
 // cannot post calls Control::fail and returns Ticket::refused().
