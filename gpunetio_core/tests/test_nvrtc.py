@@ -38,6 +38,32 @@ extern "C" __global__ void every_call(Span<rdma::Queue> queues, rdma::Remote far
 }
 """
 
+EVERY_ETH_CALL = r"""
+#include <gpunetio/eth.cuh>
+using namespace gpunetio;
+
+extern "C" __global__ void every_eth_call(eth::Receiver rx, Span<eth::Sender> senders, Buffer room, eth::Flow flow,
+                                          Scope scope, size_t* result) {
+    eth::Sender tx = senders[threadIdx.x];
+    auto packets = rx.each(scope, Timeout::ms(3));
+    for (eth::Packet p : packets) {
+        *result += p.time() + p.wire_size() + p.layers().vlan + p.udp_header().be<uint16_t>(2) + eth::checksum(p.ip());
+        if (eth::turn_around(p.frame())) tx.in_turn(p.index()).send(p);
+        else tx.in_turn(p.index()).skip();
+    }
+    eth::HeldPacket held = rx.receive();
+    eth::Draft draft = eth::write_udp(eth::Bytes(room), flow, eth::copy(eth::Bytes(room + 64), held.udp_payload()));
+    held.release();
+    if (!eth::set_checksums(draft.frame)) draft = eth::write_ethernet(eth::Bytes(room), flow, 0xaefe, 46);
+    draft.payload.slice(1).set_be(0, 1.5f);
+    tx.send(draft.frame, Post::defer);
+    tx.ring();
+    tx.sleep_until(tx.now() + 1000);
+    if (tx.test(tx.send(room, 60))) tx.wait(tx.send_at(*result, room, 60));
+    *result = tx.flush() == tx.status() && rx.status() == packets.status();
+}
+"""
+
 
 @pytest.fixture
 def build(missing_tool):
@@ -73,7 +99,7 @@ def test_an_examples_kernels_build(build, path):
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_121"])
 def test_every_call_builds_for_each_generation(build, architecture):
-    assert build(EVERY_CALL, architecture) == {"every_call"}
+    assert build(EVERY_CALL + EVERY_ETH_CALL, architecture) == {"every_call", "every_eth_call"}
 
 
 def test_our_headers_sit_beside_cudas_own(build):
