@@ -1,7 +1,13 @@
 """[backends.eth.udp]."""
 
+from pydantic import Field
+
 from gpunetio.backend import Section
+
+LARGEST_BUFFER = 2**30 - 1  # Linux doubles it, in an int
 
 
 class UdpConfig(Section):
-    pass
+    interface: str | None = Field(default=None, min_length=1)  # for multicast; by default, the routing table's choice
+    hop_limit: int | None = Field(default=None, ge=1, le=255)  # by default Linux's, which is 1 for multicast
+    socket_buffer: int | None = Field(default=None, ge=4096, le=LARGEST_BUFFER)  # bytes, for each receiver

@@ -1,0 +1,190 @@
+// Reads a socket's datagrams straight into a ring's slots, and writes headers in front of them.
+#include <poll.h>
+#include <sched.h>
+#include <sys/socket.h>
+
+#include <atomic>
+#include <cerrno>
+#include <mutex>
+#include <new>
+
+#include "host/clock.hpp"
+#include "host/ring_writer.hpp"
+#include "udp/addresses.hpp"
+#include "udp/headers.hpp"
+
+namespace gpunetio::eth::udp {
+namespace {
+
+constexpr uint32_t kBatch = 64;
+// Datagrams may wait this long in the socket for a full ring, which forgives a short stall. Then they are read and
+// counted as lost, since those in a socket can be neither counted nor kept fresh.
+constexpr uint64_t kGraceNs = 20000000;
+constexpr uint64_t kCatchUpNs = 5 * kGraceNs;  // a flooded socket is never empty
+
+// What Linux says about a datagram.
+struct Envelope {
+    SocketAddress peer;
+    alignas(cmsghdr) uint8_t control[CMSG_SPACE(sizeof(timespec)) + CMSG_SPACE(sizeof(in6_pktinfo))];
+};
+
+class Reader {
+public:
+    Reader(const gpunetio_eth_host_receiver& ring, Socket& socket, uint32_t slot_bytes, uint32_t longest_frame)
+        : ring_(ring), socket_(socket), slot_bytes_(slot_bytes), longest_frame_(longest_frame), expects_ipv6_(!socket.ipv4) {
+        for (uint32_t i = 0; i < kBatch; ++i) {
+            payloads_[i].iov_len = longest_frame - header_bytes(!socket.ipv4);
+            renew(i);
+        }
+    }
+
+    bool poll() {
+        if (counting_.load(std::memory_order_relaxed)) return false;  // or the lock would hardly ever be free
+        std::unique_lock lock(turn_, std::try_to_lock);
+        return lock && step().worked;
+    }
+
+    gpunetio_eth_udp_counts count(bool catch_up) {
+        if (catch_up) read_backlog();
+        return {load(counts_.arrived), load(counts_.ring_full), load(counts_.too_long)};
+    }
+
+private:
+    struct Step {
+        bool worked, emptied;
+    };
+
+    static uint64_t load(const uint64_t& count) { return __atomic_load_n(&count, __ATOMIC_RELAXED); }
+    static void add(uint64_t& count, uint64_t more) { __atomic_store_n(&count, count + more, __ATOMIC_RELAXED); }
+
+    // The caller reads in the host thread's place, since that may be asleep.
+    void read_backlog() {
+        ++counting_;
+        {
+            std::lock_guard lock(turn_);
+            pollfd readable{socket_.fd, POLLIN, 0};
+            for (uint64_t end = read_clock(CLOCK_MONOTONIC) + kCatchUpNs; read_clock(CLOCK_MONOTONIC) < end;) {
+                Step done = step();
+                if (done.emptied || !::poll(&readable, 1, 0)) break;
+                if (!done.worked) sched_yield();
+            }
+        }
+        --counting_;
+    }
+
+    Step step() {
+        if (failed_) return {false, true};
+        if (ring_.room() < kBatch) ring_.look_for_released();
+        if (ring_.room()) return fill(std::min(ring_.room(), kBatch));
+        uint64_t now = read_clock(CLOCK_MONOTONIC);
+        if (!full_since_) full_since_ = now;
+        return now - full_since_ < kGraceNs ? Step{false, false} : discard();
+    }
+
+    uint32_t receive(mmsghdr* messages, uint32_t most) {
+        int count = recvmmsg(socket_.fd, messages, most, MSG_DONTWAIT | MSG_TRUNC, nullptr);
+        if (count >= 0) return count;
+        failed_ = errno != EAGAIN && errno != EINTR && errno != ENOMEM;
+        if (failed_) ring_.finish(errno);
+        return 0;
+    }
+
+    Step discard() {
+        uint32_t count = receive(unread_, kBatch);
+        add(counts_.ring_full, count);
+        return {count > 0, count < kBatch};
+    }
+
+    Step fill(uint32_t most) {
+        const uint32_t first = ring_.produced();
+        for (uint32_t i = 0; i < most; ++i)
+            payloads_[i].iov_base = ring_.frames() + frame_offset(first + i) + header_bytes(expects_ipv6_);
+        uint32_t count = receive(messages_, most);
+        if (count < most) full_since_ = 0;
+        if (!count) return {false, true};
+        for (uint32_t i = 0; i < count; ++i) {
+            deliver(i);
+            renew(i);
+        }
+        uint32_t kept = ring_.produced() - first;
+        add(counts_.too_long, count - kept);
+        add(counts_.arrived, kept);  // first, so that it is never behind what kernels have taken
+        ring_.publish();
+        return {true, count < most};
+    }
+
+    void deliver(uint32_t i) {
+        uint64_t time = 0;
+        Flow flow = describe(messages_[i].msg_hdr, time);
+        uint32_t payload_bytes = messages_[i].msg_len, bytes = header_bytes(flow.ipv6) + payload_bytes;
+        expects_ipv6_ = flow.ipv6;
+        if (bytes > longest_frame_) return;
+        uint64_t offset = frame_offset(ring_.produced());
+        uint8_t *frame = ring_.frames() + offset, *payload = frame + header_bytes(flow.ipv6);
+        // It is in place already, unless it follows one that was too long or of the other IP version.
+        if (payload != payloads_[i].iov_base) memmove(payload, payloads_[i].iov_base, payload_bytes);
+        write_headers(frame, flow, payload_bytes);
+        ring_.add(offset, bytes, bytes, time ? time : read_clock());
+    }
+
+    Flow describe(msghdr& message, uint64_t& time) {
+        const uint8_t* destination = socket_.address;
+        for (cmsghdr* part = CMSG_FIRSTHDR(&message); part; part = CMSG_NXTHDR(&message, part)) {
+            if (part->cmsg_level == SOL_SOCKET && part->cmsg_type == SCM_TIMESTAMPNS) {
+                timespec arrival;
+                memcpy(&arrival, CMSG_DATA(part), sizeof arrival);
+                time = arrival.tv_sec * 1000000000ull + arrival.tv_nsec;
+            } else if (part->cmsg_level == IPPROTO_IP && part->cmsg_type == IP_PKTINFO) {
+                destination = CMSG_DATA(part) + offsetof(in_pktinfo, ipi_addr);
+            } else if (part->cmsg_level == IPPROTO_IPV6 && part->cmsg_type == IPV6_PKTINFO) {
+                destination = CMSG_DATA(part) + offsetof(in6_pktinfo, ipi6_addr);
+            }
+        }
+        const auto& peer = *static_cast<const SocketAddress*>(message.msg_name);
+        if (!socket_.ipv6)
+            return {false, reinterpret_cast<const uint8_t*>(&peer.v4.sin_addr), destination, ntohs(peer.v4.sin_port), socket_.port};
+        if (peer.v6.sin6_scope_id) __atomic_store_n(&socket_.zone, peer.v6.sin6_scope_id, __ATOMIC_RELAXED);
+        uint32_t prefix = socket_.ipv4 && IN6_IS_ADDR_V4MAPPED(&peer.v6.sin6_addr) ? kMappedPrefix : 0;
+        return {!prefix, peer.v6.sin6_addr.s6_addr + prefix, destination + prefix, ntohs(peer.v6.sin6_port), socket_.port};
+    }
+
+    // Linux overwrites the lengths.
+    void renew(uint32_t i) {
+        Envelope& envelope = envelopes_[i];
+        messages_[i].msg_hdr = {&envelope.peer, sizeof envelope.peer, &payloads_[i], 1, envelope.control, sizeof envelope.control, 0};
+    }
+
+    uint64_t frame_offset(uint32_t count) const {
+        return uint64_t(count & (ring_.depth() - 1)) * slot_bytes_ + GPUNETIO_ETH_UDP_FRAME_OFFSET;
+    }
+
+    RingWriter ring_;
+    Socket& socket_;
+    const uint32_t slot_bytes_, longest_frame_;
+    bool expects_ipv6_, failed_ = false;
+    uint64_t full_since_ = 0;  // when the ring filled, if the backlog has lasted since
+    gpunetio_eth_udp_counts counts_ = {};
+    std::mutex turn_;  // between the host thread and whoever counts
+    std::atomic<int> counting_{0};
+    mmsghdr messages_[kBatch] = {}, unread_[kBatch] = {};
+    iovec payloads_[kBatch];
+    Envelope envelopes_[kBatch];
+};
+
+}  // namespace
+}  // namespace gpunetio::eth::udp
+
+using gpunetio::eth::udp::Reader;
+
+void* gpunetio_eth_udp_reader(const gpunetio_eth_host_receiver* ring, gpunetio_eth_udp_socket* socket,
+                              uint32_t slot_bytes, uint32_t longest_frame) {
+    return new (std::nothrow) Reader(*ring, *socket, slot_bytes, longest_frame);
+}
+
+void gpunetio_eth_udp_free_reader(void* reader) { delete static_cast<Reader*>(reader); }
+
+int gpunetio_eth_udp_read(void* reader) { return static_cast<Reader*>(reader)->poll(); }
+
+gpunetio_eth_udp_counts gpunetio_eth_udp_count(void* reader, int catch_up) {
+    return static_cast<Reader*>(reader)->count(catch_up);
+}
