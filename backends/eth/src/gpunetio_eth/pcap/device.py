@@ -1,0 +1,89 @@
+"""A device on capture files: receivers that each read the source, and senders that share the sink."""
+
+import contextlib
+
+from gpunetio import UsageError
+from gpunetio.backend import Executor, HostThread, Poller, QueueRequest, eth
+from gpunetio_eth._native import ffi, lib
+from gpunetio_eth.host.device import CLOCK, MAX_DEPTH, HostDevice
+from gpunetio_eth.host.native import address_of, function
+from gpunetio_eth.host.ring import HostRing
+from gpunetio_eth.host.sender import HostSender
+from gpunetio_eth.pcap.sink import Sink
+from gpunetio_eth.pcap.source import Source
+from gpunetio_eth.sources import Files
+
+MAX_MTU: int = lib.GPUNETIO_ETH_PCAP_SNAP_BYTES
+USUAL_MTU, JUMBO_MTU = 1500, 9216
+
+
+class Device(HostDevice):
+    replays = True
+
+    def __init__(self, files: Files, executor: Executor) -> None:
+        super().__init__(executor)
+        self.limits = {"max_depth": MAX_DEPTH, "max_mtu": MAX_MTU}
+        self.details = details = {"clock": CLOCK}
+        self._source: Source | None = None
+        self._sink: Sink | None = None
+        with contextlib.ExitStack() as undo:
+            if files.source:
+                self._source = undo.enter_context(contextlib.closing(Source(files.source)))
+                details.update(source=str(files.source), link_type=self._source.link_type)
+            if files.sink:
+                self._sink = undo.enter_context(contextlib.closing(Sink(files.sink, self._source)))
+                details.update(sink=str(files.sink))
+            self.at_close.push(undo.pop_all())
+
+    def receiver(self, request: QueueRequest, wanted: eth.Filter, mtu: int | None) -> eth.Receiver:
+        if not self._source:
+            raise UsageError("This device only writes. To receive, open it with source= too.")
+        return Receiver(request, self.receiving_thread, self._source, wanted, mtu)
+
+    def sender(self, request: QueueRequest, mtu: int | None) -> eth.Sender:
+        if not self._sink:
+            raise UsageError("A capture that is read cannot be sent on. To write one, open the device with sink= too.")
+        return HostSender(
+            request,
+            self.sending_thread,  # one thread for all, so their records never mix
+            mtu or JUMBO_MTU,
+            transmit="gpunetio_eth_pcap_write",
+            context=self._sink.writer(),
+            describe=self._sink.describe,
+            keeps_time=False,
+        )
+
+
+class Receiver(eth.Receiver):
+    def __init__(
+        self, request: QueueRequest, thread: HostThread, source: Source, wanted: eth.Filter, mtu: int | None
+    ) -> None:
+        self.mtu = mtu or MAX_MTU
+        self._source = source
+        # Room for `depth` frames of the size expected, and for the longest even where the arena wraps.
+        arena_bytes = request.depth * _room(min(mtu or USUAL_MTU, JUMBO_MTU)) + 2 * _room(self.mtu)
+        self._ring = HostRing(request, request.allocate(arena_bytes, "host").address)
+        with contextlib.ExitStack() as undo:
+            reader, self._progress = undo.enter_context(source.reader())
+            native_filter = ffi.new("gpunetio_eth_filter*", wanted.fields())
+            longest = self.mtu + eth.FRAME_OVERHEAD
+            lib.gpunetio_eth_pcap_attach(reader, self._ring.native, arena_bytes, native_filter, longest)
+            poll = address_of(function("gpunetio_eth_pcap_poll"))
+            undo.callback(Poller(thread, context=address_of(reader), poll=poll).close)
+            self._close = undo.pop_all().close
+
+    def state(self) -> bytes:
+        return self._ring.state()
+
+    def counts(self) -> eth.ReceiveCounts:
+        return eth.ReceiveCounts(arrived=self._progress.arrived, too_long=self._progress.too_long)
+
+    def describe(self, code: int) -> str:
+        return self._source.why_ended(self._progress)
+
+    def close(self) -> None:
+        self._close()
+
+
+def _room(mtu: int) -> int:
+    return mtu + eth.FRAME_OVERHEAD + int(lib.GPUNETIO_ETH_PCAP_FRAME_SLACK)
