@@ -6,6 +6,9 @@
     double.run([sys.executable, "-c", ...])  # or subprocess.Popen(..., env=os.environ | double.env)
     assert double.log("modify_qp")[1]["path_mtu"] == 3 and not double.leaks()
 
+    with private_network():  # raw packet queues on this port send to `far`, and receive what is sent there
+        double = Double(tmp_path, {"mlx5_0": [roce(interface="near")]})
+
 `devices` maps names to their ports; the default is mlx5_0 with one InfiniBand port. Processes reach each other if they
 share `fabric`, a folder: by default, those of one Double do. `set_state` changes a port under running processes.
 Tests may add files under `double.sysfs`. The other knobs are the variables DOUBLE_<KNOB>, which a process may change
@@ -21,15 +24,24 @@ as it runs:
     permitted=False    opening the device fails with EACCES
     fail=N             the process's Nth command fails with EIO; "create_qp:2" counts only that command. Releases are
                        not counted, and the count restarts when the variable changes
+    net_raw=False      raw packet queues and flows fail with EPERM, as without CAP_NET_RAW
+    inline_header=False  a frame's first 18 bytes need not be in its send entry
+    flow_counters=False  ibv_create_counters fails with EOPNOTSUPP
+    real_time=True     a completion queue that asks only for wall-clock stamps gets seconds << 32 | nanoseconds.
+                       Other stamps are cycles of 156.25 MHz
+    wait_on_time=True  raw packet queues take WAIT entries, in the format of their completion queue's stamps
+    clock_offset=N     the card's clock is N nanoseconds ahead of CLOCK_REALTIME
     trace=True         also log each doorbell and each send entry
 
 Each line of the log has `pid` and `event`. A command (reg_mr, create_cq, create_qp, modify_qp, alloc_uar, ...) adds its
-attributes, `errno`, `why` if it failed, and the process's live contexts, pds, mrs, cqs, qps and uars. `close` counts
-what its context still held. `dropped` and `queue_error` say `why` a transfer failed; `stray_doorbell` named a queue
-that its page never had.
+attributes, `errno`, `why` if it failed, and the process's live contexts, pds, mrs, cqs, qps, uars, flows and
+counters. `close` counts what its context still held. `dropped` and `queue_error` say `why` a transfer failed;
+`stray_doorbell` named a queue that its page never had.
 
 Unlike a card, the double does not keep registered pages alive, stops serving while its process is stopped, and lets a
 doorbell start the other queues of the same page. What it writes on errors is our reading of the specification.
+Linux and other processes still see the frames that a flow takes, no frame loops back, and the clock's registers move
+in steps of 100 us or more.
 """
 
 import ctypes.util
@@ -40,15 +52,18 @@ import ipaddress
 import json
 import os
 import shutil
+import socket
+import struct
 import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-KNOBS = {"doorbell_pages", "memory_limit", "fail", "trace"}
-SWITCHES = {"blueflame", "dmabuf", "peer_memory", "atomics", "permitted"}
+KNOBS = {"doorbell_pages", "memory_limit", "fail", "trace", "real_time", "wait_on_time", "clock_offset"}
+SWITCHES = {"blueflame", "dmabuf", "peer_memory", "atomics", "permitted", "net_raw", "inline_header", "flow_counters"}
 STATES = {"down": 1, "init": 2, "armed": 3, "active": 4}
+SIOCGIFMTU, SIOCGIFHWADDR = 0x8921, 0x8927
 EMPTY, UNREADABLE = "empty", "unreadable"  # entries of a GID table; querying them gives ENODATA and EINVAL
 
 
@@ -60,6 +75,7 @@ class Port:
     gids: tuple | None = None  # (address, "v1" or "v2"), EMPTY or UNREADABLE; by default the link-local ones
     pkeys: tuple = (0xFFFF,)
     lid: int | None = None  # by default the port's place among all, from 1
+    interface: str | None = None  # carries an Ethernet port's frames; it must be in the caller's network namespace
 
 
 def roce(*addresses, mtu=1024, **more):
@@ -117,6 +133,16 @@ def state_files(state):
     return {"state": f"{STATES[state]}: {state.upper()}", "phys_state": physical}
 
 
+def interface_files(name):
+    def ask(request):
+        with socket.socket(socket.AF_UNIX) as any_socket:
+            return fcntl.ioctl(any_socket, request, struct.pack("40s", name.encode()))[16:]
+
+    (mtu,) = struct.unpack_from("i", ask(SIOCGIFMTU))
+    address = ask(SIOCGIFHWADDR)[2:8].hex(":")
+    return {"ifindex": socket.if_nametoindex(name), "mtu": mtu, "address": address, "type": 1, "operstate": "up"}
+
+
 def port_files(port, place):
     ethernet = {"infiniband": False, "ethernet": True}[port.link]
     local = f"fe80::200:0:0:{place:x}"
@@ -129,7 +155,10 @@ def port_files(port, place):
         "double/mtu": [256, 512, 1024, 2048, 4096].index(port.mtu) + 1,  # Linux has no files for these three
         "double/gids": len(gids),
         "double/pkeys": len(port.pkeys),
+        "hw_counters/out_of_buffer": 0,
     }
+    if port.interface:
+        files["double/interface"] = port.interface
     files |= {f"pkeys/{index}": f"{pkey:#06x}" for index, pkey in enumerate(port.pkeys)}
     for index, entry in enumerate(gids):
         if entry == EMPTY:
@@ -140,7 +169,7 @@ def port_files(port, place):
             files[f"gids/{index}"] = packed.hex(":", 2)
             files[f"gid_attrs/types/{index}"] = {"v1": "IB/RoCE v1", "v2": "RoCE v2"}[version]
             if ethernet:
-                files[f"gid_attrs/ndevs/{index}"] = "lo"
+                files[f"gid_attrs/ndevs/{index}"] = port.interface or "lo"
     return files
 
 
@@ -183,6 +212,21 @@ class Double:
             for number, port in enumerate(ports, 1):
                 place += 1
                 write_files(device / f"ports/{number}", port_files(port, place))
+                if port.interface:
+                    self.add_interface(device, number, port.interface)
+
+    def add_interface(self, device, port, name):
+        folder = device / "device/net" / name
+        write_files(folder, interface_files(name) | {"dev_port": port - 1})
+        links = {
+            folder / "device": device / "device",
+            device / "device/infiniband" / device.name: device,
+            self.sysfs / "class/net" / name: folder,
+        }
+        for link, target in links.items():
+            link.parent.mkdir(exist_ok=True)
+            if not link.exists():
+                link.symlink_to(target)
 
     def set_state(self, state, device="mlx5_0", port=1):
         """Running processes notice within 50 ms, and raise the port's event."""
@@ -203,5 +247,5 @@ class Double:
         lines = [line for line in self.log() if "contexts" in line]
         closes = [line for line in lines if line["event"] == "close"]
         last = {line["pid"]: line for line in lines}
-        left_behind = [line for line in closes if any(line[kind] for kind in ("pds", "mrs", "cqs", "qps"))]
+        left_behind = [line for line in closes if any(line[kind] for kind in ("pds", "mrs", "cqs", "qps", "counters"))]
         return left_behind + [line for line in last.values() if line["contexts"]]

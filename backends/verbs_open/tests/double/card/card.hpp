@@ -25,11 +25,12 @@ using Gid = std::array<uint8_t, 16>;
 
 constexpr uint32_t PAGE = 4096, BLOCK = 64, MAX_RING = 32768, MAX_READS = 16, MAX_MESSAGE = 1u << 30;
 constexpr uint32_t NUMBERS_PER_STATION = 4096;  // a queue's number is its process's station, then 12 bits
+constexpr uint32_t FIRST_UAR_PAGE = 9 << 16;    // in the device's file, clear of the clock's pages
 
 enum State : uint8_t { RESET, INIT, RTR, RTS, ERROR = 6 };
 enum Event : uint32_t { CQ_ERROR, QP_FATAL, QP_REQUEST_ERROR, QP_ACCESS_ERROR, PORT_ACTIVE = 9, PORT_ERROR };
 enum Opcode : uint8_t {
-    NOP = 0x00, WRITE = 0x08, WRITE_IMM, SEND, SEND_IMM, READ = 0x10, COMPARE_SWAP, FETCH_ADD, DUMP = 0x23
+    NOP = 0x00, WRITE = 0x08, WRITE_IMM, SEND, SEND_IMM, WAIT = 0x0f, READ, COMPARE_SWAP, FETCH_ADD, DUMP = 0x23
 };
 enum Syndrome : uint8_t {
     OK = 0x00, LOCAL_LENGTH, LOCAL_OPERATION, LOCAL_PROTECTION = 0x04, FLUSHED, BAD_RESPONSE = 0x10,
@@ -39,6 +40,7 @@ enum Syndrome : uint8_t {
 inline uint32_t big32(const uint8_t* at) { uint32_t v; memcpy(&v, at, 4); return be32toh(v); }
 inline uint64_t big64(const uint8_t* at) { uint64_t v; memcpy(&v, at, 8); return be64toh(v); }
 inline void put32(uint8_t* at, uint32_t v) { v = htobe32(v); memcpy(at, &v, 4); }
+inline void put64(uint8_t* at, uint64_t v) { v = htobe64(v); memcpy(at, &v, 8); }
 inline uint32_t read_record(const uint32_t* word) { return be32toh(__atomic_load_n(word, __ATOMIC_ACQUIRE)); }
 
 // Thrown by a command, and handed to the library as errno.
@@ -90,6 +92,7 @@ struct Context {
     int fd;
     std::string device;
     std::vector<uint8_t> port_states;
+    bool ethernet = false, plugged_in = false;  // of any port
     Events events{sizeof(ib_uverbs_async_event_desc)};
 };
 
@@ -118,7 +121,7 @@ struct CompletionQueue {
     uint8_t* entries;
     uint32_t* record;
     uint32_t count, entry_bytes;
-    bool ignore_overrun;
+    bool ignore_overrun, real_time;
     std::shared_ptr<Events> channel;
     uint32_t produced = 0;
     int fired = -1;  // the arming sequence number that last raised an event
@@ -165,6 +168,7 @@ struct Progress {
     uint32_t timeouts = 0, refusals = 0;
     uint64_t resume_at = 0, awaited = 0;  // a time, and the serial of the request in flight
     std::vector<std::pair<Work, Piece>> in_flight;
+    std::shared_ptr<struct Cable> cable;  // of a raw packet queue
 };
 
 struct QueuePair : Progress {
@@ -175,10 +179,34 @@ struct QueuePair : Progress {
     uint8_t *send_ring, *receive_ring;
     uint32_t* record;
     uint32_t send_blocks, receive_count, receive_shift;
-    bool scatter_to_cqe, entries_on_gpu;
+    bool scatter_to_cqe, entries_on_gpu, raw, waits_on_time;
+    uint32_t min_inline;
     std::optional<uint32_t> own_register;  // its offset in the page, if the queue has no send record
     ib_uverbs_qp_cap capacity;
     State state = RESET;
+};
+
+struct Counters {
+    Context* context;
+    std::vector<std::pair<uint32_t, bool>> points;  // an index, and whether it counts bytes
+    uint64_t packets, bytes;
+};
+
+// What the card can match in a frame, in network order.
+struct Headers {
+    uint8_t macs[12], customer_tag, first_tag[2], ethertype[2];
+    uint8_t ip_version, traffic_class, protocol, flow_label[4], source[16], destination[16];
+    uint8_t source_port[2], destination_port[2];
+};
+
+struct Flow {
+    Context* context;
+    QueuePair* queue;
+    int table;
+    bool passes_on, drops;
+    Headers value, mask;
+    Counters* counters;
+    std::shared_ptr<Cable> cable;
 };
 
 // Everything in this process, by handle. Commands and the engine take turns under `lock`.
@@ -191,6 +219,8 @@ struct Card {
     std::map<uint32_t, Page> pages;
     std::map<uint32_t, CompletionQueue> cqs;
     std::map<uint32_t, QueuePair> qps;  // the handle is also the number
+    std::map<uint32_t, Flow> flows;
+    std::map<uint32_t, Counters> counters;
     uint32_t next_handle = 1;
     bool trace = false;
 };
@@ -216,6 +246,8 @@ Port read_port(const Context&, uint32_t port);
 std::optional<ib_uverbs_gid_entry> read_gid(const Context&, uint32_t port, uint32_t index);
 uint16_t read_pkey(const Context&, uint32_t port, uint32_t index);
 uint64_t read_guid(const Context&);
+std::string interface_of(const Context&, uint32_t port);
+void add_to_counter(const std::string& device, uint32_t port, const char* name, uint64_t count);
 
 // memory.cpp, gpu.cpp
 void pin(uint64_t address, uint64_t length, bool writable);
@@ -235,6 +267,7 @@ void copy_to_gpu(uint64_t to, const void* from, size_t length);
 // completions.cpp
 void complete_send(QueuePair&, const Work&, Syndrome);
 void complete_receive(QueuePair&, const Piece&, Syndrome, const uint8_t* scattered = nullptr);
+void complete_frame(QueuePair&, uint32_t length, uint64_t time, Syndrome);
 void fail(QueuePair&, const char* why, std::optional<Event> = {});
 void notify(CompletionQueue&);
 

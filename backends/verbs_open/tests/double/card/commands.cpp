@@ -3,6 +3,8 @@
 
 #include <rdma/mlx5-abi.h>
 
+#include "ethernet.hpp"
+
 namespace card {
 
 static void query_device(Call& call) {
@@ -20,6 +22,10 @@ static void query_device(Call& call) {
     device.atomic_cap = knob("ATOMICS") != "0";
     device.max_pkeys = 128, device.local_ca_ack_delay = 16;
     device.phys_port_cnt = call.context.port_states.size();
+    if (call.context.ethernet) {
+        response.device_cap_flags_ex = device.device_cap_flags = IB_UVERBS_DEVICE_MANAGED_FLOW_STEERING;
+        response.hca_core_clock = CLOCK_KHZ, response.timestamp_mask = ~0ull >> 1;
+    }
     response.response_length = std::min(sizeof response, call.out_bytes);
     call.extended ? call.give(response) : call.give(device);
 }
@@ -94,6 +100,8 @@ static std::pair<const char*, void (*)(Call&)> look_up(uint32_t command) {
         case IB_USER_VERBS_CMD_MODIFY_QP: return {"modify_qp", modify_qp};
         case IB_USER_VERBS_CMD_QUERY_QP: return {"query_qp", query_qp};
         case IB_USER_VERBS_CMD_DESTROY_QP: return {"destroy_qp", destroy_qp};
+        case IB_USER_VERBS_EX_CMD_CREATE_FLOW: return {"create_flow", create_flow};
+        case IB_USER_VERBS_EX_CMD_DESTROY_FLOW: return {"destroy_flow", destroy_flow};
         default: return {"unsupported", unsupported};
     }
 }

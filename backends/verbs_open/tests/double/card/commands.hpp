@@ -63,5 +63,8 @@ void create_qp(Call&);
 void destroy_qp(Call&);
 void modify_qp(Call&);
 void query_qp(Call&);
+void create_flow(Call&);
+void destroy_flow(Call&);
+bool is_bound(const Counters&);
 
 }  // namespace card

@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "ethernet.hpp"
 #include "wire.hpp"
 
 namespace card {
@@ -82,7 +83,8 @@ void complete_send(QueuePair& qp, const Work& work, Syndrome syndrome) {
     if (!syndrome && !(work.flags & WANTS_COMPLETION)) return;
     uint8_t entry[BLOCK] = {};
     if (fetches(message.opcode) && !syndrome) put32(entry + 44, message.total);
-    entry[55] = syndrome;
+    if (qp.raw && !syndrome) put64(entry + 48, timestamp(*qp.send_cq, read_clock()));
+    else entry[55] = syndrome;
     push(qp, *qp.send_cq, entry, syndrome ? REQUESTER_ERROR : REQUESTER, message.opcode, index);
 }
 
@@ -98,6 +100,15 @@ void complete_receive(QueuePair& qp, const Piece& piece, Syndrome syndrome, cons
         put32(entry + 44, piece.total);
     }
     push(qp, *qp.receive_cq, entry, kind, 0, qp.received++);
+}
+
+// An error's syndrome lies where the timestamp would.
+void complete_frame(QueuePair& qp, uint32_t length, uint64_t time, Syndrome syndrome) {
+    if (syndrome) return complete_receive(qp, {}, syndrome);
+    uint8_t entry[BLOCK] = {};
+    put32(entry + 44, length);
+    put64(entry + 48, timestamp(*qp.receive_cq, time));
+    push(qp, *qp.receive_cq, entry, GOT_SEND, 0, qp.received++);
 }
 
 // The record's second word holds an arming sequence number and the consumer's index.

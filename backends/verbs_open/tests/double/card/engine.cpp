@@ -8,12 +8,14 @@
 #include <atomic>
 #include <thread>
 
+#include "ethernet.hpp"
 #include "wire.hpp"
 
 namespace card {
 
 constexpr uint32_t REGISTERS[] = {0x800, 0x900, 0xa00, 0xb00};  // two, each of two halves
 constexpr uint64_t SHORTEST_SLEEP = 10'000, LONGEST_SLEEP = 4'000'000, PORT_CHECK_PERIOD = 50'000'000;
+constexpr uint64_t CLOCK_TICK = 100'000;  // the longest sleep while a port is plugged in
 
 static std::atomic<int> callers;
 static std::atomic<bool> stopping;
@@ -99,7 +101,9 @@ static void watch_ports() {
 static bool work() {
     take_doorbells();
     bool moved = exchange_datagrams();
-    for (auto& [number, qp] : the().qps) moved |= advance(qp);
+    if (clock_descriptor() >= 0) read_clock();
+    for (auto& [number, qp] : the().qps) moved |= qp.raw && qp.state != ERROR ? advance_raw(qp) : advance(qp);
+    moved |= take_frames();
     for (auto& [handle, cq] : the().cqs)
         if (cq.channel) notify(cq);
     return moved;
@@ -115,9 +119,11 @@ static void run() {
         std::unique_lock turn(the().lock);
         if (now() - last_checked > PORT_CHECK_PERIOD) watch_ports(), last_checked = now();
         bool moved = work();
+        auto plugged_in = [](auto& item) { return item.second.plugged_in; };
+        bool ticking = std::any_of(the().contexts.begin(), the().contexts.end(), plugged_in);
         turn.unlock();
         if (moved) last_moved = now();
-        else await_datagram(std::clamp((now() - last_moved) / 4, SHORTEST_SLEEP, LONGEST_SLEEP));
+        else await_datagram(std::clamp((now() - last_moved) / 4, SHORTEST_SLEEP, ticking ? CLOCK_TICK : LONGEST_SLEEP));
     }
 }
 
@@ -139,6 +145,7 @@ void stop_engine() {
     delete engine;
     engine = nullptr;
     leave_wire();
+    stop_clock();
 }
 
 }  // namespace card

@@ -1,9 +1,11 @@
 // Reads work entries out of the rings, trusting none of their bytes. Layouts: the mlx5_wqe_* structs of mlx5dv.h.
+#include "ethernet.hpp"
 #include "wire.hpp"
 
 namespace card {
 
 constexpr uint32_t UNIT = 16, INLINE = 0x80000000, END_OF_LIST = 0x100;
+constexpr uint32_t WAIT_ON_TIME = 2, CYCLIC_SMALLER = 5;  // a modifier and a condition, from DPDK's mlx5_prm.h
 
 static Segment data_segment(const uint8_t* at) {
     uint32_t length = big32(at);
@@ -36,6 +38,29 @@ static Syndrome parse_segments(const QueuePair& qp, const uint8_t* at, const uin
     return permitted(qp, work.segments, fetches(opcode) ? IB_UVERBS_ACCESS_LOCAL_WRITE : 0) ? OK : LOCAL_PROTECTION;
 }
 
+// DPDK's struct mlx5_wqe_wseg: a condition, an unused key and address, a time and a mask.
+static Syndrome parse_wait(const QueuePair& qp, const uint8_t* at, const uint8_t* end, Piece& wait) {
+    if (!qp.waits_on_time || end - at != 2 * UNIT) return LOCAL_OPERATION;
+    wait.operand = big64(at + 16), wait.compare = big64(at + 24);
+    bool is_time = !qp.send_cq->real_time || uint32_t(wait.operand) < 1'000'000'000;
+    bool is_mask = wait.compare && !(wait.compare & (wait.compare + 1));
+    return big32(at) == CYCLIC_SMALLER && !big32(at + 4) && !big64(at + 8) && is_time && is_mask ? OK : LOCAL_OPERATION;
+}
+
+// The Ethernet segment ends with the start of the frame, and the rest follows as in any send. No offload is offered.
+static Syndrome parse_frame(const QueuePair& qp, const uint8_t* at, const uint8_t* end, Work& work) {
+    if (work.message.opcode == NOP) return OK;
+    if (work.message.opcode == WAIT) return parse_wait(qp, at, end, work.message);
+    if (work.message.opcode != SEND || at == end || big64(at) || big32(at + 8)) return LOCAL_OPERATION;
+    uint32_t head = big32(at + 12) >> 16, segment_bytes = (14 + head + UNIT - 1) / UNIT * UNIT;
+    if (segment_bytes > end - at) return LOCAL_OPERATION;
+    if (Syndrome fault = parse_segments(qp, at + segment_bytes, end, work)) return fault;
+    work.inlined.insert(work.inlined.begin(), at + 14, at + 14 + head);
+    uint32_t total = work.message.total += head;
+    if (total < ETHERNET_HEADER || total > 0xffff) return LOCAL_LENGTH;
+    return head < std::min(qp.min_inline, total) ? LOCAL_OPERATION : OK;
+}
+
 Work parse_send(const QueuePair& qp, uint32_t index) {
     uint8_t entry[64 * UNIT];
     auto fetch = [&](uint32_t block) {
@@ -47,14 +72,15 @@ Work parse_send(const QueuePair& qp, uint32_t index) {
     work.message.immediate = big32(entry + 12);
     work.flags = entry[11];
     uint32_t units = entry[7], blocks = (units + 3) / 4;
-    bool belongs_here = big32(entry) >> 8 == (index & 0xffff) && big32(entry + 4) >> 8 == qp.number;
+    uint32_t modifier = entry[3] == WAIT ? WAIT_ON_TIME : 0;
+    bool belongs_here = big32(entry) >> 8 == (modifier << 16 | (index & 0xffff)) && big32(entry + 4) >> 8 == qp.number;
     if (!belongs_here || !units || units > 63 || blocks > qp.rung - index) {
         work.fault = LOCAL_OPERATION;
         return work;
     }
     work.blocks = blocks;
     for (uint32_t block = 1; block < blocks; block++) fetch(block);
-    work.fault = parse_segments(qp, entry + UNIT, entry + units * UNIT, work);
+    work.fault = (qp.raw ? parse_frame : parse_segments)(qp, entry + UNIT, entry + units * UNIT, work);
     return work;
 }
 

@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <linux/netlink.h>
+#include <rdma/mlx5-abi.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -12,6 +13,7 @@
 #include <cstdarg>
 
 #include "commands.hpp"
+#include "ethernet.hpp"
 
 #define NEXT(name) \
     ([] { static auto next = reinterpret_cast<decltype(&name)>(dlsym(RTLD_NEXT, #name)); return next; }())
@@ -50,8 +52,11 @@ static int open_context(const std::string& device, int fd) {
     try {
         Context& context = the().contexts[fd];
         context.fd = fd, context.device = device;
-        for (int port = 1, count = port_count(context); port <= count; port++)
+        for (int port = 1, count = port_count(context); port <= count; port++) {
             context.port_states.push_back(port_state(context, port));
+            context.ethernet |= read_port(context, port).ethernet;
+            context.plugged_in |= !interface_of(context, port).empty();
+        }
         the().trace = knob("TRACE") == "1";
         start_engine();
     } catch (const Refusal& refusal) {
@@ -85,6 +90,8 @@ static void close_watched(int fd) {
         Line line("close");
         add_live_counts(line.text("device", context.device), &context);
         line.write();
+        for (uint32_t handle : handles_in(card.flows, context)) card.flows.erase(handle);
+        for (uint32_t handle : handles_in(card.counters, context)) card.counters.erase(handle);
         for (uint32_t handle : handles_in(card.pages, context)) release_page(handle);
         for (uint32_t handle : handles_in(card.qps, context)) card.qps.erase(handle);
         for (uint32_t handle : handles_in(card.cqs, context)) card.cqs.erase(handle);
@@ -99,6 +106,8 @@ static void close_watched(int fd) {
 template <class Run>
 static int on_context(int fd, Run run) {
     auto turn = take_turn();
+    // A card would have steered and counted the frames that came before this command.
+    for (uint64_t called = read_clock(); has_frames_before(called); turn = take_turn()) turn.unlock(), usleep(50);
     auto found = the().contexts.find(fd);
     if (found == the().contexts.end()) return EINVAL;
     take_doorbells();  // a store to the card cannot be overtaken by a later command
@@ -115,7 +124,12 @@ static int open_path(const char* path, int flags, mode_t mode) {
 static void* map(void* address, size_t length, int protection, int flags, int fd, off_t offset) {
     if (!is_watched(fd)) return NEXT(mmap)(address, length, protection, flags, fd, offset);
     auto turn = take_turn();
-    auto found = the().pages.find(offset / PAGE);
+    if (off_t page = offset / PAGE; page == MLX5_IB_MMAP_CORE_CLOCK << 8 || page == MLX5_IB_MMAP_CLOCK_INFO << 8) {
+        if (protection & PROT_WRITE || length != PAGE) return errno = EPERM, MAP_FAILED;
+        off_t within = page >> 8 == MLX5_IB_MMAP_CLOCK_INFO ? PAGE : 0;
+        return NEXT(mmap)(address, length, protection, flags, clock_descriptor(), within);
+    }
+    auto found = the().pages.find(offset / PAGE - FIRST_UAR_PAGE);
     if (found == the().pages.end() || found->second.context->fd != fd || length != PAGE)
         return errno = EINVAL, MAP_FAILED;
     // Readable too, or CUDA could not pin it as the ordinary memory that it is.

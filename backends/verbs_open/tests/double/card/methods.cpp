@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "commands.hpp"
+#include "ethernet.hpp"
 
 namespace card {
 
@@ -43,6 +44,13 @@ void get_context(Method& method) {
     response.num_ports = method.context.port_states.size();
     response.cqe_version = 1, response.log_uar_size = 12, response.num_uars_per_page = 1;
     response.cmds_supp_uhw = MLX5_USER_CMDS_SUPP_UHW_QUERY_DEVICE;
+    if (method.context.ethernet) {
+        start_clock();
+        response.eth_min_inline = knob("INLINE_HEADER") == "0" ? MLX5_USER_INLINE_MODE_NONE : MLX5_USER_INLINE_MODE_L2;
+        response.clock_info_versions = 1 << MLX5_IB_CLOCK_INFO_V1;
+        response.comp_mask = MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_CORE_CLOCK_OFFSET;
+        if (knob("REAL_TIME") == "1") response.comp_mask |= MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS;
+    }
     response.response_length = std::min<size_t>(sizeof response, method[UVERBS_ATTR_UHW_OUT].len);
     method.give(UVERBS_ATTR_UHW_OUT, response);
     method.give(UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS, uint32_t(1));
@@ -108,7 +116,7 @@ void alloc_uar(Method& method) {
     the().pages[handle] = {&method.context, fd, static_cast<uint8_t*>(bytes), {}, {}};
     method.line("uar", handle);
     method[MLX5_IB_ATTR_UAR_OBJ_ALLOC_HANDLE].data = handle;
-    method.give(MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_OFFSET, uint64_t(handle) * PAGE);
+    method.give(MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_OFFSET, uint64_t(FIRST_UAR_PAGE + handle) * PAGE);
     method.give(MLX5_IB_ATTR_UAR_OBJ_ALLOC_MMAP_LENGTH, PAGE);
     method.give(MLX5_IB_ATTR_UAR_OBJ_ALLOC_PAGE_ID, handle);
 }
@@ -117,6 +125,30 @@ void destroy_uar(Method& method) {
     uint32_t handle = method[MLX5_IB_ATTR_UAR_OBJ_DESTROY_HANDLE].data;
     find(the().pages, handle, method.context);
     release_page(handle);
+}
+
+void create_counters(Method& method) {
+    require(knob("FLOW_COUNTERS") != "0", EOPNOTSUPP, "no flow counters");
+    uint32_t handle = the().next_handle++;
+    the().counters[handle] = {&method.context};
+    method[UVERBS_ATTR_CREATE_COUNTERS_HANDLE].data = handle;
+}
+
+void read_counters(Method& method) {
+    Counters& counters = find(the().counters, method[UVERBS_ATTR_READ_COUNTERS_HANDLE].data, method.context);
+    require(is_bound(counters), EINVAL, "no flow uses the counters");
+    std::vector<uint64_t> values(method[UVERBS_ATTR_READ_COUNTERS_BUFF].len / 8);
+    for (auto [index, counts_bytes] : counters.points) {
+        require(index < values.size(), EINVAL, "no room for the counters");
+        values[index] += counts_bytes ? counters.bytes : counters.packets;
+    }
+    method.give(UVERBS_ATTR_READ_COUNTERS_BUFF, values.data(), values.size() * 8);
+}
+
+void destroy_counters(Method& method) {
+    uint32_t handle = method[UVERBS_ATTR_DESTROY_COUNTERS_HANDLE].data;
+    require(!is_bound(find(the().counters, handle, method.context)), EBUSY, "a flow uses the counters");
+    the().counters.erase(handle);
 }
 
 constexpr struct {
@@ -129,6 +161,9 @@ constexpr struct {
     {UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE, "query_gid_table", query_gid_table},
     {UVERBS_OBJECT_ASYNC_EVENT, UVERBS_METHOD_ASYNC_EVENT_ALLOC, "alloc_async_event", alloc_async_event},
     {UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR, "reg_dmabuf_mr", reg_dmabuf_mr},
+    {UVERBS_OBJECT_COUNTERS, UVERBS_METHOD_COUNTERS_CREATE, "create_counters", create_counters},
+    {UVERBS_OBJECT_COUNTERS, UVERBS_METHOD_COUNTERS_READ, "read_counters", read_counters},
+    {UVERBS_OBJECT_COUNTERS, UVERBS_METHOD_COUNTERS_DESTROY, "destroy_counters", destroy_counters},
     {MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_ALLOC, "alloc_uar", alloc_uar},
     {MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_DESTROY, "destroy_uar", destroy_uar},
 };

@@ -1,18 +1,25 @@
 // The fake sysfs tree is the one description of devices and ports, so the library and the card cannot disagree.
 #include <arpa/inet.h>
 #include <fcntl.h>
+#include <net/if.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 
 #include "card.hpp"
 
 namespace card {
 
-static std::optional<std::string> read_sysfs(const std::string& name) {
+static std::string sysfs_path(const std::string& name) {
     static const auto& root = *new std::string(getenv("SYSFS_PATH") ? getenv("SYSFS_PATH") : "");
-    int fd = open((root + "/class/" + name).c_str(), O_RDONLY | O_CLOEXEC);
+    return root + "/class/" + name;
+}
+
+static std::optional<std::string> read_sysfs(const std::string& name) {
+    int fd = open(sysfs_path(name).c_str(), O_RDONLY | O_CLOEXEC);
     if (fd < 0) return {};
     char text[128];
     ssize_t count = read(fd, text, sizeof text);
@@ -62,7 +69,8 @@ std::optional<ib_uverbs_gid_entry> read_gid(const Context& context, uint32_t por
     if (port_file(context, port, "link_layer") == "Ethernet") {
         bool v2 = port_file(context, port, "gid_attrs/types/" + std::to_string(index)) == "RoCE v2";
         entry.gid_type = v2 ? IB_UVERBS_GID_TYPE_ROCE_V2 : IB_UVERBS_GID_TYPE_ROCE_V1;
-        entry.netdev_ifindex = 1;
+        std::string interface = interface_of(context, port);
+        entry.netdev_ifindex = interface.empty() ? 1 : if_nametoindex(interface.c_str());
     }
     return entry;
 }
@@ -75,6 +83,24 @@ uint64_t read_guid(const Context& context) {
     std::string text = read_sysfs("infiniband/" + context.device + "/node_guid").value_or("");
     text.erase(std::remove(text.begin(), text.end(), ':'), text.end());
     return htobe64(strtoull(text.c_str(), nullptr, 16));
+}
+
+std::string interface_of(const Context& context, uint32_t port) {
+    return port_file(context, port, "double/interface").value_or("");
+}
+
+// Processes on one card share the file, and a reader never sees half of it.
+void add_to_counter(const std::string& device, uint32_t port, const char* name, uint64_t count) {
+    std::string counters = "infiniband/" + device + "/ports/" + std::to_string(port) + "/hw_counters/";
+    int folder = open(sysfs_path(counters).c_str(), O_RDONLY | O_CLOEXEC);
+    if (folder < 0) return;
+    flock(folder, LOCK_EX);
+    uint32_t total = atoll(read_sysfs(counters + name).value_or("0").c_str()) + count;  // 32 bits, as on a card
+    int fd = openat(folder, ".new", O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0644);
+    dprintf(fd, "%u\n", total);
+    renameat(folder, ".new", folder, name);
+    flock(folder, LOCK_UN);  // a forked child may hold the descriptor too
+    close(fd), close(folder);
 }
 
 }  // namespace card

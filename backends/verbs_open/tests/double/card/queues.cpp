@@ -3,6 +3,7 @@
 
 #include "commands.hpp"
 #include "devx.hpp"
+#include "ethernet.hpp"
 #include "wire.hpp"
 
 namespace card {
@@ -29,7 +30,9 @@ void create_cq(Call& call) {
     cq.context = &call.context, cq.user_handle = in.user_handle;
     cq.count = in.cqe + 1, cq.entry_bytes = driver.cqe_size;
     cq.ignore_overrun = in.flags & IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN;
+    cq.real_time = driver.flags & MLX5_IB_CREATE_CQ_FLAGS_REAL_TIME_TS;
     call.line("entries", cq.count)("entry_bytes", cq.entry_bytes)("ignore_overrun", cq.ignore_overrun);
+    call.line("real_time", cq.real_time);
     require(is_power_of_two(cq.count) && cq.count <= 1 << 22, EINVAL, "a bad number of entries");
     require(cq.entry_bytes == 64 || cq.entry_bytes == 128, EINVAL, "a bad entry size");
     require(!driver.cqe_comp_en, EOPNOTSUPP, "no compression");
@@ -74,6 +77,17 @@ static uint32_t unused_register(const Page& page) {
     throw Refusal{ENOMEM, "too many queues with no send record on one page"};
 }
 
+// Its send ring has a buffer of its own, and mlx5_ib scatters nothing to its completions.
+static void make_raw(QueuePair& qp, const ib_uverbs_ex_create_qp& in, const mlx5_ib_create_qp& driver) {
+    require(knob("NET_RAW") != "0", EPERM, "no CAP_NET_RAW");
+    require(qp.context->ethernet, EINVAL, "the card has no Ethernet port");
+    require(!in.create_flags, EOPNOTSUPP, "no offloads");
+    require(qp.send_blocks || qp.receive_count, EINVAL, "a queue with no ring");
+    qp.send_ring = pinned<uint8_t>(driver.sq_buf_addr, qp.send_blocks * BLOCK, BLOCK);
+    qp.min_inline = knob("INLINE_HEADER") == "0" ? 0 : L2_INLINE;
+    qp.waits_on_time = knob("WAIT_ON_TIME") == "1";
+}
+
 void create_qp(Call& call) {
     // The plain command is the start of the extended one, after the address of its response.
     ib_uverbs_ex_create_qp in{};
@@ -92,8 +106,9 @@ void create_qp(Call& call) {
     qp.scatter_to_cqe = driver.flags & MLX5_QP_FLAG_SCATTER_CQE;
     qp.capacity = {in.max_send_wr, in.max_recv_wr, in.max_send_sge, in.max_recv_sge, in.max_inline_data};
     call.line("send_blocks", qp.send_blocks)("receives", qp.receive_count)("uar", qp.page);
-    call.line("scatter_to_cqe", qp.scatter_to_cqe);
-    require(in.qp_type == IB_UVERBS_QPT_RC && !in.is_srq, EOPNOTSUPP, "only plain reliable connections");
+    qp.raw = in.qp_type == IB_UVERBS_QPT_RAW_PACKET;
+    call.line("scatter_to_cqe", qp.scatter_to_cqe)("raw", qp.raw);
+    require((in.qp_type == IB_UVERBS_QPT_RC || qp.raw) && !in.is_srq, EOPNOTSUPP, "an unknown kind of queue");
     require(!(driver.flags & MLX5_QP_FLAG_SIGNATURE), EOPNOTSUPP, "no signed entries");
     for (uint32_t count : {qp.send_blocks, qp.receive_count})
         require(!count || (is_power_of_two(count) && count <= MAX_RING), EINVAL, "a bad ring size");
@@ -104,10 +119,11 @@ void create_qp(Call& call) {
     uint64_t receive_bytes = uint64_t(qp.receive_count) << qp.receive_shift;
     qp.entries_on_gpu = driver.flags & DEVX_QUEUE && is_gpu_memory(driver.buf_addr);
     if (qp.entries_on_gpu) prepare_gpu(driver.buf_addr);
-    uint64_t host_bytes = qp.entries_on_gpu ? 0 : receive_bytes + qp.send_blocks * BLOCK;
+    uint64_t host_bytes = qp.entries_on_gpu ? 0 : receive_bytes + (qp.raw ? 0 : qp.send_blocks * BLOCK);
     qp.receive_ring = pinned<uint8_t>(driver.buf_addr, host_bytes, BLOCK);
     if (driver.flags & DEVX_NO_SEND_RECORD) qp.own_register = unused_register(page);
     qp.send_ring = qp.receive_ring + receive_bytes;
+    if (qp.raw) make_raw(qp, in, driver);
     qp.record = pinned<uint32_t>(driver.db_addr, 8, 8);
     qp.number = unused_number();
     call.line("qpn", qp.number);
@@ -126,6 +142,7 @@ void create_qp(Call& call) {
 void destroy_qp(Call& call) {
     QueuePair& qp = find(the().qps, call.take<ib_uverbs_destroy_qp>().qp_handle, call.context);
     call.line("qpn", qp.number);
+    for (auto& [handle, flow] : the().flows) require(flow.queue != &qp, EBUSY, "a flow leads to it");
     if (auto page = the().pages.find(qp.page); page != the().pages.end()) {
         auto& queues = page->second.queues;
         queues.erase(std::remove(queues.begin(), queues.end(), &qp), queues.end());

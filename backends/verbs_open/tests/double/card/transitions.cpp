@@ -1,7 +1,8 @@
-// A queue's states, with the attributes that each move needs and allows, as InfiniBand defines them for RC.
+// A queue's states, with the attributes that each move needs and allows, as Linux's verbs.c lists them.
 #include <arpa/inet.h>
 
 #include "commands.hpp"
+#include "ethernet.hpp"
 
 namespace card {
 
@@ -24,11 +25,13 @@ constexpr struct {
     {RTS, RTS, 0, CURRENT_STATE | ACCESS | RNR_TIMER},
 };
 
-bool is_legal(State from, State to, uint32_t mask) {
+// A raw packet queue makes the same moves, with no attribute but its port.
+bool is_legal(bool raw, State from, State to, uint32_t mask) {
     mask &= ~STATE;
     if (to == RESET || (to == ERROR && from != RESET)) return !mask;
     for (auto& move : MOVES)
-        if (move.from == from && move.to == to) return (mask & ~move.allowed) == move.needed;
+        if (move.from == from && move.to == to)
+            return raw ? mask == (move.needed & PORT) : (mask & ~move.allowed) == move.needed;
     return false;
 }
 
@@ -94,10 +97,11 @@ void modify_qp(Call& call) {
     take(DESTINATION, "dest_qpn", &Attributes::dest_qp_num, 0xffffff);
     if (in.attr_mask & ROUTE) log_route(call.line, next.dest = in.dest);
 
-    require(is_legal(qp.state, to, in.attr_mask), EINVAL, "an illegal move, or the wrong attributes for it");
+    require(is_legal(qp.raw, qp.state, to, in.attr_mask), EINVAL, "an illegal move, or the wrong attributes for it");
     require(in_range, EINVAL, "an attribute is out of range");
     if (in.attr_mask & (PORT | PKEY_INDEX)) read_pkey(call.context, next.port_num, next.pkey_index);
-    if (to == RTR) qp.path = resolve(call.context, next);
+    if (qp.raw && in.attr_mask & PORT) qp.cable = cable_of(call.context, next.port_num);
+    if (to == RTR && !qp.raw) qp.path = resolve(call.context, next);
     qp.attributes = next;
     qp.state = to;
     if (to == ERROR) qp.awaited = 0;

@@ -1,0 +1,76 @@
+// The card's clock, which shows CLOCK_REALTIME. Its registers are memory, so they move only when the card reads it.
+#include <rdma/mlx5-abi.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "ethernet.hpp"
+
+namespace card {
+
+constexpr uint64_t SECOND = 1'000'000'000, COUNTER_MASK = (1ull << 41) - 1, SHIFT = 23;  // as mlx5_core sets them
+constexpr uint32_t FREE_RUNNING_REGISTER = 0, REAL_TIME_REGISTER = 0x40;                 // in struct mlx5_init_seg
+
+static int clock_fd = -1;
+static uint8_t* clock_pages;  // the registers, then struct mlx5_ib_clock_info
+static int64_t clock_offset;
+static bool keeps_real_time;
+
+static uint64_t cycles_at(uint64_t time) { return __uint128_t(time) * CLOCK_KHZ / 1'000'000; }
+static uint64_t seconds_and_nanoseconds(uint64_t time) { return time / SECOND << 32 | time % SECOND; }
+
+void start_clock() {
+    if (clock_pages) return;
+    clock_fd = memfd_create("connectx-double-clock", MFD_CLOEXEC);
+    require(clock_fd >= 0 && !ftruncate(clock_fd, 2 * PAGE), ENOMEM, "no memory for the clock");
+    void* pages = mmap(nullptr, 2 * PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, clock_fd, 0);
+    require(pages != MAP_FAILED, ENOMEM, "no memory for the clock");
+    clock_pages = static_cast<uint8_t*>(pages);
+    clock_offset = atoll(knob("CLOCK_OFFSET").c_str());
+    keeps_real_time = knob("REAL_TIME") == "1";
+    read_clock();
+}
+
+void stop_clock() {
+    if (!clock_pages) return;
+    munmap(clock_pages, 2 * PAGE), close(clock_fd);
+    clock_pages = nullptr, clock_fd = -1;
+}
+
+int clock_descriptor() { return clock_fd; }
+
+uint64_t card_time(const timespec& host) { return host.tv_sec * SECOND + host.tv_nsec + clock_offset; }
+
+// Linux's line from cycles to nanoseconds, which starts anew each second.
+static void update_clock_info(uint64_t time) {
+    auto& info = *reinterpret_cast<mlx5_ib_clock_info*>(clock_pages + PAGE);
+    uint64_t start = time / SECOND * SECOND;
+    if (info.nsec == start) return;
+    uint32_t sign = info.sign;
+    __atomic_store_n(&info.sign, sign | MLX5_IB_CLOCK_INFO_KERNEL_UPDATING, __ATOMIC_RELAXED);
+    __atomic_thread_fence(__ATOMIC_RELEASE);  // the mark before the fields
+    info.nsec = start, info.cycles = cycles_at(start) & COUNTER_MASK;
+    info.mult = (1'000'000ull << SHIFT) / CLOCK_KHZ, info.shift = SHIFT;
+    info.mask = COUNTER_MASK, info.overflow_period = SECOND;
+    __atomic_store_n(&info.sign, sign + 2, __ATOMIC_RELEASE);
+}
+
+// The registers are set first, so that no timestamp lies ahead of them.
+uint64_t read_clock() {
+    timespec host;
+    clock_gettime(CLOCK_REALTIME, &host);
+    uint64_t time = card_time(host);
+    if (!clock_pages) return time;
+    auto show = [](uint32_t offset, uint64_t value) {
+        __atomic_store_n(reinterpret_cast<uint64_t*>(clock_pages + offset), htobe64(value), __ATOMIC_RELEASE);
+    };
+    show(FREE_RUNNING_REGISTER, cycles_at(time));
+    if (keeps_real_time) show(REAL_TIME_REGISTER, seconds_and_nanoseconds(time));
+    update_clock_info(time);
+    return time;
+}
+
+uint64_t timestamp(const CompletionQueue& cq, uint64_t time) {
+    return cq.real_time ? seconds_and_nanoseconds(time) : cycles_at(time);
+}
+
+}  // namespace card

@@ -1,0 +1,46 @@
+// Raw packet queues, the rules that steer frames to them, and the clock that stamps them.
+#pragma once
+
+#include "card.hpp"
+
+namespace card {
+
+constexpr uint32_t CLOCK_KHZ = 156'250, ETHERNET_HEADER = 14, VLAN_TAG = 4, L2_INLINE = 18;
+
+// A port's cable: a packet socket on its interface, open while a queue uses the port.
+struct Cable {
+    Cable(const Context&, uint32_t port);
+    Cable(const Cable&) = delete;
+    ~Cable();
+    bool send(const Bytes& frame);  // false if it must be tried again
+    bool receive(Bytes& frame);
+    bool carries(const Bytes& frame) const;
+
+    std::string device, interface;
+    uint32_t port;
+    int socket = -1;
+    uint64_t heard = 0;          // when the last frame taken had arrived
+    uint64_t out_of_buffer = 0;  // not yet added to sysfs
+};
+
+// cable.cpp
+std::shared_ptr<Cable> cable_of(const Context&, uint32_t port);
+bool take_frames();
+bool has_frames_before(uint64_t time);
+
+// steering.cpp
+void steer(Cable&, const Bytes& frame, uint64_t time, bool outgoing);
+
+// raw.cpp
+bool advance_raw(QueuePair&);
+void receive_frame(QueuePair&, Cable&, const Bytes& frame, uint64_t time);
+
+// clock.cpp
+void start_clock();
+void stop_clock();
+int clock_descriptor();
+uint64_t card_time(const timespec& host);
+uint64_t read_clock();
+uint64_t timestamp(const CompletionQueue&, uint64_t time);
+
+}  // namespace card
