@@ -21,8 +21,9 @@ struct Layers {
     uint16_t ethertype = 0;  // after the tags; 0 for an 802.3 frame, whose field is a length
     uint32_t network = 0;    // what follows the tags
 
-    uint8_t ip_version = 0;  // 4 or 6, with its fixed header in the frame
-    uint32_t end = 0;        // of the IP packet, as its header claims
+    uint8_t ip_version = 0;    // 4 or 6, with its fixed header in the frame
+    uint32_t end = 0;          // of the IP packet, as its header claims
+    uint32_t headers_end = 0;  // of its options or extension headers, as far as they were read
 
     uint8_t protocol = 0;
     uint32_t transport = 0;  // its header; 0 for a later fragment, which has none
@@ -49,7 +50,8 @@ GPUNETIO_ANYWHERE void find_ipv4(const uint8_t* frame, uint32_t size, uint32_t w
     found.end = length ? found.network + length : wire_size;  // 0 is what segmentation offload leaves
     found.protocol = ip[9];
     found.more_fragments = fragment & 0x2000;
-    if (!(fragment & 0x1fff)) found.transport = found.network + 4 * (ip[0] & 15);
+    found.headers_end = found.network + 4 * (ip[0] & 15);
+    if (!(fragment & 0x1fff)) found.transport = found.headers_end;
 }
 
 GPUNETIO_ANYWHERE void find_ipv6(const uint8_t* frame, uint32_t size, Layers& found) {
@@ -59,7 +61,7 @@ GPUNETIO_ANYWHERE void find_ipv6(const uint8_t* frame, uint32_t size, Layers& fo
     found.ip_version = 6;
     found.end = found.network + 40 + be16(ip + 4);
     uint8_t next = ip[6];
-    uint32_t at = found.network + 40;
+    uint32_t& at = found.headers_end = found.network + 40;
     for (int passed = 0;; ++passed) {
         if (next != kHopByHop && next != kRouting && next != kFragment && next != kAuthentication && next != kOptions)
             break;
@@ -67,7 +69,7 @@ GPUNETIO_ANYWHERE void find_ipv6(const uint8_t* frame, uint32_t size, Layers& fo
         const uint8_t* header = frame + at;
         at += next == kFragment ? 8 : next == kAuthentication ? 4 * (header[1] + 2) : 8 * (header[1] + 1);
         if (next == kFragment) {
-            found.more_fragments = header[3] & 1;
+            found.more_fragments |= header[3] & 1;
             if (be16(header + 2) & 0xfff8) {
                 found.protocol = header[0];
                 return;
@@ -105,7 +107,8 @@ GPUNETIO_ANYWHERE bool has_udp_header(const Layers& layers, uint32_t size) {
 
 // As much of it as this frame holds: a first fragment or a short snap length has less than the header says.
 // The offset is 0 if there is none, or if the lengths disagree.
-GPUNETIO_ANYWHERE Extent find_udp_payload(const uint8_t* frame, uint32_t size, uint32_t wire_size, const Layers& layers) {
+GPUNETIO_ANYWHERE Extent find_udp_payload(const uint8_t* frame, uint32_t size, uint32_t wire_size,
+                                          const Layers& layers) {
     uint32_t start = layers.transport + 8;
     if (!has_udp_header(layers, size) || start > layers.end || layers.end > wire_size) return {};
     uint32_t end = layers.transport + detail::be16(frame + layers.transport + 4);

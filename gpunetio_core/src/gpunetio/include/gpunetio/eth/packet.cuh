@@ -32,7 +32,7 @@ public:
     // The IP header and all that it carries, without Ethernet's padding.
     GPUNETIO_DEVICE Bytes ip() const {
         Layers found = layers();
-        if (!found.ip_version || found.end > frame_.wire_bytes || found.end < found.transport) return {};
+        if (!found.ip_version || found.end > frame_.wire_bytes || found.end < found.headers_end) return {};
         return frame().slice(found.network, found.end - found.network);
     }
 
@@ -48,7 +48,9 @@ public:
 
 private:
     GPUNETIO_DEVICE uint8_t* data() const { return platform::pointer<uint8_t>(frame_.address); }
-    GPUNETIO_DEVICE Extent udp_extent() const { return find_udp_payload(data(), frame_.bytes, frame_.wire_bytes, layers()); }
+    GPUNETIO_DEVICE Extent udp_extent() const {
+        return find_udp_payload(data(), frame_.bytes, frame_.wire_bytes, layers());
+    }
 
     Frame frame_ = {};
     uint64_t index_ = 0;
