@@ -22,6 +22,7 @@ from .double import Double, compiled, missing, roce
 FOLDER = Path(__file__).with_name("double")
 OK, LOCAL_LENGTH, LOCAL_OPERATION = range(3)  # enum ibv_wc_status
 NORMAL, ALL_DEFAULT, SNIFFER, DONT_TRAP = 0, 1, 3, 2
+SMALLER, CYCLIC_SMALLER = 3, 5
 SECOND = 10**9
 UNICAST, MULTICAST = bytes.fromhex("020000000001"), bytes.fromhex("01005e000001")
 
@@ -60,8 +61,9 @@ def entry(opcode, body=b"", modifier=0):
     return struct.pack("!B2xB7xB4x", modifier, opcode, 0x08) + body
 
 
-def wait(until, condition=5):
-    return entry(0x0F, struct.pack("!I12xQQ", condition, until, (8 << 32) - 1), modifier=2)
+def wait(until, condition=CYCLIC_SMALLER):
+    mask = 2**64 - 1 if condition == SMALLER else 2**35 - 1
+    return entry(0x0F, struct.pack("!I12xQQ", condition, until, mask), modifier=2)
 
 
 class Client:
@@ -228,8 +230,9 @@ def test_raw_queues_need_the_capability(start):
         start(net_raw=False)("queue", 4, 64)
 
 
+@pytest.mark.parametrize("condition", [SMALLER, CYCLIC_SMALLER])
 @pytest.mark.parametrize("real_time", [False, True])
-def test_the_clock_stamps_frames_and_holds_sends(start, real_time):
+def test_the_clock_stamps_frames_and_holds_sends(start, real_time, condition):
     ahead = 37 * SECOND
     client = start(real_time=real_time, wait_on_time=True, clock_offset=ahead)
     queue = client.receiver()
@@ -242,7 +245,7 @@ def test_the_clock_stamps_frames_and_holds_sends(start, real_time):
     (arrived,), (khz, cycles, now) = stamps(1), client("clock")
     assert before - 100 <= arrived <= now + 100 <= time.time_ns() + ahead + 200  # cycles are rounded
     due = now + SECOND // 20
-    client("entry", queue, wait(due // SECOND << 32 | due % SECOND if real_time else cycles + khz * 50))
+    client("entry", queue, wait(due // SECOND << 32 | due % SECOND if real_time else cycles + khz * 50, condition))
     client("entry", queue, entry(0x00))
     client("send", queue, sent := frame())
     assert client.far.recv(9999) == sent

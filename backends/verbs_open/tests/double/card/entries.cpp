@@ -5,7 +5,7 @@
 namespace card {
 
 constexpr uint32_t UNIT = 16, INLINE = 0x80000000, END_OF_LIST = 0x100;
-constexpr uint32_t WAIT_ON_TIME = 2, CYCLIC_SMALLER = 5;  // a modifier and a condition, from DPDK's mlx5_prm.h
+constexpr uint32_t WAIT_ON_TIME = 2;  // the opcode's modifier
 
 static Segment data_segment(const uint8_t* at) {
     uint32_t length = big32(at);
@@ -41,10 +41,11 @@ static Syndrome parse_segments(const QueuePair& qp, const uint8_t* at, const uin
 // DPDK's struct mlx5_wqe_wseg: a condition, an unused key and address, a time and a mask.
 static Syndrome parse_wait(const QueuePair& qp, const uint8_t* at, const uint8_t* end, Piece& wait) {
     if (!qp.waits_on_time || end - at != 2 * UNIT) return LOCAL_OPERATION;
-    wait.operand = big64(at + 16), wait.compare = big64(at + 24);
+    wait.key = big32(at), wait.operand = big64(at + 16), wait.compare = big64(at + 24);
     bool is_time = !qp.send_cq->real_time || uint32_t(wait.operand) < 1'000'000'000;
     bool is_mask = wait.compare && !(wait.compare & (wait.compare + 1));
-    return big32(at) == CYCLIC_SMALLER && !big32(at + 4) && !big64(at + 8) && is_time && is_mask ? OK : LOCAL_OPERATION;
+    bool is_condition = wait.key == SMALLER || wait.key == CYCLIC_SMALLER;
+    return is_condition && !big32(at + 4) && !big64(at + 8) && is_time && is_mask ? OK : LOCAL_OPERATION;
 }
 
 // The Ethernet segment ends with the start of the frame, and the rest follows as in any send. No offload is offered.

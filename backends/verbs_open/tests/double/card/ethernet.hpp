@@ -6,6 +6,7 @@
 namespace card {
 
 constexpr uint32_t CLOCK_KHZ = 156'250, ETHERNET_HEADER = 14, VLAN_TAG = 4, L2_INLINE = 18;
+constexpr uint32_t SMALLER = 3, CYCLIC_SMALLER = 5;  // conditions of a WAIT entry, from DPDK's mlx5_prm.h
 
 // A port's cable: a packet socket on its interface, open while a queue uses the port.
 struct Cable {

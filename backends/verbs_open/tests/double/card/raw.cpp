@@ -6,10 +6,10 @@ namespace card {
 
 constexpr uint32_t SHORTEST_FRAME = 60, ENTRIES_PER_ROUND = 64;
 
-// The comparison is cyclic, so a time more than half the mask's range ahead counts as past.
+// To a cyclic comparison, a time more than half the mask's range ahead counts as past.
 static bool is_due(const QueuePair& qp, const Piece& wait) {
-    uint64_t mask = wait.compare;
-    return ((timestamp(*qp.send_cq, read_clock()) - wait.operand) & mask) <= mask / 2;
+    uint64_t mask = wait.compare, until = wait.operand & mask, clock = timestamp(*qp.send_cq, read_clock()) & mask;
+    return wait.key == SMALLER ? until < clock : ((clock - until) & mask) <= mask / 2;
 }
 
 static bool send_frame(QueuePair& qp, const Work& work) {
