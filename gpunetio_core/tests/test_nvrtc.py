@@ -56,10 +56,10 @@ extern "C" __global__ void every_eth_call(eth::Receiver rx, Span<eth::Sender> se
     held.release();
     if (!eth::set_checksums(draft.frame)) draft = eth::write_ethernet(eth::Bytes(room), flow, 0xaefe, 46);
     draft.payload.slice(1).set_be(0, 1.5f);
-    tx.send(draft.frame, Post::defer);
+    Ticket ticket = tx.send(draft.frame, Post::defer);
     tx.ring();
     tx.sleep_until(tx.now() + 1000);
-    if (tx.test(tx.send(room, 60))) tx.wait(tx.send_at(*result, room, 60));
+    if (tx.test(ticket)) tx.wait(tx.send_at(*result, room, 60));
     *result = tx.flush() == tx.status() && rx.status() == packets.status();
 }
 """
