@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-import gpunetio
 from gpunetio.hooks import hookimpl
 
 HELP = "Check a backend against every guarantee and verb. Further arguments go to pytest."
@@ -17,8 +16,13 @@ def gpunetio_add_commands(commands: argparse._SubParsersAction[argparse.Argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--family", choices=("rdma", "eth"), default="rdma", help="whose tests to run; rdma by default")
     parser.add_argument("--backend", metavar="NAME", help="the backend to test; by default, the config's choice")
     parser.add_argument("--peer-backend", metavar="NAME", help="another backend, for the far end of each link")
+    parser.add_argument(
+        "--source", help="for eth: udp://ADDRESS of this host, or an interface; by default, the suite's own captures"
+    )
+    parser.add_argument("--peer", metavar="IFACE", help="for eth: the interface at the other end of the source's cable")
     parser.add_argument(
         "--strict",
         action="store_true",
@@ -33,22 +37,19 @@ def run(arguments: argparse.Namespace) -> int:
     import pytest
 
     from gpunetio_conformance import report
+    from gpunetio_conformance.subject import OPTIONS, Subject
 
     # What cannot work is refused here, in a sentence, before pytest starts.
     if arguments.report:
         report.check_path(arguments.report)
-    gpunetio.open("rdma", backend=arguments.backend).close()
-    if arguments.peer_backend:
-        gpunetio.open("rdma", backend=arguments.peer_backend).close()
+    chosen = {name: getattr(arguments, name) for name in OPTIONS}
+    Subject(**chosen).examine()
 
     package = Path(__file__).parent
     options = ["-p", "gpunetio_conformance.plugin", "--noconftest"]
     options += ["-p", "no:cacheprovider", "-p", "no:benchmark"]  # each leaves a folder in the working directory
     options += ["-c", str(package / "pytest.ini"), f"--rootdir={package}", "--pyargs", "gpunetio_conformance"]
-    if arguments.backend:
-        options.append(f"--gpunetio-backend={arguments.backend}")
-    if arguments.peer_backend:
-        options.append(f"--gpunetio-peer-backend={arguments.peer_backend}")
+    options += [f"--gpunetio-{name.replace('_', '-')}={value}" for name, value in chosen.items() if value]
     if arguments.strict:
         options.append("--gpunetio-strict")
     if arguments.report:

@@ -11,6 +11,7 @@ import pytest
 
 import gpunetio
 from gpunetio.rdma import Device
+from gpunetio_conformance.eth.wires import Wire, connect
 from gpunetio_conformance.link import Link
 from gpunetio_conformance.script import PATIENCE
 
@@ -47,6 +48,18 @@ def make_link(open_device: OpenDevice, pytestconfig: pytest.Config) -> MakeLink:
 @pytest.fixture
 def link(make_link: MakeLink) -> Link:
     return make_link()
+
+
+@pytest.fixture
+def wire_options(pytestconfig: pytest.Config) -> dict[str, Any]:
+    return {name: pytestconfig.getoption(f"gpunetio_{name}") for name in ("source", "peer", "backend")}
+
+
+@pytest.fixture
+def wire(wire_options: dict[str, Any]) -> Iterator[Wire]:
+    """The eth family's way to open devices, and to be at their far end."""
+    with connect(**wire_options) as connected:
+        yield connected
 
 
 @pytest.fixture

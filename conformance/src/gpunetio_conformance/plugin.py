@@ -8,15 +8,22 @@ import pytest
 
 import gpunetio
 from gpunetio_conformance import report as reports
-from gpunetio_conformance.verdict import GUARANTEES, Result, Verdict
+from gpunetio_conformance.subject import OPTIONS, Subject
+from gpunetio_conformance.verdict import FAMILIES, Result, Verdict
 
-pytest.register_assert_rewrite("gpunetio_conformance.link", "gpunetio_conformance.script")
+pytest.register_assert_rewrite(
+    *(
+        f"gpunetio_conformance.{name}"
+        for name in ("link", "script", "processes", "eth.launches", "eth.traffic", "eth.child")
+    )
+)
 pytest_plugins = ["gpunetio_conformance.fixtures"]
 
 TEST_SECONDS = 120  # the first test to use a kernel file also compiles it
 MARKERS = (
     "requires(*capabilities): skipped unless dev.info.capabilities has them all",
     "guarantee(*numbers): the guarantees that the test checks",
+    "carries(*traits): skipped unless the eth source has them all: file, live, headers or groups",
     "gpu: needs the cuda executor",
     "large: needs gigabytes of memory",
 )
@@ -24,6 +31,9 @@ MARKERS = (
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("gpunetio", "gpunetio conformance")
+    group.addoption("--gpunetio-family", choices=list(FAMILIES), default="rdma", help="whose tests to run")
+    group.addoption("--gpunetio-source", help="for eth: udp://ADDRESS or an interface; by default, capture files")
+    group.addoption("--gpunetio-peer", metavar="IFACE", help="for eth: the other end of the source's cable")
     group.addoption("--gpunetio-backend", metavar="NAME", help="the backend to test")
     group.addoption("--gpunetio-peer-backend", metavar="NAME", help="another backend, for the far end of each link")
     group.addoption("--gpunetio-strict", action="store_true", help="fail on software stand-ins and on skipped claims")
@@ -37,26 +47,28 @@ def pytest_configure(config: pytest.Config) -> None:
     try:
         if path:
             reports.check_path(path)
-        with gpunetio.open("rdma", backend=config.getoption("gpunetio_backend")) as dev:
-            verdict = Verdict(dev.info, config.getoption("gpunetio_strict"))
-        if peer := config.getoption("gpunetio_peer_backend"):
-            with gpunetio.open("rdma", backend=peer) as dev:
-                verdict.peer = dev.info
+        found = Subject(**{name: config.getoption(f"gpunetio_{name}") for name in OPTIONS}).examine()
     except gpunetio.Error as error:
         raise pytest.UsageError(str(error)) from None
-    config.pluginmanager.register(Judge(verdict, path and path.absolute()))
+    verdict = Verdict(found.info, config.getoption("gpunetio_strict"), peer=found.peer)
+    config.pluginmanager.register(Judge(verdict, found.lacks, path and path.absolute()))
 
 
 class Judge:
-    def __init__(self, verdict: Verdict, path: Path | None) -> None:
+    def __init__(self, verdict: Verdict, lacks: dict[str, str], path: Path | None) -> None:
+        self._lacks = lacks
         self._verdict = verdict
         self._path = path
         self._finished = 0
         self._objections: list[str] | None = None
 
+    def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
+        others = set(FAMILIES) - {self._verdict.info.family}
+        return collection_path in {Path(__file__).parent / family for family in others} or None
+
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
         for item in items:
-            if unknown := set(_marked(item, "guarantee")) - set(GUARANTEES):
+            if unknown := set(_marked(item, "guarantee")) - set(self._verdict.guarantees):
                 raise pytest.UsageError(f"{item.nodeid} names a guarantee that does not exist: {unknown}.")
             if config.getoption("timeout") is None and not item.get_closest_marker("timeout"):
                 item.add_marker(pytest.mark.timeout(TEST_SECONDS))
@@ -112,6 +124,8 @@ class Judge:
         info = self._verdict.info
         if lacking := [name for name in _marked(item, "requires") if name not in info.capabilities]:
             return f"needs the capability {', '.join(lacking)}, which {info.backend}/{info.driver} does not claim"
+        if lacking := [self._lacks[name] for name in _marked(item, "carries") if name in self._lacks]:
+            return f"needs {lacking[0]}"
         if item.get_closest_marker("gpu") and info.executor != "cuda":
             return "needs the cuda executor: a GPU, gpunetio[cuda], and executor set to auto or cuda"
         return None

@@ -50,6 +50,7 @@ def _json(verdict: Verdict) -> str:
     document = {
         "version": VERSION,
         "gpunetio": gpunetio.__version__,
+        "family": info.family,
         "passed": not objections,
         "objections": objections,
         "strict": verdict.strict,
@@ -66,7 +67,8 @@ def _junit(verdict: Verdict) -> str:
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name="gpunetio conformance")
     properties = ElementTree.SubElement(suite, "properties")
-    for name, value in {"version": VERSION, "gpunetio": gpunetio.__version__, **_device(verdict)}.items():
+    about = {"version": VERSION, "gpunetio": gpunetio.__version__, "family": verdict.info.family, **_device(verdict)}
+    for name, value in about.items():
         ElementTree.SubElement(properties, "property", name=name, value=str(value or ""))
 
     cases = [(one.name, one.outcome, one.message, one.seconds) for one in verdict.results.values()]

@@ -14,7 +14,7 @@ from gpunetio_conformance.steps import Call, Step
 
 PATIENCE = 20.0  # seconds for what should take milliseconds, on a machine that may be busy
 
-_STATUSES = ("not reached", "ok", "timeout", "aborted", "error", "closed")
+STATUSES = ("not reached", "ok", "timeout", "aborted", "error", "closed")
 _GIVE_STATUS = (Call.poll, Call.wait, Call.flush, Call.poll_signal, Call.wait_signal, Call.status)
 _GIVE_VALUE = (Call.test, Call.read_signal, Call.load)
 
@@ -85,7 +85,7 @@ class Run:
 
     def statuses(self, step: Step | None = None) -> set[str]:
         """All that any thread got, from one step or from every one."""
-        return {_STATUSES[code] for code in numpy.unique(self._of(step)[..., 0])}
+        return {STATUSES[code] for code in numpy.unique(self._of(step)[..., 0])}
 
     def values(self, step: Step) -> NDArray[numpy.uint64]:
         """What a step gave, by repetition and thread."""
@@ -96,9 +96,9 @@ class Run:
         found: list[object] = []
         for call, (code, value) in zip(self._calls[:, thread], self._words[:, thread, :2].tolist(), strict=True):
             if call == Call.wait_receipt:
-                found.append((_STATUSES[code], value))
+                found.append((STATUSES[code], value))
             elif call in _GIVE_STATUS or call in _GIVE_VALUE:
-                found.append(value if code and call in _GIVE_VALUE else _STATUSES[code])
+                found.append(value if code and call in _GIVE_VALUE else STATUSES[code])
         return found
 
     def _of(self, step: Step | None) -> NDArray[Any]:

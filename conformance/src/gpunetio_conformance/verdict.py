@@ -19,6 +19,18 @@ GUARANTEES = {
     7: "close, Ctrl-C and exit are prompt",
     8: "a named backend works or raises",
 }
+ETH_GUARANTEES = GUARANTEES | {
+    1: "any thread may receive or send, at any time",
+    2: "frames keep their order",
+    3: "a ticket covers earlier sends",
+    5: "indices are 64 bits",
+    6: "a bad send sends nothing",
+    9: "each packet is delivered once or counted",
+    10: "a packet is the kernel's until released",
+    11: "filters and views follow the headers",
+    12: "one clock, and no timed send is early",
+}
+FAMILIES = {"rdma": GUARANTEES, "eth": ETH_GUARANTEES}
 
 
 @dataclass
@@ -45,11 +57,15 @@ class Verdict:
     cut_short: bool = False
     peer: DeviceInfo | None = None  # if the far ends are on a backend of their own
 
+    @property
+    def guarantees(self) -> dict[int, str]:
+        return FAMILIES[self.info.family]
+
     def totals(self) -> dict[Outcome, int]:
         return count(self.results.values())
 
     def by_guarantee(self) -> dict[int, dict[Outcome, int]]:
-        return {n: count(one for one in self.results.values() if n in one.guarantees) for n in GUARANTEES}
+        return {n: count(one for one in self.results.values() if n in one.guarantees) for n in self.guarantees}
 
     def by_capability(self) -> dict[str, dict[Outcome, int]]:
         names = sorted({name for one in self.results.values() for name in one.capabilities})
@@ -80,7 +96,8 @@ class Verdict:
         if peer := self.peer:
             yield f"far ends on backend {peer.backend}, driver {peer.driver} ({peer.tier}), NIC {peer.nic or 'none'}"
         yield f"executor {info.executor}, on {info.hardware}"
-        rows = {f"guarantee {n}: {GUARANTEES[n]}": counts for n, counts in self.by_guarantee().items()}
+        yield f"family {info.family}"
+        rows = {f"guarantee {n}: {self.guarantees[n]}": counts for n, counts in self.by_guarantee().items()}
         rows |= {f"capability {name}": counts for name, counts in self.by_capability().items()}
         rows["all tests"] = self.totals()
         width = max(map(len, rows))

@@ -2,7 +2,6 @@
 
 import gc
 import signal
-import subprocess
 
 import numpy
 import pytest
@@ -12,30 +11,9 @@ from gpunetio.rdma import Device
 from gpunetio_conformance.child import introduce
 from gpunetio_conformance.fixtures import Spawn
 from gpunetio_conformance.link import End, assert_same, promptly, random_bytes
+from gpunetio_conformance.processes import Child, ends, hear, tell
 from gpunetio_conformance.script import PATIENCE
 from gpunetio_conformance.steps import Call
-
-Child = subprocess.Popen[bytes]
-
-
-def hear(child: Child) -> str:
-    assert child.stdout
-    if not (line := child.stdout.readline()):
-        pytest.fail(f"The child process ended early:\n{child.communicate()[1].decode()}")
-    return line.decode().strip()
-
-
-def tell(child: Child, line: str) -> None:
-    assert child.stdin
-    child.stdin.write(f"{line}\n".encode())
-    child.stdin.flush()
-
-
-def ends(child: Child, status: int = 0, seconds: float = PATIENCE) -> str:
-    """Checks its exit status, and returns its stderr."""
-    errors = child.communicate(timeout=seconds)[1].decode()
-    assert child.returncode == status, errors
-    return errors
 
 
 def join(dev: Device, spawn: Spawn) -> tuple[End, Child]:

@@ -1,0 +1,54 @@
+"""The conformance suite's eth tests, on each driver that needs no card."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from gpunetio_conformance.verdict import ETH_GUARANTEES
+from gpunetio_eth.private_network import FAR, NEAR, ip
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture
+def suite(tmp_path):
+    """Runs it, checks that every guarantee was tested on that driver, and returns the tests that passed."""
+
+    def run(driver, *arguments):
+        path = tmp_path / "report.json"
+        command = [sys.executable, "-m", "gpunetio_conformance", "--family", "eth", "--report", path, *arguments]
+        environment = os.environ | {"GPUNETIO_BACKENDS__ETH__DRIVER": driver}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=550)
+        assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
+        report = json.loads(path.read_text())
+        assert (report["family"], report["device"]["driver"]) == ("eth", driver)
+        passed = [test for test in report["tests"] if test["outcome"] == "passed"]
+        assert {number for test in passed for number in test["guarantees"]} == set(ETH_GUARANTEES)
+        assert len(passed) > 60
+        return {test["name"].partition("::")[2] for test in passed}
+
+    return run
+
+
+def test_the_suite_passes_on_capture_files(suite):
+    assert "test_a_file_waits_for_the_kernel_and_never_drops" in suite("pcap")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("url", ["udp://127.0.0.1", "udp://[::1]"])
+def test_the_suite_passes_on_sockets(suite, network, url):
+    ip("route add 224.0.0.0/4 dev lo")
+    passed = suite("udp", "--strict", "--source", url)
+    assert ("test_each_group_on_a_port_has_its_receiver" in passed) == ("127" in url)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("queues", "mtu"), [(1, 1500), (4, 3000)])
+def test_the_suite_passes_on_af_xdp(suite, make_network, queues, mtu):
+    make_network(queues=queues, mtu=mtu)
+    assert "test_many_flows_all_arrive_and_each_keeps_its_order" in suite(
+        "xdp", "--strict", "--source", NEAR, "--peer", FAR
+    )
