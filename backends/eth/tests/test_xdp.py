@@ -8,7 +8,9 @@ import socket
 import struct
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -194,16 +196,52 @@ def test_a_jumbo_link_falls_back_to_generic_mode_and_counts_what_no_chunk_holds(
 def test_with_one_queue_named_the_others_packets_are_counted(link):
     link = link(queues=2, queue=1)
     rx = link.dev.receiver(udp_port=5000, depth=64)
-    with open_xdp(FAR, queue=0) as first:
-        buffer = first.alloc(64)
-        buffer.write(frame(7))
-        gpunetio.compile(SOURCE, first).send(1, 1, (first.sender(), buffer, 64, 1)).wait()
-    until(lambda: rx.stats().nic_dropped == 1)
-    with open_xdp(FAR, queue=1) as second:
-        buffer = second.alloc(64)
-        buffer.write(frame(8))
-        gpunetio.compile(SOURCE, second).send(1, 1, (second.sender(), buffer, 64, 1)).wait()
-    assert link.take(rx, 1)[0] == [8]
+    link.offer(rx, range(64))  # 64 flows, which Linux spreads over the queues
+    stats = rx.stats()
+    assert 0 < stats.waiting == 64 - stats.nic_dropped < 64
+    assert len(set(link.take(rx, stats.waiting)[0])) == stats.waiting
+
+
+@pytest.mark.parametrize("queues", [1, 4])
+def test_a_flood_is_accounted_for_while_a_neighbour_comes_and_goes(link, queues):
+    link = link(queues=queues, frames=4096)
+    rx, done, sent = link.dev.receiver(udp_port=1, depth=64), threading.Event(), 0
+    listening = link.module.listen(1, 4, (rx,), link.dev.stream())
+
+    def flood():
+        nonlocal sent
+        while not done.is_set():
+            with contextlib.suppress(OSError):  # veth drops some while it is busy, and says so
+                link.far.send(frame(sent, 2))
+                link.far.send(frame(sent, 1))
+                sent += 1
+
+    with ThreadPoolExecutor() as threads:
+        flooding = threads.submit(flood)
+        try:
+            for _ in range(4):
+                with link.dev.receiver(udp_port=2, depth=512) as neighbour:
+                    until(lambda: neighbour.stats().ring_full)
+        finally:
+            done.set()
+    flooding.result()
+    until(lambda: accounted(rx) >= sent)
+    rx.stop()
+    listening.wait()
+    assert rx.stats().received + rx.stats().ring_full + rx.stats().nic_dropped == sent
+
+
+def test_a_forked_child_that_closes_the_device_leaves_its_parents_alone(link):
+    link = link()
+    rx = link.dev.receiver(udp_port=1, depth=64)
+    if not (child := os.fork()):
+        try:
+            link.dev.close()
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    link.offer(rx, [5])
+    assert link.take(rx, 1)[0] == [5]
 
 
 def test_receivers_come_go_and_reset_beside_a_running_kernel(link):
@@ -293,6 +331,7 @@ def test_groups_and_promiscuity_last_as_long_as_the_receiver(link):
     assert shown() == (False, False)
 
 
+@pytest.mark.slow
 def test_nothing_stays_attached_after_a_kill_and_meanwhile_the_interface_is_refused(link):
     link = link(queues=2, queue=1)
     script = (

@@ -46,7 +46,9 @@ def diagnose(request: Request) -> Iterator[Finding]:
 
 
 def benchmarks() -> Iterable[Benchmark]:
-    return ()
+    from gpunetio_eth.xdp import bench
+
+    return bench.BENCHMARKS
 
 
 def _configured_interface(request: Request) -> sources.Interface | None:

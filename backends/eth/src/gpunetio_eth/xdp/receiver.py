@@ -62,7 +62,7 @@ class XdpReceiver(eth.Receiver):
 
     def counts(self) -> eth.ReceiveCounts:
         with self._thread.paused():
-            lib.gpunetio_xdp_serve(self._native)
+            self._catch_up()
             arrived, ring_full = self._produced() - self._first, self._native.ring_full
         too_long, nic_dropped = self._steering.counts(self._slot)
         for full, other in (bound.drops() for bound in self._sockets.values()):
@@ -106,13 +106,17 @@ class XdpReceiver(eth.Receiver):
             watcher.register(bound.fd, select.EPOLLIN)
         return watcher.fileno()
 
+    def _catch_up(self) -> None:
+        if self._thread.running:  # a forked child must leave alone the rings that it shares with its parent
+            lib.gpunetio_xdp_serve(self._native)
+
     def _produced(self) -> int:
         recycled: int = self._native.recycled
         return recycled + (int(ffi.cast("uint32_t*", self._native.ring.produced)[0]) - recycled) % 2**32
 
     def _leave_chunks(self, executor: Executor, in_use: "weakref.ref[Memory]") -> None:
         with self._thread.paused():
-            lib.gpunetio_xdp_serve(self._native)
+            self._catch_up()
         ring = self._native.ring
         entries = numpy.frombuffer(ffi.buffer(ffi.cast("char*", ring.entries), 16 * ring.depth), numpy.uint64)
         unreleased = self._native.recycled % ring.depth + numpy.arange(self._produced() - self._native.recycled)
