@@ -37,14 +37,20 @@ def test_python_in_the_manual_is_part_of_an_example(block):
 def test_config_in_the_manual_opens(block, tmp_path, monkeypatch):
     (tmp_path / "gpunetio.toml").write_text(block)
     monkeypatch.chdir(tmp_path)
-    with gpunetio.open("rdma") as dev:
-        assert dev.timeout == tomllib.loads(block).get("timeout", 30)
+    config = tomllib.loads(block)
+    for family in {"rdma"} | {"eth"} & set(config):
+        with gpunetio.open(family) as dev:
+            assert dev.timeout == config.get("timeout", 30)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http|\.\.\.)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!http|\.\.\.)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def test_the_compile_benchmark_times_the_readmes_kernel():
