@@ -115,7 +115,7 @@ def open_family(family: str, settings: Settings) -> Device:
             protocol=first.protocol,
             capabilities=frozenset(first.candidate.capabilities),
             limits=MappingProxyType(dict(first.driver.limits)),
-            details=MappingProxyType(dict(first.driver.details)),
+            details=MappingProxyType(first.driver.details),  # a driver may make a choice only when it must
             executor=chosen_executor.name,
             executor_reason=executor_reason,
             hardware=chosen_executor.hardware,

@@ -47,7 +47,7 @@ class XdpDevice(HostDevice):
             "send_precision_ns": SEND_PRECISION_NS,
         }
         merged = f"all {facts.receive_queues}, merged by a host thread"
-        direct = f"{self._queues[0]} of {facts.receive_queues}, passed on by a host thread"
+        direct = f"{self._queues[0]} of {facts.receive_queues}, whose ring kernels read"
         self.details = self._details = {
             "clock": CLOCK,
             "mode": "native if the first receiver can have it, else generic" if config.mode == "auto" else config.mode,

@@ -81,7 +81,7 @@ class XdpReceiver(eth.Receiver):
         self._close()
 
     def _open_rings(self, request: QueueRequest, frames: Memory, undo: contextlib.ExitStack) -> None:
-        merges = True  # kernels cannot yet take the time off the length in a socket's own entry
+        merges = len(self._pool.queues) > 1 or self._first % 2**32 != 0  # a socket's own count starts at 0
         rings = []
         for queue in self._pool.queues:
             self._sockets[queue] = opened = undo.enter_context(contextlib.closing(XdpSocket()))
@@ -95,6 +95,7 @@ class XdpReceiver(eth.Receiver):
         else:
             request.memory.append(rings[0].pages.pin(request.executor))
             self._ring = HostRing(request, start, entries=rings[0].entries, produced=rings[0].producer)
+            self._ring.native.excess = TIME_BYTES
         self._rings = ffi.new("gpunetio_xdp_ring[]", [ring.fields() for ring in rings])
         fields = {"pool": self._pool.native, "ring": self._ring.native[0], "sockets": self._rings}
         self._native = ffi.new("gpunetio_xdp_receiver*", fields | {"merges": merges, "recycled": self._first})

@@ -29,6 +29,7 @@ typedef struct gpunetio_eth_host_receiver {
     uint64_t entries;
     uint64_t frames;
     uint64_t released; /* the kernels' count of packets that may be overwritten */
+    uint32_t excess;   /* each entry's `bytes` is this much more than its frame's */
 } gpunetio_eth_host_receiver;
 
 typedef struct gpunetio_eth_departure {

@@ -21,7 +21,7 @@ struct Receiver {
         static_assert(sizeof(gpunetio_eth_arrival) == sizeof(Words4), "an entry is read in one load");
         const Words4 entry = pointer<const Words4>(raw.entries)[uint32_t(index) & (raw.depth - 1)];
         uint64_t address = raw.frames + (uint64_t(entry.word[1]) << 32 | entry.word[0]);
-        uint32_t bytes = entry.word[2], wire_bytes = entry.word[3];
+        uint32_t bytes = entry.word[2] - raw.excess, wire_bytes = entry.word[3];
         return {address, bytes, wire_bytes > bytes ? wire_bytes : bytes, *pointer<const uint64_t>(address - GPUNETIO_ETH_TIME_BYTES)};
     }
 
