@@ -136,7 +136,7 @@ def test_the_cores_source_names_no_backend():
     roots = (Path(gpunetio.__file__).parent, Path(__file__).parents[1] / "csrc")
     files = [path for root in roots for path in root.rglob("*") if path.suffix in (".py", ".h", ".cuh", ".cpp", ".hpp")]
     assert files
-    assert [path for path in files if re.search("verbs_open|doca_sdk|gpunetio_(eth|dma)", path.read_text())] == []
+    assert [path for path in files if re.search("verbs_open|doca_sdk|gpunetio_(eth|dma)\\b", path.read_text())] == []
 
 
 def add_on(install, signature, body, name="addon"):

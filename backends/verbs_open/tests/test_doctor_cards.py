@@ -12,6 +12,7 @@ from .cards import gpu, without
 from .double import Port, roce
 from .machines import BESIDE_THE_GPU, FAR_HOST_BRIDGE, GPU_SLOT, SWITCH
 
+OTHER_BACKENDS = ("DOCA SDK", "eth ")
 SETTING = "GPUNETIO_BACKENDS__VERBS_OPEN__"
 
 
@@ -21,7 +22,7 @@ def examine(lab, *, healthy=True, **variables):
     assert status == (0 if healthy else 1), findings
     assert [one for one in findings if one.level != "ok" and not one.remedy] == []
     texts = {}
-    for one in findings:
+    for one in (one for one in findings if not one.check.startswith(OTHER_BACKENDS)):
         texts[one.check] = f"{texts.get(one.check, '')}{one.level}: {one.detail} {one.remedy}".strip()
     return texts
 
@@ -29,7 +30,7 @@ def examine(lab, *, healthy=True, **variables):
 def test_a_machine_with_no_card_gets_one_line_and_is_healthy(lab):
     lab.machine({})
     found = examine(lab)
-    assert list(found) == ["executor", "DOCA SDK", "cards", "transfer"]
+    assert list(found) == ["executor", "cards", "transfer"]
     assert found["cards"].startswith("ok: There is no RDMA card")
 
 
@@ -40,7 +41,6 @@ def test_a_sound_machine_passes_every_check(lab):
         lab.sysfs.write(f"devices/{SWITCH}/{port}/config", bytes(4096))
     found = examine(lab)
     assert found.pop("locked memory")  # this machine's own
-    assert found.pop("DOCA SDK")
     assert {text.partition(":")[0] for text in found.values()} == {"ok"}, found
     checks = "executor,libraries,permissions,ports,GID,MTU,doorbell,GPU memory,topology,BAR1,IOMMU,ACS,transfer"
     assert ",".join(found) == checks

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from gpunetio import Unavailable
 from gpunetio.backend import Backend, Candidate, DeviceCode, Finding, Request, Tier, eth
-from gpunetio_eth import sources
 from gpunetio_eth.config import Config
 from gpunetio_verbs_open.backend import INCLUDE as MLX5_INCLUDE
 
@@ -20,12 +19,12 @@ if TYPE_CHECKING:
 
 INCLUDE = Path(__file__).parent / "include"
 
-# Each driver's tier, the kind of source that it takes, and that kind in words.
-DRIVERS: dict[str, tuple[Tier, type, str]] = {
-    "mlx5": (Tier.DIRECT, sources.Interface, "an interface"),
-    "xdp": (Tier.PROXY, sources.Interface, "an interface"),
-    "udp": (Tier.PROXY, sources.Url, "a udp:// URL"),
-    "pcap": (Tier.HOST_ONLY, sources.Files, "a capture file"),
+# Each driver's tier, and the kind of source that it takes.
+DRIVERS = {
+    "mlx5": (Tier.DIRECT, "an interface"),
+    "xdp": (Tier.PROXY, "an interface"),
+    "udp": (Tier.PROXY, "a udp:// URL"),
+    "pcap": (Tier.HOST_ONLY, "a capture file"),
 }
 
 
@@ -56,15 +55,18 @@ class Eth(Backend):
     )
 
     def probe(self, request: Request) -> Iterator[Candidate]:
+        from gpunetio_eth import sources
+
+        kinds = {"an interface": sources.Interface, "a udp:// URL": sources.Url, "a capture file": sources.Files}
         try:
             source = sources.parse(request.source, request.sink) if request.source or request.sink else None
         except Unavailable as error:
             yield Candidate("", Tier.HOST_ONLY, reason=str(error).rstrip("."))
             return
         named = request.config.driver
-        for name, (tier, kind, words) in DRIVERS.items():
+        for name, (tier, words) in DRIVERS.items():
             blank = Candidate(name, tier, data=source)
-            if source is None or isinstance(source, kind):
+            if source is None or isinstance(source, kinds[words]):
                 if isinstance(source, sources.Interface):
                     blank = replace(blank, nic=source.name)
                 yield _driver(name).probe(blank, source, request) if named in ("auto", name) else blank

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from gpunetio.backend import Section
 from gpunetio_eth.mlx5.config import Mlx5Config
 from gpunetio_eth.udp.config import UdpConfig
@@ -10,6 +12,6 @@ from gpunetio_eth.xdp.config import XdpConfig
 
 class Config(Section):
     driver: Literal["auto", "mlx5", "xdp", "udp", "pcap"] = "auto"
-    mlx5: Mlx5Config = Mlx5Config()
-    xdp: XdpConfig = XdpConfig()
-    udp: UdpConfig = UdpConfig()
+    mlx5: Mlx5Config = Field(default_factory=Mlx5Config)
+    xdp: XdpConfig = Field(default_factory=XdpConfig)
+    udp: UdpConfig = Field(default_factory=UdpConfig)

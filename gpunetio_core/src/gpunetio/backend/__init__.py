@@ -7,11 +7,13 @@ from gpunetio.backend.host_thread import Drain, HostThread, Poller
 from gpunetio.backend.rdma import Buffer, Device, Queue, Route, Wire
 from gpunetio.backend.ring import Doorbell, HostDoorbell, Ring
 from gpunetio.config import Section
+from gpunetio.executors.arrays import ArrayView
 from gpunetio.executors.base import Copier, Executor, Memory, MemoryKind
 
 __all__ = [
     "CONTRACT",
     "Access",
+    "ArrayView",
     "Backend",
     "BaseBuffer",
     "BaseDevice",

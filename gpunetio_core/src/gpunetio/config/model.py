@@ -12,7 +12,7 @@ LONGEST_TIMEOUT = 1e9  # seconds; its nanoseconds fit 64 bits
 class Section(BaseModel):
     """A table of the config. A backend's `config_model` derives from it."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)  # every open() imports every backend
 
     @field_validator("*", mode="before")
     @classmethod

@@ -55,6 +55,8 @@ class Survey:
                     self._named_drivers[name] = driver
         configs = {}
         for name, backend in loaded.items():
+            if family not in backend.families and names is None and name not in settings.config.backends:
+                continue
             try:
                 table = settings.config.backends.get(name, {})
                 configs[name] = settings.validate(backend.config_model, table, ("backends", name))

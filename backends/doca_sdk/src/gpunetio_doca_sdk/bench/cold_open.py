@@ -1,5 +1,6 @@
 """What a machine with no SDK pays for this backend."""
 
+import importlib.metadata
 import json
 import os
 import statistics
@@ -47,9 +48,10 @@ class ColdOpens:
         return seconds
 
     def without(self) -> float:
-        seconds, probe, imported, _ = self._run("verbs_open")
+        installed = importlib.metadata.entry_points(group="gpunetio.backends").names
+        seconds, probe, imported, _ = self._run(",".join(name for name in installed if name != "doca_sdk"))
         if imported:
-            raise WrongResult("Opening verbs_open by name imported doca_sdk, so it is no baseline.")
+            raise WrongResult("Naming the other backends imported doca_sdk, so it is no baseline.")
         self.probes.append(probe)
         return seconds
 
@@ -76,6 +78,6 @@ def run(session: Session) -> Iterator[Row]:
 BENCHMARK = Benchmark(
     "sdk-probe",
     "The first open() of a new process on the cpu executor, with no DOCA SDK to find; and doca_sdk's share of it.",
-    "an open that names verbs_open, and so never imports doca_sdk",
+    "an open that names every other backend, and so never imports doca_sdk",
     run,
 )

@@ -41,17 +41,19 @@ def to_a_card(session: Session) -> Iterator[Row]:
     opening = functools.partial(gpunetio.open, "rdma", executor="cuda" if session.on_gpu else "cpu", gpu=info.gpu)
     with contextlib.ExitStack() as devices:
         try:
-            sdk = devices.enter_context(opening(backend=DocaSdk.name, nic=info.nic))
-            # verbs_open has no no_record doorbell, and is like it in all else.
-            doorbell = "cpu" if sdk.info.details["doorbell"] == "cpu" else "regular"
-            alike = {"driver": "mlx5", "doorbell": doorbell, "rings": sdk.info.details["rings"]}
-            plain = devices.enter_context(
-                opening(backend=VerbsOpen.name, nic=sdk.info.nic, backends={VerbsOpen.name: alike})
+            # verbs_open goes first, since it can put rings in fewer places. It has no no_record doorbell.
+            with opening(backend=DocaSdk.name, nic=info.nic) as first:
+                nic, doorbell = first.info.nic, "cpu" if first.info.details["doorbell"] == "cpu" else "regular"
+            alike = {VerbsOpen.name: {"driver": "mlx5", "doorbell": doorbell}}
+            plain = devices.enter_context(opening(backend=VerbsOpen.name, nic=nic, backends=alike))
+            rings = plain.info.details["rings"]
+            sdk = devices.enter_context(
+                opening(backend=DocaSdk.name, nic=nic, backends={DocaSdk.name: {"rings": rings}})
             )
         except gpunetio.Unavailable as error:
             yield not_run(ON_A_CARD, str(error).splitlines()[-1].strip())
             return
-        note = f"{sdk.info.nic}, doorbell {sdk.info.details['doorbell']} against {doorbell}"
+        note = f"{sdk.info.nic}, doorbell {sdk.info.details['doorbell']} against {doorbell}, rings in {rings} memory"
         for shape in SHAPES:
             rounds = session.scaled(2**20) // max(shape[0] * shape[1], 32) or 1
             ours, theirs = (

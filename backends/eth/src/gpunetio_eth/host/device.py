@@ -4,6 +4,7 @@ import time
 
 from gpunetio.backend import Access, BaseBuffer, Executor, HostThread, Memory, eth
 from gpunetio_eth._native import lib
+from gpunetio_eth.host.sender import keep_until_sent
 
 MAX_DEPTH = 1 << 20
 CLOCK = "CLOCK_REALTIME"
@@ -15,9 +16,12 @@ class HostBuffer(BaseBuffer):
 
     def __init__(self, memory: Memory) -> None:
         self.key = lib.GPUNETIO_ETH_KEY_HOST if memory.kind == "host" else lib.GPUNETIO_ETH_KEY_GPU
+        self._memory: Memory | None = memory
 
     def close(self) -> None:
-        """Nothing was registered."""
+        memory, self._memory = self._memory, None
+        if memory and memory.kind == "host":
+            memory.executor.after_kernels(functools.partial(keep_until_sent, memory))
 
 
 class HostDevice(eth.Device):

@@ -8,8 +8,7 @@ from ctypes import c_int, c_long, c_size_t, c_void_p
 
 import numpy
 
-from gpunetio.backend import Executor, Memory
-from gpunetio.executors.arrays import ArrayView
+from gpunetio.backend import ArrayView, Executor, Memory
 
 MREMAP_MAYMOVE, MREMAP_FIXED = 1, 2
 FAILED = c_void_p(-1).value

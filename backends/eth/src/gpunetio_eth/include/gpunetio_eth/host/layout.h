@@ -37,7 +37,7 @@ typedef struct gpunetio_eth_departure {
     uint64_t time;    /* all ones for at once */
     uint32_t bytes;   /* 0 for a skipped turn */
     uint32_t wire_bytes;
-    uint64_t unused;
+    uint64_t ticket; /* its index and 1, which tells an entry that waits from one of an earlier lap */
 } gpunetio_eth_departure;
 
 typedef struct gpunetio_eth_host_sender {

@@ -42,7 +42,7 @@ struct Sender {
         static_assert(sizeof(gpunetio_eth_departure) == 2 * sizeof(Words4), "an entry is written in two stores");
         Words4* entry = pointer<Words4>(raw.entries) + 2 * slot;
         store_words(entry, {{uint32_t(address), uint32_t(address >> 32), uint32_t(frame.time), uint32_t(frame.time >> 32)}});
-        store_words(entry + 1, {{frame.bytes, frame.wire_bytes, 0, 0}});
+        store_words(entry + 1, {{frame.bytes, frame.wire_bytes, uint32_t(index + 1), uint32_t((index + 1) >> 32)}});
     }
 
     GPUNETIO_DEVICE void ring(uint32_t end) const { HostDoorbell{platform::pointer<uint32_t>(raw.doorbell)}.ring(end); }
