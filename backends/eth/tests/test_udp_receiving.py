@@ -1,12 +1,14 @@
 """The udp driver's receivers, over loopback."""
 
 import os
+import random
 import socket
 import time
 
 import pytest
 
 import gpunetio
+from gpunetio_eth.udp.sockets import UDP_SEGMENT
 
 from .udp_support import bound, counted, frame, free_port, open_udp, payloads, take, url
 
@@ -69,6 +71,42 @@ def test_a_full_ring_keeps_its_packets_and_counts_the_rest(port, first_index):
             stats = counted(rx, 150 * lap)
             assert (stats.waiting, stats.ring_full) == (64, 86 * lap)
             assert payloads(rx, 64) == sent[:64]
+
+
+@pytest.mark.parametrize("coalesce", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_trains_of_any_shape_come_apart_into_their_datagrams(port, coalesce, seed):
+    chance = random.Random(seed)
+    with open_udp(url("", port), coalesce=coalesce) as dev, bound(V4) as four, bound(V6) as six:
+        rx, total, too_long, ring_full = dev.receiver(mtu=1000, depth=128), 0, 0, 0
+        for _ in range(6):
+            kept = []
+            for _ in range(8):
+                peer, host = chance.choice([(four, V4), (four, V4), (six, V6)])
+                each, count = chance.choice([1, 300, 960, 960, 980, 980, 981]), chance.choice([0, 1, 2, 20, 20, 64])
+                train = chance.randbytes(max(each * count - chance.choice([0, each // 2]), 0))
+                peer.setsockopt(socket.IPPROTO_UDP, UDP_SEGMENT, each)
+                peer.sendto(train, (host, port))
+                for at in range(0, len(train) or 1, each):
+                    total += 1
+                    kept.append(frame(train[at : at + each], peer.getsockname(), (host, port)))
+                stats = counted(rx, total)
+                if stats.waiting > 64:
+                    break
+            fitting = [made for made in kept if len(made) <= 1022]
+            too_long, ring_full = too_long + len(kept) - len(fitting), ring_full + len(fitting[128:])
+            assert (stats.too_long, stats.ring_full) == (too_long, ring_full)
+            assert not fitting or take(rx, len(fitting[:128]))[0] == fitting[:128]
+
+
+def test_a_train_that_overflows_the_ring_is_counted_by_the_datagram(port):
+    with open_udp(url(V4, port), coalesce=True) as dev, bound(V4) as peer:
+        rx = dev.receiver(depth=64)
+        peer.setsockopt(socket.IPPROTO_UDP, UDP_SEGMENT, 1)
+        for first in range(0, 150, 50):
+            peer.sendto(bytes(range(first, first + 50)), (V4, port))
+        assert counted(rx, 150).ring_full == 86
+        assert payloads(rx, 64) == [bytes([n]) for n in range(64)]
 
 
 def test_drops_at_the_socket_are_counted_though_no_packet_follows_them(port):

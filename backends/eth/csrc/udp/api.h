@@ -29,9 +29,9 @@ typedef struct gpunetio_eth_udp_counts {
     uint64_t arrived, ring_full, too_long;
 } gpunetio_eth_udp_counts;
 
-/* Both structs must outlive the reader. Null if there is no memory. */
+/* Both structs must outlive the reader. `coalesces` says that the socket has UDP_GRO. Null if there is no memory. */
 void* gpunetio_eth_udp_reader(const gpunetio_eth_host_receiver* ring, gpunetio_eth_udp_socket* socket,
-                              uint32_t slot_bytes, uint32_t longest_frame);
+                              uint32_t slot_bytes, uint32_t longest_frame, int coalesces);
 void gpunetio_eth_udp_free_reader(void* reader);
 /* A drain's `poll`. */
 int gpunetio_eth_udp_read(void* reader);
@@ -51,6 +51,18 @@ typedef struct gpunetio_eth_udp_writer {
 
 /* A wire's `transmit`, with a writer as its context. */
 int gpunetio_eth_udp_transmit(void* writer, const gpunetio_eth_departure* frames, uint32_t count);
+
+/* For benchmarks: sends `train`, which is `count` payloads on end, again and again on a connected socket that has
+ * UDP_SEGMENT. Each payload starts with a 64-bit number, which counts up from 0. Times are CLOCK_MONOTONIC's. */
+typedef struct gpunetio_eth_udp_offer {
+    int fd;
+    uint8_t* train;
+    uint32_t payload_bytes, count;
+    uint64_t start, end, interval_ns; /* from one train to the next */
+} gpunetio_eth_udp_offer;
+
+/* Returns how many payloads it sent, or an errno, negated. */
+int64_t gpunetio_eth_udp_make_offer(const gpunetio_eth_udp_offer* offer);
 
 #ifdef __cplusplus
 }

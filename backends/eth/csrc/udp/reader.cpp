@@ -1,4 +1,5 @@
 // Reads a socket's datagrams straight into a ring's slots, and writes headers in front of them.
+#include <netinet/udp.h>
 #include <poll.h>
 #include <sched.h>
 #include <sys/socket.h>
@@ -21,17 +22,26 @@ constexpr uint32_t kBatch = 64;
 // counted as lost, since those in a socket can be neither counted nor kept fresh.
 constexpr uint64_t kGraceNs = 20000000;
 constexpr uint64_t kCatchUpNs = 5 * kGraceNs;  // a flooded socket is never empty
+constexpr uint32_t kTrainBytes = 65536;
 
 // What Linux says about a datagram.
 struct Envelope {
     SocketAddress peer;
-    alignas(cmsghdr) uint8_t control[CMSG_SPACE(sizeof(timespec)) + CMSG_SPACE(sizeof(in6_pktinfo))];
+    alignas(cmsghdr) uint8_t control[CMSG_SPACE(sizeof(timespec)) + CMSG_SPACE(sizeof(in6_pktinfo)) + CMSG_SPACE(sizeof(int))];
+};
+
+// One read: a datagram, or with UDP_GRO a train of them from one flow, all but the last of one size.
+struct Arrival {
+    Flow flow;
+    uint64_t time;
+    uint32_t segment_bytes;  // 0 for a lone datagram
 };
 
 class Reader {
 public:
-    Reader(const gpunetio_eth_host_receiver& ring, Socket& socket, uint32_t slot_bytes, uint32_t longest_frame)
-        : ring_(ring), socket_(socket), slot_bytes_(slot_bytes), longest_frame_(longest_frame), expects_ipv6_(!socket.ipv4) {
+    Reader(const gpunetio_eth_host_receiver& ring, Socket& socket, uint32_t slot_bytes, uint32_t longest_frame, bool coalesces)
+        : ring_(ring), socket_(socket), slot_bytes_(slot_bytes), longest_frame_(longest_frame), coalesces_(coalesces),
+          expects_ipv6_(!socket.ipv4) {
         for (uint32_t i = 0; i < kBatch; ++i) {
             payloads_[i].iov_len = longest_frame - header_bytes(!socket.ipv4);
             renew(i);
@@ -75,10 +85,20 @@ private:
     Step step() {
         if (failed_) return {false, true};
         if (ring_.room() < kBatch) ring_.look_for_released();
-        if (ring_.room()) return fill(std::min(ring_.room(), kBatch));
-        uint64_t now = read_clock(CLOCK_MONOTONIC);
-        if (!full_since_) full_since_ = now;
-        return now - full_since_ < kGraceNs ? Step{false, false} : discard();
+        bool has_room = ring_.room() >= (coalesces_ ? std::min(kBatch, ring_.depth() / 2) : 1);
+        if (!has_room) {
+            uint64_t now = read_clock(CLOCK_MONOTONIC);
+            if (!full_since_) full_since_ = now;
+            if (now - full_since_ < kGraceNs) return {false, false};
+        }
+        const uint32_t first = ring_.produced();
+        Step done = coalesces_ ? read_train() : has_room ? read_batch(std::min(ring_.room(), kBatch)) : discard();
+        if (done.emptied && has_room) full_since_ = 0;
+        if (uint32_t kept = ring_.produced() - first) {
+            add(counts_.arrived, kept);  // first, so that it is never behind what kernels have taken
+            ring_.publish();
+        }
+        return done;
     }
 
     uint32_t receive(mmsghdr* messages, uint32_t most) {
@@ -95,52 +115,81 @@ private:
         return {count > 0, count < kBatch};
     }
 
-    Step fill(uint32_t most) {
-        const uint32_t first = ring_.produced();
-        for (uint32_t i = 0; i < most; ++i)
-            payloads_[i].iov_base = ring_.frames() + frame_offset(first + i) + header_bytes(expects_ipv6_);
+    Step read_batch(uint32_t most) {
+        for (uint32_t i = 0; i < most; ++i) payloads_[i].iov_base = expected_place(i);
         uint32_t count = receive(messages_, most);
-        if (count < most) full_since_ = 0;
-        if (!count) return {false, true};
         for (uint32_t i = 0; i < count; ++i) {
-            deliver(i);
+            deliver(describe(messages_[i].msg_hdr), payloads_[i].iov_base, messages_[i].msg_len);
             renew(i);
         }
-        uint32_t kept = ring_.produced() - first;
-        add(counts_.too_long, count - kept);
-        add(counts_.arrived, kept);  // first, so that it is never behind what kernels have taken
-        ring_.publish();
-        return {true, count < most};
+        return {count > 0, count < most};
     }
 
-    void deliver(uint32_t i) {
-        uint64_t time = 0;
-        Flow flow = describe(messages_[i].msg_hdr, time);
-        uint32_t payload_bytes = messages_[i].msg_len, bytes = header_bytes(flow.ipv6) + payload_bytes;
-        expects_ipv6_ = flow.ipv6;
-        if (bytes > longest_frame_) return;
+    // It is scattered over slots in the belief that it is like the last. If not, it is gathered again in `train_`.
+    Step read_train() {
+        const uint32_t slots = std::min(expected_count_, ring_.room()), stride = expected_bytes_;
+        for (uint32_t i = 0; i < slots; ++i) payloads_[i] = {expected_place(i), stride};
+        payloads_[slots] = {train_ + slots * stride, kTrainBytes - slots * stride};
+        renew(0);
+        messages_->msg_hdr.msg_iovlen = slots + 1;
+        if (!receive(messages_, 1)) return {false, true};
+
+        const Arrival arrival = describe(messages_->msg_hdr);
+        const uint32_t bytes = messages_->msg_len, each = arrival.segment_bytes ? arrival.segment_bytes : bytes;
+        const uint32_t count = bytes ? (bytes + each - 1) / each : 1;
+        const bool in_place = count <= slots && (count == 1 ? bytes <= stride : each == stride);
+        for (uint32_t i = 0; !in_place && i < slots && i * stride < bytes; ++i)
+            memcpy(train_ + i * stride, payloads_[i].iov_base, stride);
+        for (uint32_t i = 0; i < count; ++i) {
+            uint32_t size = std::min(each, bytes - i * each);
+            if (i * each + size > kTrainBytes) add(counts_.too_long, 1);  // Linux cut the train short
+            else deliver(arrival, in_place ? payloads_[i].iov_base : train_ + i * each, size);
+        }
+        if (each && header_bytes(arrival.flow.ipv6) + each <= longest_frame_) {
+            expected_count_ = std::min({std::max(count, each == stride ? expected_count_ : 0), kBatch - 1, kTrainBytes / each});
+            expected_bytes_ = each;
+        }
+        return {true, false};
+    }
+
+    void deliver(const Arrival& arrival, const void* data, uint32_t payload_bytes) {
+        const uint32_t headers = header_bytes(expects_ipv6_ = arrival.flow.ipv6), bytes = headers + payload_bytes;
+        if (bytes > longest_frame_) return add(counts_.too_long, 1);
+        if (!ring_.room()) return add(counts_.ring_full, 1);
         uint64_t offset = frame_offset(ring_.produced());
-        uint8_t *frame = ring_.frames() + offset, *payload = frame + header_bytes(flow.ipv6);
-        // It is in place already, unless it follows one that was too long or of the other IP version.
-        if (payload != payloads_[i].iov_base) memmove(payload, payloads_[i].iov_base, payload_bytes);
-        write_headers(frame, flow, payload_bytes);
-        ring_.add(offset, bytes, bytes, time ? time : read_clock());
+        uint8_t* frame = ring_.frames() + offset;
+        // It is in place already, unless it is unlike those before it, or follows one that was too long.
+        if (frame + headers != data) memmove(frame + headers, data, payload_bytes);
+        write_headers(frame, arrival.flow, payload_bytes);
+        ring_.add(offset, bytes, bytes, arrival.time);
     }
 
-    Flow describe(msghdr& message, uint64_t& time) {
+    // For the payload of the packet that many after the next.
+    uint8_t* expected_place(uint32_t ahead) const {
+        return ring_.frames() + frame_offset(ring_.produced() + ahead) + header_bytes(expects_ipv6_);
+    }
+
+    Arrival describe(msghdr& message) {
         const uint8_t* destination = socket_.address;
+        Arrival found = {};
         for (cmsghdr* part = CMSG_FIRSTHDR(&message); part; part = CMSG_NXTHDR(&message, part)) {
             if (part->cmsg_level == SOL_SOCKET && part->cmsg_type == SCM_TIMESTAMPNS) {
                 timespec arrival;
                 memcpy(&arrival, CMSG_DATA(part), sizeof arrival);
-                time = arrival.tv_sec * 1000000000ull + arrival.tv_nsec;
+                found.time = arrival.tv_sec * 1000000000ull + arrival.tv_nsec;
+            } else if (part->cmsg_level == IPPROTO_UDP && part->cmsg_type == UDP_GRO) {
+                memcpy(&found.segment_bytes, CMSG_DATA(part), sizeof found.segment_bytes);
             } else if (part->cmsg_level == IPPROTO_IP && part->cmsg_type == IP_PKTINFO) {
                 destination = CMSG_DATA(part) + offsetof(in_pktinfo, ipi_addr);
             } else if (part->cmsg_level == IPPROTO_IPV6 && part->cmsg_type == IPV6_PKTINFO) {
                 destination = CMSG_DATA(part) + offsetof(in6_pktinfo, ipi6_addr);
             }
         }
-        const auto& peer = *static_cast<const SocketAddress*>(message.msg_name);
+        found.flow = flow_from(*static_cast<const SocketAddress*>(message.msg_name), destination);
+        return found;
+    }
+
+    Flow flow_from(const SocketAddress& peer, const uint8_t* destination) {
         if (!socket_.ipv6)
             return {false, reinterpret_cast<const uint8_t*>(&peer.v4.sin_addr), destination, ntohs(peer.v4.sin_port), socket_.port};
         if (peer.v6.sin6_scope_id) __atomic_store_n(&socket_.zone, peer.v6.sin6_scope_id, __ATOMIC_RELAXED);
@@ -161,7 +210,9 @@ private:
     RingWriter ring_;
     Socket& socket_;
     const uint32_t slot_bytes_, longest_frame_;
+    const bool coalesces_;
     bool expects_ipv6_, failed_ = false;
+    uint32_t expected_bytes_ = 0, expected_count_ = 0;  // of the next train's datagrams
     uint64_t full_since_ = 0;  // when the ring filled, if the backlog has lasted since
     gpunetio_eth_udp_counts counts_ = {};
     std::mutex turn_;  // between the host thread and whoever counts
@@ -169,6 +220,7 @@ private:
     mmsghdr messages_[kBatch] = {}, unread_[kBatch] = {};
     iovec payloads_[kBatch];
     Envelope envelopes_[kBatch];
+    uint8_t train_[kTrainBytes];
 };
 
 }  // namespace
@@ -177,8 +229,8 @@ private:
 using gpunetio::eth::udp::Reader;
 
 void* gpunetio_eth_udp_reader(const gpunetio_eth_host_receiver* ring, gpunetio_eth_udp_socket* socket,
-                              uint32_t slot_bytes, uint32_t longest_frame) {
-    return new (std::nothrow) Reader(*ring, *socket, slot_bytes, longest_frame);
+                              uint32_t slot_bytes, uint32_t longest_frame, int coalesces) {
+    return new (std::nothrow) Reader(*ring, *socket, slot_bytes, longest_frame, coalesces);
 }
 
 void gpunetio_eth_udp_free_reader(void* reader) { delete static_cast<Reader*>(reader); }

@@ -91,7 +91,9 @@ class UdpReceiver(eth.Receiver):
             self._socket = undo.enter_context(sockets.listening(endpoint, device.config))
             self._ring = HostRing(request, request.allocate(request.depth * slot_bytes, "host").address)
             self._native = ffi.new("gpunetio_eth_udp_socket*", sockets.native_fields(self._socket, endpoint))
-            self._reader = lib.gpunetio_eth_udp_reader(self._ring.native, self._native, slot_bytes, longest)
+            self._reader = lib.gpunetio_eth_udp_reader(
+                self._ring.native, self._native, slot_bytes, longest, device.config.coalesce
+            )
             if not self._reader:
                 raise Unavailable("There is no memory for another receiver. Close one.")
             undo.callback(lib.gpunetio_eth_udp_free_reader, self._reader)

@@ -41,4 +41,6 @@ def diagnose(request: Request) -> Iterator[Finding]:
 
 
 def benchmarks() -> Iterable[Benchmark]:
-    return ()
+    from gpunetio_eth.udp import bench_rate, bench_timing
+
+    return bench_rate.BENCHMARK, bench_timing.BENCHMARK

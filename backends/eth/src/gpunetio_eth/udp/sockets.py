@@ -15,6 +15,7 @@ from gpunetio_eth.udp.place import INTERFACE_SETTING, Endpoint
 # Linux's numbers for the options that Python does not name.
 SO_RCVBUFFORCE, SO_TIMESTAMPNS, SO_MEMINFO = 33, 35, 55
 IP_PKTINFO, IP_MULTICAST_ALL, IPV6_MULTICAST_ALL = 8, 49, 29
+UDP_SEGMENT, UDP_GRO = 103, 104
 MEMINFO = struct.Struct("32xI")  # its ninth word counts drops
 
 PRIVILEGED_BUFFER = 32 << 20  # where Linux sets no limit
@@ -35,6 +36,8 @@ def listening(endpoint: Endpoint, config: UdpConfig) -> socket.socket:
     with _new_socket(endpoint, config, "received") as made:
         size_buffer(made, config.socket_buffer)
         made.setsockopt(SOL_SOCKET, SO_TIMESTAMPNS, 1)
+        if config.coalesce:
+            made.setsockopt(socket.IPPROTO_UDP, UDP_GRO, 1)
         # Otherwise it would get the groups that any other socket has joined.
         made.setsockopt(IPPROTO_IP, IP_MULTICAST_ALL, 0)
         if address.version == 6:
