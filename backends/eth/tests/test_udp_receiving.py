@@ -8,6 +8,9 @@ import time
 import pytest
 
 import gpunetio
+from gpunetio.backend import Request
+from gpunetio_eth.config import Config
+from gpunetio_eth.udp import driver
 from gpunetio_eth.udp.sockets import UDP_SEGMENT
 
 from .udp_support import bound, counted, frame, free_port, open_udp, payloads, take, url
@@ -188,3 +191,13 @@ def test_a_receiver_that_cannot_work_is_refused(source, keywords, words):
 def test_a_bad_url_or_setting_is_refused(source, settings, words):
     with pytest.raises(gpunetio.Error, match=words):
         open_udp(source, **settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "level", "words"),
+    [({"socket_buffer": 65536}, "ok", "buffers 64 KiB"), ({"interface": "l0"}, "failure", "no interface named 'l0'")],
+)
+def test_the_doctor_tries_the_settings(settings, level, words):
+    (finding,) = driver.diagnose(Request(family="eth", executor=None, config=Config(udp=settings), nic=None))
+    assert finding.level == level
+    assert words in finding.detail

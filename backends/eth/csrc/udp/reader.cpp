@@ -10,9 +10,9 @@
 #include <new>
 
 #include "host/clock.hpp"
-#include "host/ring_writer.hpp"
 #include "udp/addresses.hpp"
 #include "udp/headers.hpp"
+#include "udp/slots.hpp"
 
 namespace gpunetio::eth::udp {
 namespace {
@@ -40,7 +40,7 @@ struct Arrival {
 class Reader {
 public:
     Reader(const gpunetio_eth_host_receiver& ring, Socket& socket, uint32_t slot_bytes, uint32_t longest_frame, bool coalesces)
-        : ring_(ring), socket_(socket), slot_bytes_(slot_bytes), longest_frame_(longest_frame), coalesces_(coalesces),
+        : ring_(ring), free_(ring_, slot_bytes), socket_(socket), longest_frame_(longest_frame), coalesces_(coalesces),
           expects_ipv6_(!socket.ipv4) {
         for (uint32_t i = 0; i < kBatch; ++i) {
             payloads_[i].iov_len = longest_frame - header_bytes(!socket.ipv4);
@@ -84,15 +84,15 @@ private:
 
     Step step() {
         if (failed_) return {false, true};
-        if (ring_.room() < kBatch) ring_.look_for_released();
-        bool has_room = ring_.room() >= (coalesces_ ? std::min(kBatch, ring_.depth() / 2) : 1);
+        free_.reclaim(ring_);
+        bool has_room = free_.count() >= (coalesces_ ? std::min(kBatch, ring_.depth() / 2) : 1);
         if (!has_room) {
             uint64_t now = read_clock(CLOCK_MONOTONIC);
             if (!full_since_) full_since_ = now;
             if (now - full_since_ < kGraceNs) return {false, false};
         }
         const uint32_t first = ring_.produced();
-        Step done = coalesces_ ? read_train() : has_room ? read_batch(std::min(ring_.room(), kBatch)) : discard();
+        Step done = coalesces_ ? read_train() : has_room ? read_batch(std::min(free_.count(), kBatch)) : discard();
         if (done.emptied && has_room) full_since_ = 0;
         if (uint32_t kept = ring_.produced() - first) {
             add(counts_.arrived, kept);  // first, so that it is never behind what kernels have taken
@@ -127,7 +127,7 @@ private:
 
     // It is scattered over slots in the belief that it is like the last. If not, it is gathered again in `train_`.
     Step read_train() {
-        const uint32_t slots = std::min(expected_count_, ring_.room()), stride = expected_bytes_;
+        const uint32_t slots = std::min(expected_count_, free_.count()), stride = expected_bytes_;
         for (uint32_t i = 0; i < slots; ++i) payloads_[i] = {expected_place(i), stride};
         payloads_[slots] = {train_ + slots * stride, kTrainBytes - slots * stride};
         renew(0);
@@ -155,8 +155,8 @@ private:
     void deliver(const Arrival& arrival, const void* data, uint32_t payload_bytes) {
         const uint32_t headers = header_bytes(expects_ipv6_ = arrival.flow.ipv6), bytes = headers + payload_bytes;
         if (bytes > longest_frame_) return add(counts_.too_long, 1);
-        if (!ring_.room()) return add(counts_.ring_full, 1);
-        uint64_t offset = frame_offset(ring_.produced());
+        if (!free_.count()) return add(counts_.ring_full, 1);
+        uint64_t offset = free_.take();
         uint8_t* frame = ring_.frames() + offset;
         // It is in place already, unless it is unlike those before it, or follows one that was too long.
         if (frame + headers != data) memmove(frame + headers, data, payload_bytes);
@@ -166,7 +166,7 @@ private:
 
     // For the payload of the packet that many after the next.
     uint8_t* expected_place(uint32_t ahead) const {
-        return ring_.frames() + frame_offset(ring_.produced() + ahead) + header_bytes(expects_ipv6_);
+        return ring_.frames() + free_.peek(ahead) + header_bytes(expects_ipv6_);
     }
 
     Arrival describe(msghdr& message) {
@@ -203,13 +203,10 @@ private:
         messages_[i].msg_hdr = {&envelope.peer, sizeof envelope.peer, &payloads_[i], 1, envelope.control, sizeof envelope.control, 0};
     }
 
-    uint64_t frame_offset(uint32_t count) const {
-        return uint64_t(count & (ring_.depth() - 1)) * slot_bytes_ + GPUNETIO_ETH_UDP_FRAME_OFFSET;
-    }
-
     RingWriter ring_;
+    FreeSlots free_;
     Socket& socket_;
-    const uint32_t slot_bytes_, longest_frame_;
+    const uint32_t longest_frame_;
     const bool coalesces_;
     bool expects_ipv6_, failed_ = false;
     uint32_t expected_bytes_ = 0, expected_count_ = 0;  // of the next train's datagrams
@@ -229,8 +226,10 @@ private:
 using gpunetio::eth::udp::Reader;
 
 void* gpunetio_eth_udp_reader(const gpunetio_eth_host_receiver* ring, gpunetio_eth_udp_socket* socket,
-                              uint32_t slot_bytes, uint32_t longest_frame, int coalesces) {
-    return new (std::nothrow) Reader(*ring, *socket, slot_bytes, longest_frame, coalesces);
+                              uint32_t slot_bytes, uint32_t longest_frame, int coalesces) try {
+    return new Reader(*ring, *socket, slot_bytes, longest_frame, coalesces);
+} catch (const std::bad_alloc&) {
+    return nullptr;
 }
 
 void gpunetio_eth_udp_free_reader(void* reader) { delete static_cast<Reader*>(reader); }
