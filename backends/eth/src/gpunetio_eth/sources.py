@@ -40,35 +40,39 @@ Source = Files | Url | Interface
 
 def parse(source: str | None, sink: str | None) -> Source:
     """Raises ConfigError for what can never work, and Unavailable for a name that this machine does not have."""
-    if sink and _is_url(sink):
+    if "\0" in f"{source}{sink}":
+        raise ConfigError("No file, URL or interface has a null character in its name. Take it out.")
+    if sink and is_url(sink):
         raise ConfigError(f"sink names a capture file to write, not {sink}. A live source sends too: pass source=.")
     found = _parse(source) if source else Files(None, None)
     if sink and not isinstance(found, Files):
         raise ConfigError(f"Senders on {source} send there, so it takes no sink. Open a second device for the file.")
-    return Files(found.source, _path(sink) if sink else None) if isinstance(found, Files) else found
+    return Files(found.source, path_of(sink) if sink else None) if isinstance(found, Files) else found
 
 
 def _parse(source: str) -> Source:
-    if _is_url(source):
+    if is_url(source):
         return _url(source.strip())
     interfaces = {name: index for index, name in socket.if_nameindex()}
-    path, name = _path(source), source.strip()
+    path, name = path_of(source), source.strip()
     if name in interfaces and os.path.isfile(path):
         raise ConfigError(f"{name} is both an interface and a file here. Write ./{name} for the file, or move it away.")
     if name in interfaces:
         return Interface(name, interfaces[name])
-    if os.path.lexists(path) or re.search(r"/|\.[a-z]\w*$", name, re.IGNORECASE):  # eth0.100 is an interface's name
+    if os.path.lexists(path):
         return Files(path, None)
-    if re.fullmatch(r"(\[.*\]|[\w.-]*):\d+", name):
-        raise ConfigError(f"{name} looks like an address. Write udp://{name}.")
+    if address := re.fullmatch(r"(?:udp//)?((\[.*\]|[\w.-]*):\d+|\d+(\.\d+){3})", name):
+        raise ConfigError(f"{name} looks like an address. Write udp://{address[1]}.")
+    if re.search(r"/|\.[a-z]", name, re.IGNORECASE):  # eth0.100 is an interface's name
+        return Files(path, None)
     raise Unavailable(f"There is no interface or file named {name!r}. {suggest(name, interfaces)}")
 
 
-def _is_url(text: str) -> bool:
+def is_url(text: str) -> bool:
     return bool(re.match(r"\s*([a-z][a-z0-9+.-]*://|udp:)", text, re.IGNORECASE))
 
 
-def _path(text: str) -> Path:
+def path_of(text: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()
 
 
@@ -82,4 +86,7 @@ def _url(text: str) -> Url:
         raise ConfigError(f"{text!r} is no source: the only URLs are udp:// ones. {URL_FORM}")
     if not parts.netloc or parts.path.strip("/") or parts.query or parts.fragment or parts.username or port == 0:
         raise ConfigError(f"{text!r} should have a host, a port from 1 to 65535, and no more. {URL_FORM}")
-    return Url((parts.hostname or "").replace("%25", "%"), port)  # players spell a group udp://@239.1.2.3:4991
+    host = parts.hostname or ""  # players spell a group udp://@239.1.2.3:4991
+    if host.isdigit() or not re.fullmatch(r":?@?(\[.+\]|[^:\[\]]*)(:\d*)?", parts.netloc):
+        raise ConfigError(f"{text!r} needs a colon before its port, and brackets round an IPv6 address. {URL_FORM}")
+    return Url(re.sub("%25(?=.)", "%", host), port)  # a strict URL escapes the % before a zone
