@@ -2,6 +2,7 @@
 
 import contextlib
 
+import gpunetio.eth
 from gpunetio import UsageError
 from gpunetio.backend import Executor, HostThread, Poller, QueueRequest, eth
 from gpunetio_eth._native import ffi, lib
@@ -83,6 +84,16 @@ class Receiver(eth.Receiver):
 
     def close(self) -> None:
         self._close()
+
+    def expected_packets(self) -> int:
+        share_read = min(self._progress.offset / self._source.identity.st_size, 1)
+        return round(self._progress.arrived / share_read) if share_read else 0
+
+
+def expected_packets(receiver: gpunetio.eth.Receiver) -> int | None:
+    """For a progress bar: how many it will get in all, if the rest of its file is like the start. None if unknown."""
+    driver = receiver._driver
+    return (driver.expected_packets() or None) if isinstance(driver, Receiver) else None
 
 
 def _room(mtu: int) -> int:

@@ -1,0 +1,58 @@
+"""gpunetio replay."""
+
+import argparse
+import contextlib
+import time
+from pathlib import Path
+
+import gpunetio
+from gpunetio_eth import sources
+from gpunetio_eth.commands import places, transfer
+from gpunetio_eth.commands.transfer import Target, Transfer
+
+LEAD_SECONDS = 0.05  # how far ahead of its time a frame is posted
+
+
+def run(arguments: argparse.Namespace) -> int:
+    path, place = _capture_path(arguments.file), places.parse(arguments.target)
+    kind = _kind(place)
+    with contextlib.ExitStack() as stack:
+        if kind == Target.FILE:
+            source = target = stack.enter_context(places.open_files(path, places.output_path(arguments.target)))
+        else:
+            source = stack.enter_context(places.open_files(path, None))
+            # It gets no receiver, so that on udp:// no frame can pass for a reply and go to its own destination.
+            target = stack.enter_context(places.open_live(arguments.target))
+        job, rx = Transfer(source, target, kind), source.receiver()
+        tx = job.sender(None if kind == Target.INTERFACE else target.info.limits["max_mtu"])
+        interrupted = stack.enter_context(transfer.on_interrupt(target.abort))
+
+        started, is_paced = time.monotonic(), kind != Target.FILE and not arguments.flat_out
+        if is_paced:
+            launch = job.pace(rx, tx, int(min(LEAD_SECONDS, target.timeout / 4) * 1e9))
+        else:
+            launch = job.forward(rx, tx, with_times=not arguments.flat_out)
+        transfer.watch(launch, rx, tx, "Replaying")
+
+        lines = job.summary(tx, "Sent", f"{arguments.target} in {time.monotonic() - started:.2f} s")
+        if is_paced:
+            precision = target.info.limits["send_precision_ns"] / 1000
+            lines["Late"] = f"{tx.stats().late:,} left more than {precision:g} us after their time"
+        transfer.print_summary(target, lines)
+        if interrupted.is_set():
+            raise KeyboardInterrupt
+        if error := tx.error or rx.error:
+            raise error
+    return 0
+
+
+def _capture_path(text: str) -> Path:
+    if sources.is_url(text) or not text.strip():
+        raise gpunetio.UsageError(f"{text!r} is no capture file. The file comes first: gpunetio replay F TARGET.")
+    return sources.path_of(text)
+
+
+def _kind(place: sources.Source) -> Target:
+    if isinstance(place, sources.Url):
+        return Target.UDP_PORT if place.port else Target.UDP_HOST
+    return Target.FILE if isinstance(place, sources.Files) else Target.INTERFACE
