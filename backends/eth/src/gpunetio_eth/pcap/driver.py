@@ -36,4 +36,6 @@ def diagnose(request: Request) -> Iterator[Finding]:
 
 
 def benchmarks() -> Iterable[Benchmark]:
-    return ()
+    from gpunetio_eth.pcap.benchmark import BENCHMARKS  # only `gpunetio bench` needs all that it imports
+
+    return BENCHMARKS
