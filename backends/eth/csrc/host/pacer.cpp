@@ -28,7 +28,8 @@ uint64_t gpunetio_eth_post(void* context, uint64_t first, uint64_t end) {
     uint64_t now = pacer.keeps_time ? read_clock() : kUntimed;
     while (done < waiting && !frames[done].bytes) ++done;
     frames += done;
-    while (done + due < waiting && frames[due].bytes && (frames[due].time == kUntimed || frames[due].time <= now)) ++due;
+    while (done + due < waiting && frames[due].bytes && (frames[due].time == kUntimed || frames[due].time <= now))
+        ++due;
     pacer.next_time = !due && done < waiting ? frames->time : 0;
 
     int left = due ? pacer.wire.transmit(pacer.wire.context, frames, due) : 0;
@@ -47,7 +48,8 @@ uint64_t gpunetio_eth_post(void* context, uint64_t first, uint64_t end) {
     __atomic_store_n(&pacer.sent, pacer.sent + left, __ATOMIC_RELAXED);
     uint64_t reached = first + done + left;
     // Releases our reads of those frames, whose memory kernels may now reuse.
-    if (reached != first) __atomic_store_n(reinterpret_cast<uint64_t*>(pacer.ring.completed), reached, __ATOMIC_RELEASE);
+    if (reached != first)
+        __atomic_store_n(reinterpret_cast<uint64_t*>(pacer.ring.completed), reached, __ATOMIC_RELEASE);
     return reached;
 }
 

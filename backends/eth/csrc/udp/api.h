@@ -14,7 +14,12 @@ enum {
 };
 
 /* Why a frame cannot be sent. Lower codes are errnos. */
-enum { GPUNETIO_ETH_UDP_NOT_UDP = 4096, GPUNETIO_ETH_UDP_FRAGMENT, GPUNETIO_ETH_UDP_BAD_LENGTH, GPUNETIO_ETH_UDP_NO_PORT };
+enum {
+    GPUNETIO_ETH_UDP_NOT_UDP = 4096,
+    GPUNETIO_ETH_UDP_FRAGMENT,
+    GPUNETIO_ETH_UDP_BAD_LENGTH,
+    GPUNETIO_ETH_UDP_NO_PORT
+};
 
 /* A socket, and the address that it is bound to or sends to. */
 typedef struct gpunetio_eth_udp_socket {

@@ -20,7 +20,7 @@ struct Flow {
 inline void set_be16(uint8_t* at, uint32_t value) { at[0] = value >> 8, at[1] = value; }
 
 inline void write_ethernet(uint8_t* frame, const Flow& flow) {
-    constexpr uint8_t kMadeUp[12] = {2, 0, 0, 0, 0, 1, 2, 0, 0, 0, 0, 2};  // locally administered: ours, then the peer's
+    constexpr uint8_t kMadeUp[12] = {2, 0, 0, 0, 0, 1, 2, 0, 0, 0, 0, 2};  // locally administered: to, then from
     const uint8_t* to = flow.destination;
     memcpy(frame, kMadeUp, sizeof kMadeUp);
     if (flow.ipv6 && to[0] == 0xff) {

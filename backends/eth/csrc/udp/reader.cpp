@@ -27,7 +27,8 @@ constexpr uint32_t kTrainBytes = 65536;
 // What Linux says about a datagram.
 struct Envelope {
     SocketAddress peer;
-    alignas(cmsghdr) uint8_t control[CMSG_SPACE(sizeof(timespec)) + CMSG_SPACE(sizeof(in6_pktinfo)) + CMSG_SPACE(sizeof(int))];
+    alignas(cmsghdr) uint8_t control[CMSG_SPACE(sizeof(timespec)) + CMSG_SPACE(sizeof(in6_pktinfo)) +
+                                     CMSG_SPACE(sizeof(int))];
 };
 
 // One read: a datagram, or with UDP_GRO a train of them from one flow, all but the last of one size.
@@ -39,7 +40,8 @@ struct Arrival {
 
 class Reader {
 public:
-    Reader(const gpunetio_eth_host_receiver& ring, Socket& socket, uint32_t slot_bytes, uint32_t longest_frame, bool coalesces)
+    Reader(const gpunetio_eth_host_receiver& ring, Socket& socket, uint32_t slot_bytes, uint32_t longest_frame,
+           bool coalesces)
         : ring_(ring), free_(ring_, slot_bytes), socket_(socket), longest_frame_(longest_frame), coalesces_(coalesces),
           expects_ipv6_(!socket.ipv4) {
         for (uint32_t i = 0; i < kBatch; ++i) {
@@ -146,7 +148,8 @@ private:
             else deliver(arrival, in_place ? payloads_[i].iov_base : train_ + i * each, size);
         }
         if (each && header_bytes(arrival.flow.ipv6) + each <= longest_frame_) {
-            expected_count_ = std::min({std::max(count, each == stride ? expected_count_ : 0), kBatch - 1, kTrainBytes / each});
+            uint32_t longest_train = std::max(count, each == stride ? expected_count_ : 0);
+            expected_count_ = std::min({longest_train, kBatch - 1, kTrainBytes / each});
             expected_bytes_ = each;
         }
         return {true, false};
@@ -191,16 +194,19 @@ private:
 
     Flow flow_from(const SocketAddress& peer, const uint8_t* destination) {
         if (!socket_.ipv6)
-            return {false, reinterpret_cast<const uint8_t*>(&peer.v4.sin_addr), destination, ntohs(peer.v4.sin_port), socket_.port};
+            return {false, reinterpret_cast<const uint8_t*>(&peer.v4.sin_addr), destination,
+                    ntohs(peer.v4.sin_port), socket_.port};
         if (peer.v6.sin6_scope_id) __atomic_store_n(&socket_.zone, peer.v6.sin6_scope_id, __ATOMIC_RELAXED);
         uint32_t prefix = socket_.ipv4 && IN6_IS_ADDR_V4MAPPED(&peer.v6.sin6_addr) ? kMappedPrefix : 0;
-        return {!prefix, peer.v6.sin6_addr.s6_addr + prefix, destination + prefix, ntohs(peer.v6.sin6_port), socket_.port};
+        return {!prefix, peer.v6.sin6_addr.s6_addr + prefix, destination + prefix,
+                ntohs(peer.v6.sin6_port), socket_.port};
     }
 
     // Linux overwrites the lengths.
     void renew(uint32_t i) {
         Envelope& envelope = envelopes_[i];
-        messages_[i].msg_hdr = {&envelope.peer, sizeof envelope.peer, &payloads_[i], 1, envelope.control, sizeof envelope.control, 0};
+        messages_[i].msg_hdr = {&envelope.peer, sizeof envelope.peer, &payloads_[i], 1,
+                                envelope.control, sizeof envelope.control, 0};
     }
 
     RingWriter ring_;

@@ -13,7 +13,8 @@ class FreeSlots {
 public:
     FreeSlots(const RingWriter& ring, uint32_t slot_bytes) : reclaimed_(ring.produced()) {
         offsets_.reserve(ring.depth());
-        for (uint64_t slot = ring.depth(); slot--;) offsets_.push_back(slot * slot_bytes + GPUNETIO_ETH_UDP_FRAME_OFFSET);
+        for (uint64_t slot = ring.depth(); slot--;)
+            offsets_.push_back(slot * slot_bytes + GPUNETIO_ETH_UDP_FRAME_OFFSET);
     }
 
     void reclaim(RingWriter& ring) {

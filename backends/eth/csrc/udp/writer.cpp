@@ -48,7 +48,8 @@ void attach(msghdr& message, int level, int type, const Value& value) {
 // A client that asked one of this host's addresses ignores an answer from another.
 void set_source(Datagram& datagram, msghdr& message, const uint8_t* address, uint32_t bytes) {
     message.msg_control = datagram.control;
-    if (datagram.socket->ipv6) return attach(message, IPPROTO_IPV6, IPV6_PKTINFO, in6_pktinfo{as_ipv6(address, bytes), 0});
+    if (datagram.socket->ipv6)
+        return attach(message, IPPROTO_IPV6, IPV6_PKTINFO, in6_pktinfo{as_ipv6(address, bytes), 0});
     in_pktinfo source = {};
     memcpy(&source.ipi_spec_dst, address, sizeof(in_addr));
     attach(message, IPPROTO_IP, IP_PKTINFO, source);
@@ -63,7 +64,8 @@ const Socket* find_listener(const gpunetio_eth_udp_listeners& listeners, uint16_
 }
 
 // Returns 0, or why the frame cannot be sent.
-int prepare(const gpunetio_eth_udp_writer& writer, const gpunetio_eth_departure& departure, Datagram& datagram, msghdr& message) {
+int prepare(const gpunetio_eth_udp_writer& writer, const gpunetio_eth_departure& departure, Datagram& datagram,
+            msghdr& message) {
     auto* frame = reinterpret_cast<uint8_t*>(departure.address);
     Layers layers = find_layers(frame, departure.bytes, departure.bytes);
     if (layers.protocol != kUdp) return GPUNETIO_ETH_UDP_NOT_UDP;
@@ -75,7 +77,8 @@ int prepare(const gpunetio_eth_udp_writer& writer, const gpunetio_eth_departure&
     datagram.payload = {frame + payload.offset, payload.bytes};
     message = {&datagram.to, 0, &datagram.payload, 1};
     if ((datagram.socket = find_listener(*writer.listeners, from, layers.ip_version == 6))) {
-        message.msg_namelen = set_destination(datagram, frame + layers.destination_address(), layers.address_bytes(), port);
+        message.msg_namelen =
+            set_destination(datagram, frame + layers.destination_address(), layers.address_bytes(), port);
         if (has_every_address(*datagram.socket))
             set_source(datagram, message, frame + layers.source_address(), layers.address_bytes());
         return 0;

@@ -32,12 +32,12 @@ def diagnose(request: Request) -> Iterator[Finding]:
         interface_index(config.interface)
         size = sockets.buffer_bytes(config)
     except Unavailable as error:
-        yield Finding("udp", "failure", str(error))
+        yield Finding("eth udp", "failure", str(error))
         return
     detail = f"each receiver's socket buffers {size >> 10} KiB"
     if size < AMPLE_BUFFER and not config.socket_buffer:
         detail += f"; for fast streams, run sysctl -w net.core.rmem_max={sockets.PRIVILEGED_BUFFER}"
-    yield Finding("udp", "ok", detail)
+    yield Finding("eth udp", "ok", detail)
 
 
 def benchmarks() -> Iterable[Benchmark]:
