@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+import gpunetio
+from gpunetio_conformance.eth import wires
 from gpunetio_conformance.verdict import ETH_GUARANTEES
 from gpunetio_eth.private_network import FAR, NEAR, ip
 
@@ -52,3 +54,16 @@ def test_the_suite_passes_on_af_xdp(suite, make_network, queues, mtu):
     assert "test_many_flows_all_arrive_and_each_keeps_its_order" in suite(
         "xdp", "--strict", "--source", NEAR, "--peer", FAR
     )
+
+
+@pytest.mark.parametrize("host", ["198.18.0.1", "239.1.2.3", "0.0.0.0", "255.255.255.255", "[ff02::1%near]"])
+def test_the_suite_sends_only_to_an_address_of_this_host(network, host):
+    ip(f"route add default dev {NEAR}")
+    with pytest.raises(gpunetio.UsageError, match="one address of this host"):
+        wires.connect(f"udp://{host}", None)
+
+
+def test_the_suite_uses_no_multicast_beside_a_route_that_leaves_the_host(network):
+    ip("route add 224.0.0.0/4 dev lo", f"route add default dev {NEAR}")
+    with wires.connect("udp://127.0.0.1", None) as wire:
+        assert wire.traits == {"live"}

@@ -165,7 +165,9 @@ def test_views_see_past_tags_options_and_extensions_but_not_into_later_fragments
 
 
 def test_a_payload_leaves_out_padding(wire: Wire) -> None:
-    feed = Feed(wire, [frames.datagram(wire.mac, wire.ports[0], b"x" * size) for size in range(20)])
+    feed = Feed(
+        wire, [frames.datagram(wire.mac, wire.ports[0], b"x" * size, version=wire.version) for size in range(20)]
+    )
     rx, log = feed.receiver(depth=SMALL_RING), feed.log()
     feed.finish()
     take(rx, log).ends("closed")

@@ -8,7 +8,7 @@ import gpunetio
 from gpunetio.eth import Device, SenderStats
 from gpunetio_conformance.eth import frames as build
 from gpunetio_conformance.eth.frames import Frame
-from gpunetio_conformance.eth.launches import How, Outgoing, Run, Then, kernels, send
+from gpunetio_conformance.eth.launches import How, Outgoing, Run, Then, kernels, send, words
 from gpunetio_conformance.eth.traffic import SMALL_RING, Feed, expect
 from gpunetio_conformance.eth.wires import Capture, Wire
 from gpunetio_conformance.link import Memory
@@ -73,6 +73,23 @@ def test_a_frames_memory_may_be_reused(wire: Wire, dev: Device, memory: Memory, 
     expect(wire, frames, ordered=False)
 
 
+@pytest.mark.guarantee(6, 7)
+@each_memory
+def test_a_frame_whose_buffer_is_closed_leaves_intact_or_fails_the_sender(
+    wire: Wire, dev: Device, memory: Memory
+) -> None:
+    tx, frames = dev.sender(SMALL_RING), wire.frames(2)
+    outgoing, kernel = Outgoing(dev, frames[:1], memory), kernels(dev).send
+    times = words(dev, [dev.now() + 10**8 if "timed_send" in dev.info.capabilities else 0])
+    Run(dev, kernel, tx, *outgoing.arguments, times, 1, How.buffer, Then.ring, 0).ends()
+    outgoing.buffer.close()
+    try:
+        send(tx, frames[1:], memory=memory).ends()  # its buffer may well get the same address
+    except gpunetio.QueueError:
+        frames = frames[: tx.stats().sent]
+    expect(wire, frames)
+
+
 @pytest.mark.guarantee(2)
 @pytest.mark.carries("headers")
 def test_tags_and_other_types_leave_as_they_were_written(wire: Wire, dev: Device) -> None:
@@ -92,7 +109,7 @@ def test_a_kernel_serves_a_table_of_senders(wire: Wire, dev: Device) -> None:
 
 @pytest.mark.guarantee(4, 6)
 @pytest.mark.parametrize(
-    ("fault", "words"),
+    ("fault", "message"),
     [
         ("past_the_end", "out of range"),
         ("offset_wraps", "out of range"),
@@ -102,7 +119,9 @@ def test_a_kernel_serves_a_table_of_senders(wire: Wire, dev: Device) -> None:
         ("too_long", "cannot be sent"),
     ],
 )
-def test_a_bad_send_sends_nothing_and_fails_that_sender_alone(wire: Wire, dev: Device, fault: str, words: str) -> None:
+def test_a_bad_send_sends_nothing_and_fails_that_sender_alone(
+    wire: Wire, dev: Device, fault: str, message: str
+) -> None:
     tx, other, frames = dev.sender(SMALL_RING), dev.sender(SMALL_RING), wire.frames(3)
     room = tx.mtu + 100
     buffer = (wire.open() if fault == "foreign" else dev).alloc(room)
@@ -111,7 +130,7 @@ def test_a_bad_send_sends_nothing_and_fails_that_sender_alone(wire: Wire, dev: D
     size = {"too_short": 13, "too_long": tx.mtu + 23}.get(fault, len(frames[0].data))
     buffers = buffer.device.table([None if fault == "empty" else buffer])
     good = Outgoing(dev, frames[:1]).buffer, len(frames[0].data)
-    assert Run(dev, kernels(dev).misuse, tx, buffers, offset, size, *good).fails("error", words).queue is tx
+    assert Run(dev, kernels(dev).misuse, tx, buffers, offset, size, *good).fails("error", message).queue is tx
     assert (tx.stats().sent, other.error) == (0, None)
     send(other, frames[1:2]).ends()
     tx.reset()

@@ -78,13 +78,13 @@ def test_a_timed_frame_is_never_early_and_holds_back_those_behind_it(wire: Wire,
     # Every fifth has no time, and every seventh has one before its predecessor's.
     times = [0 if n % 5 == 4 else start + (n - 3 * (n % 7 == 6)) * MS // 2 for n in range(100)]
     send(tx, frames, how, times=times, first_turn=1, block=32 if how == How.in_turn else 1).ends()
-    assert dev.now() >= max(times), "flush() returned before the last frame's time."
-    ahead = max(ahead, most_ahead(dev))
+    flushed, ahead = dev.now(), max(ahead, most_ahead(dev))
     margins = [
         heard.time + ahead - due
         for heard, due in zip(expect(wire, frames), itertools.accumulate(times, max), strict=True)
     ]
     assert min(margins) >= 0, f"Frame {margins.index(min(margins))} left {-min(margins)} ns early."
+    assert flushed >= max(times), "flush() returned before the last frame's time."
 
 
 @pytest.mark.requires("timed_send")

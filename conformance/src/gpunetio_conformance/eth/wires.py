@@ -23,7 +23,7 @@ TRAITS = {
     "file": "a capture file",
     "live": "a live source",
     "headers": "a source that carries whole frames, which a socket does not",
-    "groups": "multicast that cannot leave the host: udp://127.0.0.1, with a route for 224.0.0.0/4 and all routes on lo",
+    "groups": "multicast that cannot leave the host: udp://127.0.0.1, with every route on lo and one for 224.0.0.0/4",
 }
 
 _DEADLINE = 20.0  # seconds for what should take milliseconds, on a machine that may be busy
