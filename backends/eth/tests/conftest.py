@@ -5,6 +5,8 @@ import pytest
 import gpunetio
 from gpunetio_eth.private_network import private_network
 
+from .mlx5_support import card, shared_card  # noqa: F401  (fixtures)
+
 
 @pytest.fixture
 def make_network(missing_tool):

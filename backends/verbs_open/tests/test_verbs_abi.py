@@ -73,7 +73,7 @@ def layouts(source):
                 expected[f"signature(FIELD({struct}, {name}){{}})"] = signature(ffi, ctype)
     # A library may read or write the whole of any struct that we allocate.
     for struct in re.findall(r"^((?:struct|union) \w+) \{$", source, re.MULTILINE):
-        in_arrays = struct in ("struct ibv_wc", "struct ibv_sge")
+        in_arrays = struct in ("struct ibv_wc", "struct ibv_sge") or struct.startswith("struct ibv_flow_")
         expected[f"NUMBER(sizeof({struct}) {'==' if in_arrays else '<='} {ffi.sizeof(struct)})"] = 1
     return expected
 

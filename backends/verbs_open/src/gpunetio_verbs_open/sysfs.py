@@ -1,6 +1,7 @@
 """What Linux says about RDMA cards, with no library loaded."""
 
 import os
+import re
 from pathlib import Path
 
 
@@ -19,6 +20,23 @@ def port_is_down(device: str, number: int) -> bool:
         return "DOWN" in (_root() / f"class/infiniband/{device}/ports/{number}/state").read_text()
     except OSError:
         return False
+
+
+def interfaces() -> dict[str, tuple[str, int]]:
+    """The device and port number of each network interface that has one."""
+    found = {}
+    for path in sorted(_root().glob("class/infiniband/*/device/net/*")):
+        # In switchdev mode the card also lists a stand-in for each virtual function, whose traffic is not the port's.
+        if not re.search(r"[vs]f\d+$", _text(path / "phys_port_name")):
+            found[path.name] = path.parents[2].name, int(_text(path / "dev_port") or 0) + 1
+    return found
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
 
 
 def _root() -> Path:

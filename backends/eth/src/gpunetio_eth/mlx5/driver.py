@@ -1,16 +1,87 @@
-from collections.abc import Iterable
+"""Finds an interface's ConnectX, and tries it for real. No library is loaded unless Linux shows such a card."""
 
-from gpunetio.backend import Candidate, Finding, Request
-from gpunetio.bench import Benchmark
+from __future__ import annotations
+
+import contextlib
+import socket
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from gpunetio import FallbackWarning, Unavailable
+from gpunetio.backend import Candidate, Finding, Request, Tier
+from gpunetio_eth.sources import Interface
+from gpunetio_verbs_open import sysfs, topology
+
+if TYPE_CHECKING:
+    from gpunetio.bench import Benchmark
+    from gpunetio_eth.mlx5.device import Mlx5Device
 
 
-def probe(blank: Candidate, source: object, request: Request) -> Candidate:
-    return blank.unavailable("this driver is not built yet")
+def probe(blank: Candidate, source: Interface | None, request: Request) -> Candidate:
+    found = _interfaces()
+    if source is None:
+        tried = [probe(replace(blank, nic=each.name), each, request) for each in found]
+        usable = [candidate for candidate in tried if candidate.available]
+        return (usable or tried or [blank.unavailable("no interface is on a ConnectX")])[0]
+    if source not in found:
+        return blank.unavailable(f"{source.name} is not on a ConnectX", "The xdp driver serves any interface.")
+    blank = replace(blank, distance=int(topology.path(request.executor.pci_address, found[source][0])))
+    try:
+        with contextlib.closing(_open(source, request)) as trial:
+            return replace(blank, capabilities=frozenset(trial.capabilities))
+    except Unavailable as error:
+        from gpunetio_verbs_open.probe import ruled_out
+
+        return ruled_out(blank, error, hardware_present=True)
 
 
-def diagnose(request: Request) -> Iterable[Finding]:
-    return ()
+def open(source: Interface, request: Request) -> Mlx5Device:
+    device = _open(source, request)
+    device.choices["path"] = topology.path(request.executor.pci_address, device.port.device).words
+    try:
+        if device.fallback:
+            warnings.warn(f"{source.name}: {device.fallback}", FallbackWarning, stacklevel=6)
+    except FallbackWarning:  # the user made warnings errors
+        device.close()
+        raise
+    return device
+
+
+def diagnose(request: Request) -> Iterator[Finding]:
+    needed = request.config.driver == "mlx5"
+    found = [each for each in _interfaces() if request.source in (None, each.name)]
+    if not found:
+        detail = f"{request.source} is not on a ConnectX" if request.source else "no interface is on a ConnectX"
+        yield Finding("eth mlx5", "failure" if needed else "ok", detail, "Set driver to 'auto'." if needed else "")
+    for interface in found:
+        tried = probe(Candidate("mlx5", Tier.DIRECT), interface, request)
+        if tried.available:
+            yield Finding("eth mlx5", "ok", f"{interface.name}: {', '.join(sorted(tried.capabilities))}")
+        elif needed or request.source:
+            yield Finding("eth mlx5", "failure" if needed else "warning", tried.reason, tried.remedy)
+        else:
+            yield Finding("eth mlx5", "ok", f"{interface.name} cannot use it: {tried.reason}. {tried.remedy}")
 
 
 def benchmarks() -> Iterable[Benchmark]:
+    """None, since traffic at a card's rate has to come from another machine."""
     return ()
+
+
+def _interfaces() -> dict[Interface, tuple[str, int]]:
+    """Those of this namespace that are on an mlx5 card, with its name and their port's number."""
+    cards = {name: place for name, place in sysfs.interfaces().items() if sysfs.is_mlx5(place[0])}
+    return {Interface(name, index): cards[name] for index, name in socket.if_nameindex() if name in cards}
+
+
+def _open(source: Interface, request: Request) -> Mlx5Device:
+    from gpunetio_eth.mlx5.device import Mlx5Device
+    from gpunetio_verbs_open.verbs import ports
+
+    name, number = _interfaces().get(source, ("", 0))
+    for port in ports.ports_of(name) if name else ():
+        if port.number == number:
+            return Mlx5Device(source, port, request.config.mlx5, request.executor)
+    raise Unavailable(f"The port of {source.name} has gone. Check `rdma link`.")

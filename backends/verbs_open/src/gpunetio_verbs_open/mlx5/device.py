@@ -1,11 +1,10 @@
 """The mlx5 driver: the CPU makes and connects queues, and then kernels post and poll with no CPU on the path."""
 
 import contextlib
-import mmap
-import os
 
 from gpunetio import Unavailable
 from gpunetio.backend import MemoryKind, Queue, QueueRequest
+from gpunetio_verbs_open.mlx5 import objects
 from gpunetio_verbs_open.mlx5.gdrcopy import GdrCopy
 from gpunetio_verbs_open.mlx5.queue import Mlx5Queue
 from gpunetio_verbs_open.verbs import library
@@ -19,7 +18,6 @@ class Mlx5Device(RcDevice):
 
     def prepare(self) -> None:
         self.check_card()
-        self._pages: dict[int, int] = {}
         self._doorbell, self._entries = self._first_that_works()
         if self._doorbell != "cpu":
             self.capabilities.add("gpu_doorbell")
@@ -31,25 +29,15 @@ class Mlx5Device(RcDevice):
 
     def check_card(self) -> None:
         library.load("mlx5")
-        if not self.fabric.port.is_mlx5:
+        if not self.port.is_mlx5:
             raise Unavailable("It is no ConnectX or BlueField. The proxy driver serves other cards.")
-        if os.environ.get("MLX5_QP_SIGNATURE") is not None:
-            raise Unavailable("MLX5_QP_SIGNATURE is set, which changes the format of entries. Unset it.")
+        objects.check_environment()
 
     def queue(self, request: QueueRequest) -> Queue:
         return self.make_queue(request, self._doorbell, self._entries)
 
     def make_queue(self, request: QueueRequest, doorbell: str, entries: MemoryKind) -> Mlx5Queue:
         return Mlx5Queue(self, request, doorbell, entries)
-
-    def map_register(self, register: int) -> int:
-        """Where kernels find it. Queues share pages, and libmlx5 keeps each until the context closes."""
-        offset = register % mmap.PAGESIZE
-        page = register - offset
-        if page not in self._pages:
-            self._pages[page], unmap = self.executor.map_registers(page, mmap.PAGESIZE)
-            self.after_kernels.callback(unmap)
-        return self._pages[page] + offset
 
     def gdrcopy(self) -> GdrCopy:
         self._gdrcopy = self._gdrcopy or self.at_close.enter_context(contextlib.closing(GdrCopy()))

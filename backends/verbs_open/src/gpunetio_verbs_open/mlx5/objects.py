@@ -1,20 +1,26 @@
 """Has libmlx5 make a queue pair and its completion queues in our own rings."""
 
 import contextlib
+import os
 from typing import Any
 
 from gpunetio import Unavailable
 from gpunetio_verbs_open.mlx5.doorbells import Register
-from gpunetio_verbs_open.mlx5.rings import COMPLETION, ENTRY, SEGMENT, Rings
+from gpunetio_verbs_open.mlx5.rings import COMPLETION, ENTRY, SEGMENT, Parts
 from gpunetio_verbs_open.verbs import library
 
 USE_DEFAULT = -1  # IBV_ALLOCATOR_USE_DEFAULT
 
 
-class _Placement:
+def check_environment() -> None:
+    if os.environ.get("MLX5_QP_SIGNATURE") is not None:
+        raise Unavailable("MLX5_QP_SIGNATURE is set, which changes the format of entries. Unset it.")
+
+
+class Placement:
     """Answers libmlx5's requests for memory. Both kinds of record ask alike, so `parts` is set for each call."""
 
-    def __init__(self, rings: Rings) -> None:
+    def __init__(self, rings: Parts) -> None:
         ffi = library.declarations()
         self.parts: dict[int, str] = {}
         self._refused = ""
@@ -31,6 +37,10 @@ class _Placement:
         self.allocate = ffi.callback("void* (struct ibv_pd*, void*, size_t, size_t, uint64_t)", allocate)
         self.free = ffi.callback("void (struct ibv_pd*, void*, void*, uint64_t)", lambda *_: None)
 
+    def expect_pair(self) -> None:
+        verbs = library.load("verbs")
+        self.parts = {verbs.MLX5DV_RES_TYPE_QP: "entries", verbs.MLX5DV_RES_TYPE_DBR: "record"}
+
     def made(self, pointer: Any, doing: str, pinning: int) -> Any:
         """libmlx5 sets no errno of its own when it is refused memory."""
         if not pointer and self._refused:
@@ -41,36 +51,41 @@ class _Placement:
 
 
 def create(
-    context: Any, domain: Any, rings: Rings, own_register: bool, undo: contextlib.ExitStack
+    context: Any, domain: Any, rings: Parts, own_register: bool, undo: contextlib.ExitStack
 ) -> tuple[Any, Register]:
     """The ibv_qp and its doorbell. `own_register` is for BlueFlame: two queues' copies would interleave."""
-    ffi, verbs, mlx5 = library.declarations(), library.load("verbs"), library.load("mlx5")
-    placement = _Placement(rings)
-    undo.callback(lambda: placement)  # libmlx5 calls it until the parent domain has gone
-    parent = _parent_domain(context, domain, placement, own_register, undo)
+    verbs, placement = library.load("verbs"), Placement(rings)
+    parent = parent_domain(context, domain, placement, own_register, undo)
     send_cq, receive_cq = (
-        _completion_queue(context, parent, placement, rings, part, undo)
+        completion_queue(context, parent, placement, rings, part, undo)
         for part in ("send_completions", "receive_completions")
     )
 
-    placement.parts = {verbs.MLX5DV_RES_TYPE_QP: "entries", verbs.MLX5DV_RES_TYPE_DBR: "record"}
+    placement.expect_pair()
     made = create_pair(context, parent, send_cq, receive_cq, rings.depth)
     pair = placement.made(made, "Creating a queue pair, with its doorbell page,", rings.room("entries"))
     undo.callback(verbs.ibv_destroy_qp, pair)
 
+    view = layout_of(pair, rings)
+    expect("send ring", (view.sq.buf, view.sq.wqe_cnt, view.sq.stride), rings, "send_entries", ENTRY)
+    expect("receive ring", (view.rq.buf, view.rq.wqe_cnt, view.rq.stride), rings, "receive_entries", SEGMENT)
+    return pair, Register(library.address_of(view.bf.reg), view.bf.size)
+
+
+def layout_of(pair: Any, rings: Parts) -> Any:
+    """Its mlx5dv_qp."""
+    ffi, verbs, mlx5 = library.declarations(), library.load("verbs"), library.load("mlx5")
     view = ffi.new("struct mlx5dv_qp*")
     request = ffi.new("struct mlx5dv_obj*", {"qp": (pair, view)})
     library.check(mlx5.mlx5dv_init_obj(request, verbs.MLX5DV_OBJ_QP), "Reading a queue pair's layout")
-    _expect("send ring", (view.sq.buf, view.sq.wqe_cnt, view.sq.stride), rings, "send_entries", ENTRY)
-    _expect("receive ring", (view.rq.buf, view.rq.wqe_cnt, view.rq.stride), rings, "receive_entries", SEGMENT)
     if library.address_of(view.dbrec) != rings.address("record"):
         raise Unavailable("libmlx5 put the doorbell record in memory of its own. Upgrade rdma-core.")
-    return pair, Register(library.address_of(view.bf.reg), view.bf.size)
+    return view
 
 
 def create_pair(context: Any, domain: Any, send_cq: Any, receive_cq: Any, depth: int) -> Any:
     """Null, with errno set, on failure."""
-    ffi, verbs, mlx5 = library.declarations(), library.load("verbs"), library.load("mlx5")
+    verbs = library.load("verbs")
     # With only these operations an entry is one block, so the ring has exactly `depth` of them.
     operations = ("RDMA_WRITE", "SEND", "RDMA_READ", "ATOMIC_CMP_AND_SWP", "ATOMIC_FETCH_AND_ADD")
     attributes = {
@@ -82,6 +97,12 @@ def create_pair(context: Any, domain: Any, send_cq: Any, receive_cq: Any, depth:
         "pd": domain,
         "send_ops_flags": sum(getattr(verbs, f"IBV_QP_EX_WITH_{name}") for name in operations),
     }
+    return create_direct(context, attributes)
+
+
+def create_direct(context: Any, attributes: dict[str, Any]) -> Any:
+    """A queue pair of any type, from the fields of an ibv_qp_init_attr_ex. Null, with errno set, on failure."""
+    ffi, verbs, mlx5 = library.declarations(), library.load("verbs"), library.load("mlx5")
     # Otherwise the card may leave a small payload in the completion, for its reader to copy. Kernels do not, and
     # ibv_poll_cq does it with the CPU, which faults on GPU memory.
     direct = {
@@ -93,14 +114,12 @@ def create_pair(context: Any, domain: Any, send_cq: Any, receive_cq: Any, depth:
     )
 
 
-def _parent_domain(
-    context: Any, domain: Any, placement: _Placement, own_register: bool, undo: contextlib.ExitStack
+def parent_domain(
+    context: Any, domain: Any, placement: Placement, own_register: bool, undo: contextlib.ExitStack
 ) -> Any:
     ffi, verbs = library.declarations(), library.load("verbs")
-    # Every libmlx5 that can be loaded has these entries of the table.
-    table = ffi.cast(
-        "struct verbs_context*", library.address_of(context) - ffi.offsetof("struct verbs_context", "context")
-    )
+    table = library.later_verbs(context)
+    undo.callback(lambda: placement)  # libmlx5 calls it until the parent domain has gone
     attributes = {
         "pd": domain,
         "comp_mask": verbs.IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS,
@@ -117,15 +136,23 @@ def _parent_domain(
     return parent
 
 
-def _completion_queue(
-    context: Any, parent: Any, placement: _Placement, rings: Rings, part: str, undo: contextlib.ExitStack
+def completion_queue(
+    context: Any,
+    parent: Any,
+    placement: Placement,
+    rings: Parts,
+    part: str,
+    undo: contextlib.ExitStack,
+    stamps: int = 0,
 ) -> Any:
-    """Kernels never tell the card how far they have read. They need not: an entry's slot is its completion's."""
+    """Kernels never tell the card how far they have read. They need not: an entry's slot is its completion's.
+    `stamps` is an IBV_WC_EX_WITH_ flag that names the format of their times."""
     ffi, verbs, mlx5 = library.declarations(), library.load("verbs"), library.load("mlx5")
     attributes = {
         "cqe": rings.depth - 1,  # libmlx5 adds one
         "comp_mask": verbs.IBV_CQ_INIT_ATTR_MASK_FLAGS | verbs.IBV_CQ_INIT_ATTR_MASK_PD,
         "flags": verbs.IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN,
+        "wc_flags": stamps,
         "parent_domain": parent,
     }
     direct = {"comp_mask": verbs.MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE, "cqe_size": COMPLETION}
@@ -139,11 +166,11 @@ def _completion_queue(
     view = ffi.new("struct mlx5dv_cq*")
     request = ffi.new("struct mlx5dv_obj*", {"cq": (queue, view)})
     library.check(mlx5.mlx5dv_init_obj(request, verbs.MLX5DV_OBJ_CQ), "Reading a completion queue's layout")
-    _expect("completion queue", (view.buf, view.cqe_cnt, view.cqe_size), rings, part, COMPLETION)
+    expect("completion queue", (view.buf, view.cqe_cnt, view.cqe_size), rings, part, COMPLETION)
     return queue
 
 
-def _expect(what: str, found: tuple[Any, int, int], rings: Rings, part: str, stride: int) -> None:
+def expect(what: str, found: tuple[Any, int, int], rings: Parts, part: str, stride: int) -> None:
     if (library.address_of(found[0]), *found[1:]) != (rings.address(part), rings.depth, stride):
         raise Unavailable(
             f"libmlx5 made a {what} of {found[1]} entries of {found[2]} bytes, not ours of {rings.depth} of {stride}. "

@@ -16,7 +16,31 @@ ENTRY, SEGMENT, COMPLETION = (
 CACHE_LINE = 128
 
 
-class Rings:
+class Parts:
+    """Named stretches of memory, each starting at a multiple of `alignment`, for rings of `depth` entries."""
+
+    def __init__(self, depth: int, alignment: int) -> None:
+        self.depth, self._alignment = depth, alignment
+        self._parts: dict[str, tuple[Memory, int, int]] = {}
+
+    def address(self, part: str) -> int:
+        memory, offset, _ = self._parts[part]
+        return memory.address + offset
+
+    def room(self, part: str) -> int:
+        return self._parts[part][2]
+
+    def lay_out(self, allocate: Callable[[int, MemoryKind], Memory], kind: MemoryKind, sizes: dict[str, int]) -> Memory:
+        padded = {part: size + -size % self._alignment for part, size in sizes.items()}
+        memory = allocate(sum(padded.values()) + self._alignment, kind)
+        offset = -memory.address % self._alignment
+        for part, size in padded.items():
+            self._parts[part] = memory, offset, size
+            offset += size
+        return memory
+
+
+class Rings(Parts):
     """`memory` holds all but the entries, which are there too unless `entries_kind` puts them elsewhere.
     Each part starts at a multiple of `alignment`. `trailer` is room after each completion ring, `owner_bit` is
     that of a completion never written, and `allocate` stands in for the request's own."""
@@ -35,9 +59,8 @@ class Rings:
         allocate = allocate or request.allocate
         self._first = request.first_index
         self._sends, self._receives = Ring(request), Ring(request)
-        self.depth = depth = self._sends.depth
-        self._alignment, self._owner_bit = alignment, owner_bit
-        self._parts: dict[str, tuple[Memory, int, int]] = {}
+        depth, self._owner_bit = self._sends.depth, owner_bit
+        super().__init__(depth, alignment)
         # As libmlx5 has them: receive entries, and send entries straight after.
         entries = {"entries": depth * (SEGMENT + ENTRY)}
         rest = {
@@ -47,22 +70,15 @@ class Rings:
             "discard": 8,
         }
         if entries_kind in (None, kind):
-            self.memory = self._lay_out(allocate, kind, entries | rest)
+            self.memory = self.lay_out(allocate, kind, entries | rest)
         else:
-            self._lay_out(allocate, entries_kind, entries)
-            self.memory = self._lay_out(allocate, kind, rest)
+            self.lay_out(allocate, entries_kind, entries)
+            self.memory = self.lay_out(allocate, kind, rest)
         memory, offset, _ = self._parts["entries"]
         self._parts["receive_entries"] = memory, offset, depth * SEGMENT
         self._parts["send_entries"] = memory, offset + depth * SEGMENT, depth * ENTRY
         self._claimed = request.allocate(depth * 4 + 8)  # and then BlueFlame's word
         self.reset()
-
-    def address(self, part: str) -> int:
-        memory, offset, _ = self._parts[part]
-        return memory.address + offset
-
-    def room(self, part: str) -> int:
-        return self._parts[part][2]
 
     def reset(self) -> None:
         """Empties both directions. Nothing may be executing them."""
@@ -97,14 +113,3 @@ class Rings:
         for field, ring in (("sends", self._sends), ("receives", self._receives)):
             ffi.buffer(ffi.addressof(state, field))[:] = ring.state()
         return bytes(ffi.buffer(state))
-
-    def _lay_out(
-        self, allocate: Callable[[int, MemoryKind], Memory], kind: MemoryKind, sizes: dict[str, int]
-    ) -> Memory:
-        padded = {part: size + -size % self._alignment for part, size in sizes.items()}
-        memory = allocate(sum(padded.values()) + self._alignment, kind)
-        offset = -memory.address % self._alignment
-        for part, size in padded.items():
-            self._parts[part] = memory, offset, size
-            offset += size
-        return memory

@@ -40,6 +40,8 @@ bool mlx5dv_is_supported(struct ibv_device*);
 struct ibv_cq* mlx5dv_create_cq(struct ibv_context*, struct ibv_cq_init_attr_ex*, struct mlx5dv_cq_init_attr*);
 struct ibv_qp* mlx5dv_create_qp(struct ibv_context*, struct ibv_qp_init_attr_ex*, struct mlx5dv_qp_init_attr*);
 int mlx5dv_init_obj(struct mlx5dv_obj*, uint64_t kinds);
+int mlx5dv_query_device(struct ibv_context*, struct mlx5dv_context*);
+int mlx5dv_get_clock_info(struct ibv_context*, struct mlx5dv_clock_info*);
 
 /* gdrapi.h's handle is a struct of one unsigned long, which both our platforms pass as that integer. */
 void* gdr_open(void);
@@ -81,6 +83,12 @@ def load(name: str) -> Any:
 
 def address_of(pointer: Any) -> int:
     return int(declarations().cast("uintptr_t", pointer))
+
+
+def later_verbs(context: Any) -> Any:
+    """The table of calls that verbs.h makes inline. Every libmlx5 that can be loaded has the entries that we use."""
+    ffi = declarations()
+    return ffi.cast("struct verbs_context*", address_of(context) - ffi.offsetof("struct verbs_context", "context"))
 
 
 def locked_memory_limit() -> int | None:

@@ -21,7 +21,10 @@ public:
         return kind == success_ && !format ? Entry::done : Entry::failed;
     }
 
-    // These two need an acquire after the probe.
+    // These three need an acquire after the probe. A stamp is a plain load, which costs nothing if it goes unused.
+    GPUNETIO_DEVICE uint64_t stamp(uint64_t index) const {
+        return platform::swap_bytes(*reinterpret_cast<const uint64_t*>(word(index, GPUNETIO_MLX5_COMPLETION_STAMP)));
+    }
     GPUNETIO_DEVICE uint32_t length(uint64_t index) const { return field(index, GPUNETIO_MLX5_COMPLETION_LENGTH); }
     GPUNETIO_DEVICE uint32_t code(uint64_t index) const {
         uint32_t kind = field(index, GPUNETIO_MLX5_COMPLETION_BYTES - 4) >> 4 & 15;

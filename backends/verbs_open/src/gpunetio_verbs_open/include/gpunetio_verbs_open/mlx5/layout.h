@@ -19,8 +19,10 @@ enum {
 };
 
 enum gpunetio_mlx5_opcode {
+    GPUNETIO_MLX5_NOP = 0x00,
     GPUNETIO_MLX5_WRITE = 0x08,
     GPUNETIO_MLX5_SEND = 0x0a,
+    GPUNETIO_MLX5_WAIT = 0x0f,
     GPUNETIO_MLX5_READ = 0x10,
     GPUNETIO_MLX5_COMPARE_SWAP = 0x11,
     GPUNETIO_MLX5_FETCH_ADD = 0x12,
@@ -39,6 +41,7 @@ enum gpunetio_mlx5_completion_kind {
 /* Byte offsets in a completion. Its tail holds the opcode, queue number, counter, kind and owner bit. */
 enum {
     GPUNETIO_MLX5_COMPLETION_LENGTH = 44,
+    GPUNETIO_MLX5_COMPLETION_STAMP = 48, /* the card's clock, in 64 bits; a failure has its syndromes here instead */
     GPUNETIO_MLX5_COMPLETION_SYNDROMES = 52, /* the word whose last two bytes are the vendor's and the syndrome */
     GPUNETIO_MLX5_COMPLETION_TAIL = 56
 };

@@ -65,8 +65,20 @@ enum {
 enum { MLX5DV_OBJ_QP = 1, MLX5DV_OBJ_CQ = 2, MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE = 4 };
 enum { MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS = 1, MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE = 8 };
 enum { MLX5DV_RES_TYPE_QP = 0x100000001, MLX5DV_RES_TYPE_DBR = 0x100000003, MLX5DV_RES_TYPE_CQ = 0x100000005 };
+enum { IBV_QPT_RAW_PACKET = 8, IBV_FLOW_ATTR_NORMAL = 0, IBV_COUNTER_PACKETS = 0, IBV_VALUES_MASK_RAW_CLOCK = 1 };
+enum { IBV_WC_EX_WITH_COMPLETION_TIMESTAMP = 0x80, IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK = 0x800 };
+enum { MLX5DV_CONTEXT_FLAGS_REAL_TIME_TS = 0x80 };
+enum {
+    IBV_FLOW_SPEC_ETH = 0x20,
+    IBV_FLOW_SPEC_IPV4 = 0x30,
+    IBV_FLOW_SPEC_IPV6 = 0x31,
+    IBV_FLOW_SPEC_UDP = 0x41,
+    IBV_FLOW_SPEC_ACTION_COUNT = 0x1003
+};
 
 struct ibv_context;
+struct ibv_counters;
+struct ibv_flow;
 struct ibv_pd;
 struct ibv_td;
 
@@ -218,14 +230,106 @@ struct ibv_parent_domain_init_attr {
     void* pd_context;
 };
 
+/* A rule is this, and then its specs with no gaps. Their fields are big-endian, and their sizes must be exact. */
+struct ibv_flow_attr {
+    uint32_t comp_mask;
+    int type;
+    uint16_t size;
+    uint16_t priority;
+    uint8_t num_of_specs;
+    uint8_t port;
+    uint32_t flags;
+};
+
+struct ibv_flow_eth_filter {
+    uint8_t unused_1[12];
+    uint16_t ether_type;
+    uint16_t vlan_tag;
+};
+
+struct ibv_flow_spec_eth {
+    int type;
+    uint16_t size;
+    struct ibv_flow_eth_filter val, mask;
+};
+
+struct ibv_flow_ipv4_filter {
+    uint32_t src_ip;
+    uint32_t dst_ip;
+};
+
+struct ibv_flow_spec_ipv4 {
+    int type;
+    uint16_t size;
+    struct ibv_flow_ipv4_filter val, mask;
+};
+
+struct ibv_flow_ipv6_filter {
+    uint8_t src_ip[16];
+    uint8_t dst_ip[16];
+    uint32_t unused_1[2];
+};
+
+struct ibv_flow_spec_ipv6 {
+    int type;
+    uint16_t size;
+    struct ibv_flow_ipv6_filter val, mask;
+};
+
+struct ibv_flow_tcp_udp_filter {
+    uint16_t dst_port;
+    uint16_t src_port;
+};
+
+struct ibv_flow_spec_tcp_udp {
+    int type;
+    uint16_t size;
+    struct ibv_flow_tcp_udp_filter val, mask;
+};
+
+struct ibv_flow_spec_counter_action {
+    int type;
+    uint16_t size;
+    struct ibv_counters* counters;
+};
+
+struct ibv_counters_init_attr {
+    uint32_t comp_mask;
+};
+
+struct ibv_counter_attach_attr {
+    int counter_desc;
+    uint32_t index;
+    uint32_t comp_mask;
+};
+
+struct ibv_values_ex {
+    uint32_t comp_mask;
+    struct {
+        long tv_sec;
+        long tv_nsec; /* libmlx5 puts the whole count of cycles here */
+    } raw_clock;
+};
+
 /* Later verbs are inline too. Their table ends with the context, and grows at its start: `sz` is how
  * many bytes of it this library has. */
 struct verbs_context { /* prefix */
-    void* unused_1[14];
+    void* unused_1[3];
+    int (*read_counters)(struct ibv_counters*, uint64_t*, uint32_t, uint32_t);
+    int (*attach_counters_point_flow)(struct ibv_counters*, struct ibv_counter_attach_attr*, struct ibv_flow*);
+    struct ibv_counters* (*create_counters)(struct ibv_context*, struct ibv_counters_init_attr*);
+    int (*destroy_counters)(struct ibv_counters*);
+    void* unused_2[7];
     struct ibv_pd* (*alloc_parent_domain)(struct ibv_context*, struct ibv_parent_domain_init_attr*);
     int (*dealloc_td)(struct ibv_td*);
     struct ibv_td* (*alloc_td)(struct ibv_context*, struct ibv_td_init_attr*);
-    void* unused_2[22];
+    void* unused_3[7];
+    int (*query_rt_values)(struct ibv_context*, struct ibv_values_ex*);
+    void* unused_4[3];
+    int (*ibv_destroy_flow)(struct ibv_flow*);
+    void* unused_5;
+    struct ibv_flow* (*ibv_create_flow)(struct ibv_qp*, struct ibv_flow_attr*);
+    void* unused_6[8];
     size_t sz;
     struct ibv_context context;
 };
@@ -264,7 +368,8 @@ struct ibv_qp_init_attr_ex {
 
 struct ibv_cq_init_attr_ex {
     uint32_t cqe;
-    void* unused_1[4];
+    void* unused_1[3];
+    uint64_t wc_flags;
     uint32_t comp_mask;
     uint32_t flags;
     struct ibv_pd* parent_domain;
@@ -318,6 +423,22 @@ struct ibv_async_event {
         struct ibv_qp* qp;
     } element;
     int event_type;
+};
+
+struct mlx5dv_context {
+    uint8_t version;
+    uint64_t flags;
+    uint64_t comp_mask;
+    uint64_t unused_1[32];
+};
+
+struct mlx5dv_clock_info {
+    uint64_t nsec;
+    uint64_t last_cycles;
+    uint64_t frac;
+    uint32_t mult;
+    uint32_t shift;
+    uint64_t mask;
 };
 
 struct mlx5dv_cq_init_attr {

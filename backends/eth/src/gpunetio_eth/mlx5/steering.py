@@ -1,0 +1,79 @@
+"""Flow rules that take a filter's packets, and no others, from Linux.
+
+Linux's mlx5_ib turns a spec into a match on the card's own parse of a frame. The ethertype is the one after any tags,
+and an IP spec asks for its version even with an empty mask. So one rule covers tagged and untagged frames, and a port
+needs one rule for each version. A VLAN mask also asks that the outer tag be an 802.1Q one."""
+
+import contextlib
+import socket
+import sys
+from typing import Any
+
+from gpunetio.backend import eth
+from gpunetio_verbs_open.verbs import library
+from gpunetio_verbs_open.verbs.card import Card
+
+
+class Steering:
+    """Sends what matches to the ibv_qp `pair`, until `undo` runs."""
+
+    def __init__(self, card: Card, pair: Any, wanted: eth.Filter, undo: contextlib.ExitStack) -> None:
+        self._calls = library.later_verbs(card.context)
+        self._counters = [self._add(card, pair, specs, undo) for specs in _rules(wanted)]
+
+    def matched(self) -> int:
+        """Whether or not the ring had room for them."""
+        packets, total = library.declarations().new("uint64_t*"), 0
+        for counters in self._counters:
+            packets[0] = 0
+            library.check(self._calls.read_counters(counters, packets, 1, 0), "Reading a flow's counter")
+            total += packets[0]
+        return total
+
+    def _add(self, card: Card, pair: Any, specs: list[bytes], undo: contextlib.ExitStack) -> Any:
+        ffi, verbs, calls = library.declarations(), library.load("verbs"), self._calls
+        made = calls.create_counters(card.context, ffi.new("struct ibv_counters_init_attr*"))
+        counters = library.made(made, "Creating a flow counter")
+        undo.callback(calls.destroy_counters, counters)
+        point = ffi.new("struct ibv_counter_attach_attr*", {"counter_desc": verbs.IBV_COUNTER_PACKETS})
+        library.check(calls.attach_counters_point_flow(counters, point, ffi.NULL), "Setting up a flow counter")
+
+        specs = [*specs, _spec("counter_action", verbs.IBV_FLOW_SPEC_ACTION_COUNT, counters=counters)]
+        size = ffi.sizeof("struct ibv_flow_attr") + sum(map(len, specs))
+        head = {"type": verbs.IBV_FLOW_ATTR_NORMAL, "size": size, "num_of_specs": len(specs), "port": card.port.number}
+        rule = ffi.new("char[]", bytes(ffi.buffer(ffi.new("struct ibv_flow_attr*", head))) + b"".join(specs))
+        flow = library.made(calls.ibv_create_flow(pair, ffi.cast("struct ibv_flow_attr*", rule)), "Adding a flow rule")
+        undo.callback(calls.ibv_destroy_flow, flow)
+        return counters
+
+
+def _rules(wanted: eth.Filter) -> list[list[bytes]]:
+    verbs = library.load("verbs")
+    if wanted.udp_port is None and not wanted.group:
+        return [[_link(wanted.vlan, wanted.ethertype)]]
+    port = []
+    if wanted.udp_port is not None:
+        value, mask = {"dst_port": socket.htons(wanted.udp_port)}, {"dst_port": 0xFFFF}
+        port = [_spec("tcp_udp", verbs.IBV_FLOW_SPEC_UDP, val=value, mask=mask)]
+    group = wanted.group.packed if wanted.group else b""
+    return [[_link(wanted.vlan, None), _network(kind, group), *port] for kind in sorted(wanted.ethertypes() or ())]
+
+
+def _link(vlan: int | None, ethertype: int | None) -> bytes:
+    value = {"vlan_tag": socket.htons(vlan or 0), "ether_type": socket.htons(ethertype or 0)}
+    mask = {"vlan_tag": 0 if vlan is None else socket.htons(0xFFF), "ether_type": 0xFFFF if ethertype else 0}
+    return _spec("eth", library.load("verbs").IBV_FLOW_SPEC_ETH, val=value, mask=mask)
+
+
+def _network(ethertype: int, destination: bytes) -> bytes:
+    verbs = library.load("verbs")
+    both = {"val": destination, "mask": b"\xff" * len(destination)}
+    if ethertype == eth.IPV4:
+        words = {name: {"dst_ip": int.from_bytes(packed, sys.byteorder)} for name, packed in both.items()}
+        return _spec("ipv4", verbs.IBV_FLOW_SPEC_IPV4, **words)
+    return _spec("ipv6", verbs.IBV_FLOW_SPEC_IPV6, **{name: {"dst_ip": list(packed)} for name, packed in both.items()})
+
+
+def _spec(name: str, kind: int, **fields: Any) -> bytes:
+    ffi, struct = library.declarations(), f"struct ibv_flow_spec_{name}"
+    return bytes(ffi.buffer(ffi.new(f"{struct}*", {"type": kind, "size": ffi.sizeof(struct), **fields})))

@@ -1,0 +1,162 @@
+"""What the mlx5 driver chooses, and says, on each kind of machine. Each helper runs in the double's process."""
+
+import functools
+import itertools
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from backends.verbs_open.tests import double
+from backends.verbs_open.tests.cards import gpu, why_no_dmabuf
+from backends.verbs_open.tests.processes import descriptors, threads
+
+import gpunetio
+from gpunetio_eth.private_network import FAR, NEAR
+
+from .mlx5_support import PLAIN, plain
+
+UNUSABLE = {
+    "CAP_NET_RAW": ({}, {"net_raw": False}),
+    "InfiniBand link": ({"link": "infiniband"}, {}),
+    "is down": ({"state": "down"}, {}),
+    "flow counter": ({}, {"flow_counters": False}),
+}
+
+
+def describe(end):
+    return end.dev.info.driver, dict(end.dev.info.details), end.dev.info.capabilities, end.warned
+
+
+def carry(end, memory="auto"):
+    """Also says whether frames cross intact in both directions."""
+    rx, tx, frames = end.dev.receiver(ethertype=PLAIN, depth=64), end.dev.sender(64), [plain(64), plain(5000)]
+    end.offer(frames)
+    end.send(tx, frames, memory=memory)
+    end.send(tx, frames, [1, 0], copied=True)
+    intact = (end.take(rx, 2)[0], end.hear(4)[0]) == (frames, 2 * frames)
+    return *describe(end), intact and (rx.stats().received, tx.stats().sent) == (2, 4)
+
+
+def test_auto_takes_the_card_and_its_port(card):
+    card.machine({"mlx5_0": [double.Port()], "mlx5_1": [double.roce(), double.roce(interface=NEAR)]})
+    driver, details, capabilities, warned, intact = card.run(carry, driver="auto")
+    assert (driver, details["port"], details["timing"], warned, intact) == ("mlx5", "mlx5_1:2", "host", "", True)
+    assert capabilities == {"network", "timed_send", "hw_timestamps", "gpu_doorbell"}
+    assert {bool(line["scatter_to_cqe"]) for line in card.double.log("create_qp")} == {False}
+
+
+def test_an_interface_on_no_connectx_goes_quietly_to_xdp(card):
+    card.machine({"mlx5_0": [double.roce(interface=FAR)]})
+    driver, _, _, warned = card.run(describe, driver="auto")
+    assert (driver, warned, card.double.log()) == ("xdp", "", [])
+
+
+@pytest.mark.parametrize("words", UNUSABLE)
+def test_an_unusable_card_goes_to_xdp_with_a_warning_unless_it_was_named(card, words):
+    port, knobs = UNUSABLE[words]
+    card.machine({"mlx5_0": [double.Port(**{"link": "ethernet", "interface": NEAR} | port)]}, **knobs)
+    driver, _, _, warned = card.run(describe, driver="auto")
+    assert driver == "xdp"
+    assert words in warned
+    with pytest.raises(gpunetio.Unavailable, match=words):
+        card.run(describe)
+
+
+@pytest.mark.parametrize(
+    ("knobs", "words"), [({}, "no real-time clock"), ({"real_time": True}, "refused to wait for a time")]
+)
+def test_a_card_that_cannot_keep_time_is_refused_that_job(card, knobs, words):
+    card.machine(**knobs)
+    with pytest.raises(gpunetio.Unavailable, match=f"(?s){words}.*ConnectX-7"):
+        card.run(describe, timing="card")
+
+
+def test_a_host_thread_rings_where_kernels_cannot(card):
+    card.machine(having=[functools.partial(gpu, maps_registers=False)])
+    _, details, capabilities, warned, intact = card.run(carry)
+    assert (details["doorbell"], "gpu_doorbell" in capabilities, intact) == ("cpu", False, True)
+    assert "PeerMappingOverride" in warned
+    with pytest.raises(gpunetio.Unavailable, match="PeerMappingOverride"):
+        card.run(describe, doorbell="regular")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "buffers"),
+    [(90, {}, "gpu"), (90, {"buffers": "host"}, "host"), (80, {}, "host: below")],
+)
+def test_packets_land_in_gpu_memory_where_kernels_are_sure_to_see_them(card, architecture, settings, buffers):
+    card.machine(having=[functools.partial(gpu, architecture=architecture)])
+    _, details, capabilities, _, intact = card.run(carry, **settings)
+    assert (details["buffers"][:11], "gpu_memory" in capabilities, intact) == (buffers, True, True)
+    slots = max(card.double.log("reg_mr", "reg_dmabuf_mr"), key=lambda line: line["length"])
+    assert slots["event"] == ("reg_dmabuf_mr" if buffers == "gpu" else "reg_mr")
+
+
+def test_gpu_buffers_are_refused_by_name_where_they_cannot_work(card):
+    card.machine(having=[functools.partial(gpu, architecture=80)])
+    with pytest.raises(gpunetio.Unavailable, match="below sm_90"):
+        card.run(describe, buffers="gpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("timing", ["host", "card"])
+@pytest.mark.parametrize(("doorbell", "reached"), [("auto", True), ("cpu", True), ("auto", False)])
+def test_frames_cross_on_a_real_gpu(card, timing, doorbell, reached):
+    dmabuf = reached and not card.call(why_no_dmabuf)
+    card.machine(dmabuf=dmabuf, peer_memory=reached, real_time=True, wait_on_time=True)
+    _, details, capabilities, _, intact = card.run(carry, executor="cuda", timing=timing, doorbell=doorbell)
+    assert ("gpu_memory" in capabilities, intact) == (reached, True), details
+
+
+def make_queues(end):
+    end.dev.receiver(udp_port=4991, group="239.1.2.3", depth=64)
+    end.dev.receiver(udp_port=4992, depth=64).stats()
+    end.dev.sender(64)
+
+
+@pytest.mark.slow
+def test_a_failure_in_any_command_leaks_nothing(card):
+    card.run(make_queues)
+    before, outcomes = (len(descriptors(card.process.pid)), len(threads(card.process.pid))), set()
+    for failing in itertools.count(1):
+        card.double.log_path.unlink()
+        card.knobs(fail=failing)
+        try:
+            card.run(make_queues)
+        except gpunetio.Unavailable:
+            outcomes.add("refused")
+        failed = [line["event"] for line in card.double.log() if line.get("errno") == 5]
+        assert card.double.leaks() == [], failed
+        outcomes.update(failed)
+        if not failed:
+            break
+    assert {"refused", "create_qp", "create_flow", "create_counters", "read_counters", "reg_mr"} <= outcomes
+    assert (len(descriptors(card.process.pid)), len(threads(card.process.pid))) == before
+
+
+@pytest.mark.parametrize(
+    ("knobs", "variables", "level", "words"),
+    [
+        ({}, {}, "ok", "hw_timestamps"),
+        ({"net_raw": False}, {}, "ok", "CAP_NET_RAW"),
+        ({"net_raw": False}, {"GPUNETIO_ETH__SOURCE": NEAR}, "warning", "CAP_NET_RAW"),
+    ],
+)
+def test_the_doctor_tries_each_interface_on_a_connectx(card, knobs, variables, level, words):
+    card.machine(**knobs)
+    (finding,) = [finding for finding in card.doctor(**variables)[1] if finding.check == "eth mlx5"]
+    assert finding.level == level
+    assert words in finding.detail
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("timing", ["host"])
+def test_the_suite_passes(card, tmp_path, timing):
+    report = tmp_path / "report.json"
+    on_the_double = [sys.executable, Path(double.__file__).with_name("run.py"), "--network", "--network-mtu", "9000"]
+    suite = [sys.executable, "-m", "gpunetio_conformance", "--family", "eth", "--source", NEAR, "--peer", FAR]
+    done = card.double.run([*on_the_double, *suite, "--strict", "--report", report], timeout=280)
+    assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
+    assert "driver mlx5 " in done.stdout
+    assert json.loads(report.read_text())["tests"]

@@ -1,0 +1,87 @@
+"""An open card, whatever its queues carry: its context, its memory and its doorbell pages."""
+
+import contextlib
+import functools
+import mmap
+from abc import abstractmethod
+from typing import Any
+
+from gpunetio import Unavailable
+from gpunetio.backend import Access, BaseDevice, Executor, HostThread, Memory
+from gpunetio_verbs_open.verbs import library, ports
+from gpunetio_verbs_open.verbs.events import Events
+from gpunetio_verbs_open.verbs.memory import Region
+
+FIRST_ORDERED_GPU = 90  # from sm_90, a running kernel sees a card's writes in the order they were made
+
+
+class Card(BaseDevice):
+    fallback = ""  # an automatic choice that the user should be warned of
+
+    def __init__(self, port: ports.Port, executor: Executor, capabilities: set[str], choices: dict[str, str]) -> None:
+        self.port = port
+        self.executor = executor
+        self.capabilities = capabilities
+        self.details = self.choices = choices
+        self.unordered_gpu = (executor.architecture or FIRST_ORDERED_GPU) < FIRST_ORDERED_GPU
+        self._pages: dict[int, int] = {}
+
+        # Kernels may store to the context's doorbell pages until they end, so it goes later than the rest.
+        self.after_kernels, self.at_close = contextlib.ExitStack(), contextlib.ExitStack()
+        try:
+            self.context, self.domain = self.open_domain()
+            self.events = self.at_close.enter_context(contextlib.closing(Events(self.context)))
+            self._try_gpu_memory()
+            self.prepare()
+        except BaseException:
+            self.close()
+            raise
+
+    def open_domain(self) -> tuple[Any, Any]:
+        """The card's ibv_context, and the ibv_pd of all that this device makes."""
+        verbs = library.load("verbs")
+        context = ports.open_context(self.port.device)
+        self.after_kernels.callback(verbs.ibv_close_device, context)
+        domain = library.made(verbs.ibv_alloc_pd(context), "Allocating a protection domain")
+        self.at_close.callback(verbs.ibv_dealloc_pd, domain)
+        return context, domain
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Makes the driver's own choices, and proves them on a queue."""
+
+    @functools.cached_property
+    def thread(self) -> HostThread:
+        return self.at_close.enter_context(contextlib.closing(HostThread()))
+
+    def region(self, memory: Memory, access: Access = "none") -> Region:
+        return Region(self.domain, memory, access, self.export_dmabuf)
+
+    def export_dmabuf(self, memory: Memory) -> tuple[int, int]:
+        return self.executor.export_dmabuf(memory)
+
+    def map_register(self, register: int) -> int:
+        """Where kernels find it. Queues share pages, and libmlx5 keeps each until the context closes."""
+        offset = register % mmap.PAGESIZE
+        page = register - offset
+        if page not in self._pages:
+            self._pages[page], unmap = self.executor.map_registers(page, mmap.PAGESIZE)
+            self.after_kernels.callback(unmap)
+        return self._pages[page] + offset
+
+    def close(self) -> None:
+        try:
+            self.at_close.close()
+        finally:
+            self.executor.after_kernels(self.after_kernels.close)
+
+    def _try_gpu_memory(self) -> None:
+        if self.executor.own_memory != "gpu":
+            return
+        memory = self.executor.allocate(4096, "gpu")
+        try:
+            with contextlib.closing(self.region(memory, "write")) as region:
+                self.choices["gpu_memory"] = region.route
+                self.capabilities.add("gpu_memory")
+        except Unavailable as error:
+            self.choices["gpu_memory"] = f"none. {error}"
