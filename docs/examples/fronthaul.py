@@ -4,6 +4,7 @@
     python fronthaul.py --sink slots.pcap
 
 A capture records each frame's set time. With no arguments, this writes one and checks those times.
+Wireshark decodes the samples once its O-RAN settings for the downlink say 16 bits and no compression.
 """
 
 import argparse

@@ -3,10 +3,13 @@
     python vita49.py sky.pcap --plot sky.png    # or udp://239.1.2.3:4991, or ens1f0
 
 With no source, it makes a capture of a tone in which packets are swapped, repeated and lost.
+On a live source, Ctrl-C plots what has come.
 """
 
 import argparse
 import hashlib
+import re
+import signal
 import struct
 import sys
 import tempfile
@@ -124,14 +127,21 @@ def spectrum(source, port, packets, silence):
         module, rows = gpunetio.compile(SOURCE, dev), packets + 4
         payloads, sizes, stream = dev.alloc((rows, ROW_BYTES)), dev.alloc(rows, "uint32"), dev.alloc(7, "uint64")
         rx = dev.receiver(udp_port=port)
-        module.collect(1, THREADS, (rx, round(1000 * silence), payloads, sizes, rows, ROW_BYTES, stream)).wait()
+        usual = signal.signal(signal.SIGINT, lambda *_: rx.stop())
+        try:
+            module.collect(1, THREADS, (rx, round(1000 * silence), payloads, sizes, rows, ROW_BYTES, stream)).wait()
+        except gpunetio.QueueError as error:  # as when a capture is cut off: what came before is good
+            print(error, file=sys.stderr)
+        finally:
+            signal.signal(signal.SIGINT, usual)
 
         format_word, rate, late, too_late, repeated, ignored, filled_up = stream.read().tolist()
         if filled_up:
             print(f"Stopped at --packets {packets}, with more to come")
         sizes = sizes.read()
         if not (filled := sizes.nonzero()[0]).size:
-            sys.exit(f"No VITA 49 data came from {source}. Check --port. {rx.stats()}")
+            hint = f"{ignored} packets were cut short, as by a snap length, or malformed" if ignored else "Check --port"
+            sys.exit(f"No VITA 49 data came from {source}. {hint}. {rx.stats()}")
         used, digest = filled[-1] + 1, hashlib.sha256()
         for row, size in zip(payloads.read(), sizes, strict=True):
             digest.update(row[:size])
@@ -163,7 +173,10 @@ def plot(hertz, decibels, path):
     axes = figure.add_subplot(xlabel="Offset from the centre (MHz)", ylabel="Power (dBFS)", xmargin=0)
     axes.plot(hertz / 1e6, decibels, linewidth=0.8)
     axes.grid(alpha=0.3)
-    figure.savefig(path)
+    try:
+        figure.savefig(path)
+    except (OSError, ValueError) as error:
+        sys.exit(f"The plot cannot be saved as {path}: {error}")
 
 
 def main(arguments=None):
@@ -178,7 +191,7 @@ def main(arguments=None):
         parser.error("--packets and --silence must be above 0")
     with tempfile.TemporaryDirectory() as folder:
         source = options.source or write_tone(Path(folder, "tone.pcap"))
-        port = options.port or (None if source.startswith("udp://") else PORT)
+        port = options.port or (None if re.match(r"(?i)udp://.*:\d+/?$", source) else PORT)
         hertz, decibels = spectrum(source, port, options.packets, options.silence)
     assert options.source or hertz[decibels.argmax()] == 125e3
     if options.plot:
