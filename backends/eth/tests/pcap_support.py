@@ -80,7 +80,7 @@ def pcap(records, *, link=1, order="<", magic=NANOSECONDS, snap=262144):
     return b"".join(parts)
 
 
-def pcapng(records, *, link=1, order="<"):
+def pcapng(records, *, link=1, order="<", snap=262144):
     def block(kind, body):
         body += bytes(-len(body) % 4)
         length = struct.pack(f"{order}I", len(body) + 12)
@@ -89,7 +89,7 @@ def pcapng(records, *, link=1, order="<"):
     in_nanoseconds = struct.pack(f"{order}HHB3x4x", 9, 1, 9)
     parts = [
         block(0x0A0D0D0A, struct.pack(f"{order}IHHq", 0x1A2B3C4D, 1, 0, -1)),
-        block(1, struct.pack(f"{order}HHI", link, 0, 262144) + in_nanoseconds),
+        block(1, struct.pack(f"{order}HHI", link, 0, snap) + in_nanoseconds),
     ]
     for frame, time, wire in whole(records):
         parts.append(block(6, struct.pack(f"{order}5I", 0, time >> 32, time % 2**32, len(frame), wire) + frame))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import re
 import select
 import shutil
 import signal
@@ -15,6 +16,7 @@ import pytest
 
 import gpunetio
 from gpunetio.cli.main import main
+from gpunetio_eth.commands import transfer
 
 from .pcap_support import EPOCH, SECOND, Record, numbered, pcap, pcapng, raw, records_in, saved, udp, whole
 
@@ -140,6 +142,12 @@ def test_a_cut_source_is_used_to_its_last_whole_packet(run, tmp_path, out, liste
         ("capture in.pcap -o out.pcap --udp-port 70000", 2, "udp_port must be"),
         ("capture in.pcap -o out.pcap --count 0", 2, "1 or more"),
         ("capture in.pcap -o out.pcap --vlan seven", 2, "no whole number"),
+        ("capture in.pcap -o out.pcap --ethertype 8847", 2, "should be in hex"),
+        ("capture damaged.pcap -o out.pcap", 1, "before its first packet"),
+        ("capture in.pcap -o new/", 2, "names a directory"),
+        ("capture in.pcap -o lo", 2, "names an interface"),
+        ("replay in.pcap out.pcap", 2, "replaces no file"),
+        ("replay in.pcap radio.invalid", 2, "udp://radio.invalid for a host"),
         ("capture in.pcap -o -", 2, "standard output"),
         ("capture in.pcap -o {url}", 2, "gpunetio replay"),
         ("capture in.pcap -o /dev/full", 1, "No space left"),
@@ -148,9 +156,12 @@ def test_a_cut_source_is_used_to_its_last_whole_packet(run, tmp_path, out, liste
 )
 def test_a_refusal_leaves_the_output_as_it_was(run, tmp_path, out, listener, monkeypatch, line, status, words):
     monkeypatch.chdir(saved(tmp_path, numbered(1)).parent)
+    saved(tmp_path, pcap([]) + b"\x7f" * 99, "damaged.pcap")
     out.write_bytes(pcap(numbered(2)))
+    before = set(tmp_path.iterdir())
     assert words in run(*line.format(url=url(listener)).split(), status=status)
     assert out.read_bytes() == pcap(numbered(2))
+    assert set(tmp_path.iterdir()) == before
 
 
 @pytest.mark.parametrize("flags", [[], ["--flat-out"]])
@@ -190,9 +201,39 @@ def test_replay_keeps_gaps_longer_than_the_timeout_and_goes_on_after_time_goes_b
         assert seconds * SECOND + nanoseconds >= before + not_before
 
 
+def test_ctrl_c_leaves_a_whole_copy_of_a_file_and_does_not_call_it_success(run, tmp_path, out, monkeypatch):
+    watch, records = transfer.watch, whole(numbered(3000))
+
+    def interrupt_then_watch(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        watch(*arguments)
+
+    monkeypatch.setattr(transfer, "watch", interrupt_then_watch)
+    printed = run("capture", saved(tmp_path, records), "-o", out, "--depth", 64, status=130)
+    found = records_in(out)
+    assert found == records[: len(found)]
+    assert f"Wrote     {len(found):,} packet" in printed
+
+
 def test_flat_out_does_not_wait(run, tmp_path, listener):
     run("replay", saved(tmp_path, numbered(50, gap=3600 * SECOND)), url(listener), "--flat-out")
     assert waiting(listener) == [record.frame[42:] for record in numbered(50)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("second", "kept"), [({"snap": 500}, 5), ({"link": 113}, 3)], ids=str)
+def test_the_remedy_for_unlike_interfaces_works(missing_tool, run, tmp_path, out, second, kept):
+    if not (shutil.which("tshark") and shutil.which("editcap")):
+        missing_tool("tshark is missing: apt install tshark")
+    records = numbered(5)
+    source = saved(tmp_path, pcapng(records[:3]) + pcapng(records[3:], **second), "IN")
+    if "link" in second:  # the second interface joins the first one's section
+        section_header = 28
+        source.write_bytes(pcapng(records[:3]) + pcapng([], **second)[section_header:])
+    for command in re.findall("`(.*?)`", run("capture", source, "-o", out, status=1)):
+        subprocess.run(command.split(), cwd=tmp_path, capture_output=True, check=True)
+    run("capture", tmp_path / "OUT", "-o", out)
+    assert records_in(out) == whole(records[:kept])
 
 
 def test_no_command_pays_for_these_until_it_runs():
@@ -203,7 +244,7 @@ def test_no_command_pays_for_these_until_it_runs():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_capture_outlasts_silence_and_a_signal_leaves_every_packet(run, start, tmp_path, out, listener, number):
     place, records = url(listener), numbered(150, gap=MS // 10)
     listener.close()

@@ -139,7 +139,12 @@ def test_a_recorded_checksum_is_left_out(tmp_path):
         (os.mkfifo, "is a pipe.*Save it to a file"),
         (lambda path: path.write_bytes(gzip.compress(pcap([]))), "is compressed.*gzip -d"),
         (lambda path: path.write_text("a page of notes about packets"), "not a capture.*Give a pcap or pcapng"),
-        (lambda path: path.write_bytes(pcap([])[:10]), "not a capture.*truncated"),
+        (lambda path: path.write_bytes(pcap([])[:10]), "cut off in its header: it ends at byte 10"),
+        (lambda path: path.write_bytes(pcapng([])[:40]), "cut off in its header: it ends at byte 40"),
+        (lambda path: path.write_text("no"), "not a capture"),
+        (lambda path: path.write_bytes(pcap(numbered(1))[:27]), "cut off before its first packet: it ends at byte 27"),
+        (lambda path: path.write_bytes(pcapng(numbered(1))[:-1]), "cut off before its first packet"),
+        (lambda path: path.write_bytes(pcap([]) + b"\x7f" * 99), "cannot be read before its first packet"),
         (lambda path: path.write_bytes(pcap([], link=105)), "link type IEEE802_11.*tcpdump -i any"),
         (lambda path: path.write_bytes(pcapng([], link=999)), "link type 999"),
     ],
@@ -160,15 +165,14 @@ def test_without_libpcap_the_error_says_what_to_install(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("form", [pcap, pcapng])
-@pytest.mark.parametrize(("count", "extra"), [(0, 3), (200, 1), (200, 16), (200, 50)])
+@pytest.mark.parametrize(("count", "extra"), [(1, 3), (200, 1), (200, 16), (200, 50)])
 def test_a_cut_file_gives_every_whole_packet_and_says_where_it_ends(tmp_path, form, count, extra):
     records = numbered(count + 1)
     end = len(form(records[:count])) + extra
     with gpunetio.open("eth", source=saved(tmp_path, form(records)[:end])) as dev:
         rx = dev.receiver(depth=64)
         assert take(rx) == whole(records[:count])
-        where = f"after packet {count}" if count else "before its first packet"
-        assert f"in.pcap is cut off {where}: it ends at byte {end}," in str(rx.error)
+        assert f"in.pcap is cut off after packet {count}: it ends at byte {end}," in str(rx.error)
 
 
 @pytest.mark.parametrize(
@@ -201,7 +205,7 @@ def test_damage_never_costs_a_packet_before_it(tmp_path, seeds):
         try:
             dev = gpunetio.open("eth", source=saved(tmp_path, damaged))
         except gpunetio.Unavailable:
-            assert at < ends[0] + 8, seed
+            assert at < ends[1], seed
             continue
         with dev:
             rx = dev.receiver(depth=64)

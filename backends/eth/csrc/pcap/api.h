@@ -57,6 +57,8 @@ typedef struct gpunetio_eth_pcap_progress {
 
 /* Reads `fd` from its start, without moving or closing it. On failure it returns null, and `progress` says why. */
 void* gpunetio_eth_pcap_open(const gpunetio_eth_libpcap* libpcap, int fd, gpunetio_eth_pcap_progress* progress);
+/* Tries the first record, and leaves any failure in `progress`. Afterwards the reader can only be closed. */
+void gpunetio_eth_pcap_try_first(void* reader);
 /* Before the first poll. `arena_bytes` are at the ring's `frames`, and must hold a frame of `longest` bytes. */
 void gpunetio_eth_pcap_attach(void* reader, const gpunetio_eth_host_receiver* ring, uint64_t arena_bytes,
                               const gpunetio_eth_filter* filter, uint32_t longest);

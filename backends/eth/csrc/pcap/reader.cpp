@@ -54,6 +54,8 @@ public:
         filter_ = filter, longest_ = longest;
     }
 
+    void try_first() { read(); }
+
     bool poll() {
         if (ended_) return false;
         uint32_t passed = 0, added = 0;
@@ -72,8 +74,8 @@ public:
     }
 
 private:
-    // Reads one record into `frame_`, and says whether the receiver is to have it.
-    bool read_wanted() {
+    // Reads one record into `frame_`, unless the file ends or fails there.
+    bool read() {
         gpunetio_eth_pcap_record* record;
         const uint8_t* data;
         int result = libpcap_.pcap_next_ex(pcap_, &record, &data);
@@ -85,7 +87,12 @@ private:
         set(progress_.packets, progress_.packets + 1);
         frame_ = link_.to_ethernet(*record, data, scratch_);
         time_ = time_of(*record);
-        if (!matches(filter_, frame_.data, frame_.bytes)) return false;
+        return true;
+    }
+
+    // Reads one, and says whether the receiver is to have it.
+    bool read_wanted() {
+        if (!read() || !matches(filter_, frame_.data, frame_.bytes)) return false;
         if (frame_.bytes > longest_) set(progress_.too_long, progress_.too_long + 1);
         return frame_.bytes <= longest_;
     }
@@ -148,6 +155,8 @@ void* gpunetio_eth_pcap_open(const gpunetio_eth_libpcap* libpcap, int fd, gpunet
     }
     return nullptr;
 }
+
+void gpunetio_eth_pcap_try_first(void* reader) { static_cast<Reader*>(reader)->try_first(); }
 
 void gpunetio_eth_pcap_attach(void* reader, const gpunetio_eth_host_receiver* ring, uint64_t arena_bytes,
                               const gpunetio_eth_filter* filter, uint32_t longest) {

@@ -11,6 +11,7 @@ from gpunetio import ConfigError, Unavailable
 from gpunetio.errors import suggest
 
 URL_FORM = "Write it as udp://HOST:PORT, such as udp://239.1.2.3:4991 or udp://[ff02::1%eth0]:4991."
+ADDRESS = re.compile(r"(?:udp//)?((\[.*\]|[\w.-]*):\d+|\d+(\.\d+){3})")  # a URL that lacks its udp://
 
 
 @dataclass(frozen=True)
@@ -47,22 +48,39 @@ def parse(source: str | None, sink: str | None) -> Source:
     found = _parse(source) if source else Files(None, None)
     if sink and not isinstance(found, Files):
         raise ConfigError(f"Senders on {source} send there, so it takes no sink. Open a second device for the file.")
-    return Files(found.source, path_of(sink) if sink else None) if isinstance(found, Files) else found
+    return Files(found.source, sink_path(sink) if sink else None) if isinstance(found, Files) else found
+
+
+def sink_path(text: str) -> Path:
+    """Any name can become a file, so one that was surely meant as something else is refused."""
+    name = text.strip()
+    if name == "-":
+        raise ConfigError("A capture cannot go to standard output. Name a file.")
+    if name.endswith("/"):
+        raise ConfigError(f"{name} names a directory. Name a file in it.")
+    if name in _interfaces() or ADDRESS.fullmatch(name):
+        raise ConfigError(f"{name} names an interface or an address, but a capture goes to a file. Write ./{name}.")
+    return path_of(text)
+
+
+def _interfaces() -> dict[str, int]:
+    return {name: index for index, name in socket.if_nameindex()}
 
 
 def _parse(source: str) -> Source:
     if is_url(source):
         return _url(source.strip())
-    interfaces = {name: index for index, name in socket.if_nameindex()}
-    path, name = path_of(source), source.strip()
+    interfaces, path, name = _interfaces(), path_of(source), source.strip()
     if name in interfaces and os.path.isfile(path):
         raise ConfigError(f"{name} is both an interface and a file here. Write ./{name} for the file, or move it away.")
     if name in interfaces:
         return Interface(name, interfaces[name])
     if os.path.lexists(path):
         return Files(path, None)
-    if address := re.fullmatch(r"(?:udp//)?((\[.*\]|[\w.-]*):\d+|\d+(\.\d+){3})", name):
+    if address := ADDRESS.fullmatch(name):
         raise ConfigError(f"{name} looks like an address. Write udp://{address[1]}.")
+    if name == "-":
+        raise ConfigError("A capture cannot come from standard input. Save it to a file first.")
     if re.search(r"/|\.[a-z]", name, re.IGNORECASE):  # eth0.100 is an interface's name
         return Files(path, None)
     raise Unavailable(f"There is no interface or file named {name!r}. {suggest(name, interfaces)}")

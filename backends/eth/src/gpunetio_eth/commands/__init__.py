@@ -28,13 +28,13 @@ def gpunetio_add_commands(commands: Commands) -> None:
     filters.add_argument("--udp-port", type=_number, metavar="P", help="its destination port")
     filters.add_argument("--group", metavar="ADDRESS", help="its multicast group, which is joined")
     filters.add_argument("--vlan", type=_number, metavar="ID", help="its outermost tag")
-    filters.add_argument("--ethertype", type=_number, metavar="TYPE", help="its type after any tags, such as 0x88f7")
+    filters.add_argument("--ethertype", type=_hex, metavar="TYPE", help="its type after any tags, such as 0x88f7")
     parser.set_defaults(run=_run("capture"))
 
     about = "send a capture's packets from a kernel, with the file's timing"
     parser = commands.add_parser("replay", help=about, description=about)
     parser.add_argument("file", metavar="F", help="a pcap or pcapng file")
-    parser.add_argument("target", metavar="TARGET", help=PLACES)
+    parser.add_argument("target", metavar="TARGET", help=f"{PLACES} that is new")
     parser.add_argument("--flat-out", action="store_true", help="ignore the timing, and send as fast as possible")
     parser.set_defaults(run=_run("replay"))
 
@@ -48,6 +48,13 @@ def _number(text: str) -> int:
         return int(text, 16 if text.strip().lower().startswith("0x") else 10)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is no whole number, such as 4991 or 0x88f7") from None
+
+
+def _hex(text: str) -> int:
+    """Types are known by their hex digits, so 8847 read as decimal would match nothing, and say nothing."""
+    if not text.strip().lower().startswith("0x"):
+        raise argparse.ArgumentTypeError(f"{text!r} should be in hex, after 0x, such as 0x0800 or 0x88f7")
+    return _number(text)
 
 
 def _count(text: str) -> int:

@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
             sink = stack.enter_context(places.open_files(None, path))
         job = Transfer(source, sink, Target.FILE)
         rx = source.receiver(**wanted)
-        stack.enter_context(transfer.on_interrupt(rx.stop))
+        interrupted = stack.enter_context(transfer.on_interrupt(rx.stop))
         tx = job.sender(min(rx.mtu, sink.info.limits["max_mtu"]))  # last, since it empties the file
         launch = job.forward(rx, tx, with_times=True, count=count)
         if source is not sink:
@@ -37,4 +37,6 @@ def run(arguments: argparse.Namespace) -> int:
         has_all = count and stats.received >= count  # then what is wrong further on does not matter
         if error := tx.error or (None if has_all else rx.error):
             raise error
+        if interrupted.is_set() and source is sink:  # a live capture ends this way, but a file's copy is then short
+            raise KeyboardInterrupt
     return 0

@@ -23,7 +23,7 @@ def output_path(text: str) -> Path:
         raise gpunetio.UsageError("A capture cannot go to standard output, which has the summary. Name a file.")
     if sources.is_url(text):
         raise gpunetio.UsageError(f"{text} is no file. To send a capture there, use gpunetio replay.")
-    return sources.path_of(text)
+    return sources.sink_path(text)
 
 
 def open_files(source: Path | None, sink: Path | None) -> eth.Device:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import re
 import time
 from pathlib import Path
 
@@ -18,7 +19,9 @@ def run(arguments: argparse.Namespace) -> int:
     kind = _kind(place)
     with contextlib.ExitStack() as stack:
         if kind == Target.FILE:
-            source = target = stack.enter_context(places.open_files(path, places.output_path(arguments.target)))
+            output = places.output_path(arguments.target)
+            source = target = stack.enter_context(places.open_files(path, output))
+            _check_is_meant_as_a_file(arguments.target, output)
         else:
             source = stack.enter_context(places.open_files(path, None))
             # It gets no receiver, so that on udp:// no frame can pass for a reply and go to its own destination.
@@ -34,7 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
             launch = job.forward(rx, tx, with_times=not arguments.flat_out)
         transfer.watch(launch, rx, tx, "Replaying")
 
-        lines = job.summary(tx, "Sent", f"{arguments.target} in {time.monotonic() - started:.2f} s")
+        verb = "Wrote" if kind == Target.FILE else "Sent"
+        lines = job.summary(tx, verb, f"{arguments.target} in {time.monotonic() - started:.2f} s")
         if is_paced:
             precision = target.info.limits["send_precision_ns"] / 1000
             lines["Late"] = f"{tx.stats().late:,} left more than {precision:g} us after their time"
@@ -50,6 +54,14 @@ def _capture_path(text: str) -> Path:
     if sources.is_url(text) or not text.strip():
         raise gpunetio.UsageError(f"{text!r} is no capture file. The file comes first: gpunetio replay F TARGET.")
     return sources.path_of(text)
+
+
+def _check_is_meant_as_a_file(text: str, path: Path) -> None:
+    """No flag marks the target as an output, so `replay *.pcap` or a host's name would pass for one."""
+    if path.is_file() and path.stat().st_size:
+        raise gpunetio.UsageError(f"{text} exists, and replay replaces no file. Remove it, or use gpunetio capture -o.")
+    if not re.search(r"/|\.p?cap", text, re.IGNORECASE):
+        raise gpunetio.UsageError(f"{text} is no interface. Write udp://{text} for a host, or ./{text} for a file.")
 
 
 def _kind(place: sources.Source) -> Target:

@@ -80,9 +80,13 @@ def watch(launch: gpunetio.Launch, rx: eth.Receiver, tx: eth.Sender, verb: str, 
 
 @contextlib.contextmanager
 def on_interrupt(action: Callable[[], None]) -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM calls `action`, and sets the event. A second does what it did before."""
+    """The first Ctrl-C, SIGTERM or hang-up calls `action`, and sets the event. A second does what it did before."""
     interrupted = threading.Event()
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
     before = {number: signal.getsignal(number) for number in numbers}
 
     def restore() -> None:

@@ -20,7 +20,16 @@ COMPRESSED = {
     b"\x04\x22\x4d\x18": "lz4 -d",
     b"PK\x03\x04": "unzip",
 }
+MAGIC_BYTES = 4  # with fewer, libpcap calls any file a truncated capture
 FORMATS = "Give a pcap or pcapng file; `editcap -F pcap IN OUT` converts other formats."
+FINISH = "Copy the file again, or let its writer finish"
+# libpcap takes a pcapng file only if its interfaces are alike. Wireshark's tools write pcap only for one link type,
+# and must be told which if the file describes a second, even one with no packets.
+MAKE_ALIKE = "Convert it with `editcap -F nsecpcap IN OUT`, which keeps every packet"
+SPLIT = (
+    "Take out one interface with `tshark -r IN -Y frame.interface_id==0 -w ONE` and then "
+    "`editcap -F nsecpcap -T ether ONE OUT`. If it is no Ethernet, give -T the name that `capinfos IN` shows"
+)
 
 
 class Source:
@@ -32,8 +41,11 @@ class Source:
         with contextlib.ExitStack() as undo:
             undo.callback(self.close)
             self.identity = os.fstat(self._fd)
-            with self.reader() as (_, progress):
+            with self.reader() as (native, progress):
                 self.link_type = _link_name(progress.link_type)
+                lib.gpunetio_eth_pcap_try_first(native)  # so that no sink is emptied for a file that gives nothing
+                if progress.failure:
+                    raise Unavailable(f"{self.why_ended(progress)}.")
             undo.pop_all()
 
     @contextlib.contextmanager
@@ -50,18 +62,17 @@ class Source:
 
     def why_ended(self, progress: Any) -> str:
         after = f"after packet {progress.packets}" if progress.packets else "before its first packet"
+        delivered = "Every whole packet before that was delivered. " if progress.packets else ""
         words = library.text(progress.error)
         if progress.failure == lib.GPUNETIO_ETH_PCAP_CUT:
-            return (
-                f"{self.path} is cut off {after}: it ends at byte {progress.offset}, in the middle of a record. "
-                "Every whole packet was delivered. Copy the file again, or let its writer finish"
-            )
+            end = f"it ends at byte {progress.offset}, in the middle of a record"
+            return f"{self.path} is cut off {after}: {end}. {delivered}{FINISH}"
         where = f"{self.path} cannot be read {after}, at byte {progress.offset}: {words}"
         if progress.failure == lib.GPUNETIO_ETH_PCAP_UNREADABLE:
             return f"{where}. Check the disk that it is on"
-        if "different from" in words:  # libpcap takes a pcapng file only if its interfaces are alike
-            return f"{where}. Take out one interface with `tshark -r IN -Y frame.interface_id==0 -F nsecpcap -w OUT`"
-        return f"{where}. Every packet before that was delivered. Copy the file again, or mend it with pcapfix"
+        if "different from" in words:
+            return f"{where}. {SPLIT if 'has a type' in words else MAKE_ALIKE}"
+        return f"{where}. {delivered}Copy the file again, or mend it with pcapfix"
 
     def close(self) -> None:
         os.close(self._fd)
@@ -81,6 +92,8 @@ class Source:
         for magic, command in COMPRESSED.items():
             if start.startswith(magic):
                 return f"{self.path} is compressed. Unpack it first, with `{command}`."
+        if progress.failure == lib.GPUNETIO_ETH_PCAP_CUT and "truncated" in words and len(start) >= MAGIC_BYTES:
+            return f"{self.path} is cut off in its header: it ends at byte {progress.offset}. {FINISH}."
         return f"{self.path} is not a capture that libpcap can read: {words}. {FORMATS}"
 
 
