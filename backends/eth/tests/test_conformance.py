@@ -1,4 +1,4 @@
-"""The conformance suite's eth tests, on each driver that needs no card."""
+"""The conformance suite's eth tests, on each driver. The double stands in for a ConnectX."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from backends.verbs_open.tests import double
 
 import gpunetio
 from gpunetio_conformance.eth import wires
@@ -19,10 +20,10 @@ pytestmark = pytest.mark.timeout(600)
 def suite(tmp_path):
     """Runs it, checks that every guarantee was tested on that driver, and returns the tests that passed."""
 
-    def run(driver, *arguments):
+    def run(driver, *arguments, **variables):
         path = tmp_path / "report.json"
         command = [sys.executable, "-m", "gpunetio_conformance", "--family", "eth", "--report", path, *arguments]
-        environment = os.environ | {"GPUNETIO_BACKENDS__ETH__DRIVER": driver}
+        environment = os.environ | {"GPUNETIO_BACKENDS__ETH__DRIVER": driver} | variables
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=550)
         assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
         report = json.loads(path.read_text())
@@ -54,6 +55,23 @@ def test_the_suite_passes_on_af_xdp(suite, make_network, queues, mtu):
     assert "test_many_flows_all_arrive_and_each_keeps_its_order" in suite(
         "xdp", "--strict", "--source", NEAR, "--peer", FAR
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("timing", "doorbell"), [("host", "auto"), ("card", "auto"), ("auto", "cpu")])
+def test_the_suite_passes_on_mlx5(suite, make_network, missing_tool, tmp_path, timing, doorbell):
+    if timing != "host" and os.environ.get("WHOLE_SUITE") != "1":
+        pytest.skip("set WHOLE_SUITE=1 to repeat the suite under each setting")
+    if remedy := double.missing():
+        missing_tool(remedy)
+    make_network(mtu=9000)
+    waits = timing == "card"
+    card = double.Double(tmp_path, {"mlx5_0": [double.roce(interface=NEAR)]}, real_time=waits, wait_on_time=waits)
+    settings = {"GPUNETIO_BACKENDS__ETH__MLX5__TIMING": timing, "GPUNETIO_BACKENDS__ETH__MLX5__DOORBELL": doorbell}
+    passed = suite("mlx5", "--strict", "--source", NEAR, "--peer", FAR, **card.env, **settings)
+    assert "test_a_card_stamps_a_packet_when_it_arrives_and_not_when_it_is_taken" in passed
+    assert not card.log("stray_doorbell")
+    assert not [line for line in card.leaks() if line["event"] == "close"]  # the suite kills some processes
 
 
 @pytest.mark.parametrize("host", ["198.18.0.1", "239.1.2.3", "0.0.0.0", "255.255.255.255", "[ff02::1%near]"])

@@ -2,9 +2,6 @@
 
 import functools
 import itertools
-import json
-import sys
-from pathlib import Path
 
 import pytest
 from backends.verbs_open.tests import double
@@ -111,7 +108,7 @@ def test_frames_cross_on_a_real_gpu(card, timing, doorbell, reached):
 
 def make_queues(end):
     end.dev.receiver(udp_port=4991, group="239.1.2.3", depth=64)
-    end.dev.receiver(udp_port=4992, depth=64).stats()
+    end.dev.receiver(udp_port=4992, vlan=5, depth=64).stats()
     end.dev.sender(64)
 
 
@@ -132,6 +129,7 @@ def test_a_failure_in_any_command_leaks_nothing(card):
         if not failed:
             break
     assert {"refused", "create_qp", "create_flow", "create_counters", "read_counters", "reg_mr"} <= outcomes
+    assert {"create_devx_counter", "read_devx_counter", "create_matcher", "create_matched_flow"} <= outcomes
     assert (len(descriptors(card.process.pid)), len(threads(card.process.pid))) == before
 
 
@@ -148,15 +146,3 @@ def test_the_doctor_tries_each_interface_on_a_connectx(card, knobs, variables, l
     (finding,) = [finding for finding in card.doctor(**variables)[1] if finding.check == "eth mlx5"]
     assert finding.level == level
     assert words in finding.detail
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("timing", ["host"])
-def test_the_suite_passes(card, tmp_path, timing):
-    report = tmp_path / "report.json"
-    on_the_double = [sys.executable, Path(double.__file__).with_name("run.py"), "--network", "--network-mtu", "9000"]
-    suite = [sys.executable, "-m", "gpunetio_conformance", "--family", "eth", "--source", NEAR, "--peer", FAR]
-    done = card.double.run([*on_the_double, *suite, "--strict", "--report", report], timeout=280)
-    assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
-    assert "driver mlx5 " in done.stdout
-    assert json.loads(report.read_text())["tests"]

@@ -1,6 +1,7 @@
 """The mlx5 driver's receivers, on the ConnectX double. Each helper runs in the double's process."""
 
 import time
+import warnings
 
 import pytest
 
@@ -11,6 +12,7 @@ from gpunetio_eth.private_network import FAR, NEAR, ip
 from .mlx5_support import MACS, MTU, PLAIN, datagram, plain
 
 TAG_5, TAG_6, URGENT_5, PRIORITY_ONLY = 0x81000005, 0x81000006, 0x8100E005, 0x81006000
+SERVICE_5, SERVICE_6 = 0x88A8E005, 0x88A80006
 FRAMES = {
     "v4": datagram(4991),
     "v6": datagram(4991, "2001:db8::2"),
@@ -68,6 +70,27 @@ def test_each_receiver_gets_its_own(card):
         {"ethertype": PLAIN, "vlan": 0},
     )
     assert taken == [[FRAMES[name]] for name in ("other_port", "other_group_v6", "plain_vlan_0")]
+
+
+def overfill_with_tags(end, frames):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        rx = end.dev.receiver(vlan=5, udp_port=4991, depth=64)
+    end.offer(frames)
+    return rx.stats(), end.take(rx)[0], [str(one.message) for one in caught]
+
+
+def test_a_vlan_is_matched_and_counted_in_either_kind_of_outer_tag(card):
+    wanted = [datagram(4991, to, tags=[tag, TAG_6]) for to in ("10.0.0.2", "fd00::2") for tag in (TAG_5, SERVICE_5)]
+    others = [datagram(4991, tags=[SERVICE_6, TAG_5]), datagram(4992, tags=[SERVICE_5])]
+    assert card.run(overfill_with_tags, 20 * (others + wanted)) == (counts(waiting=64, ring_full=16), 16 * wanted, [])
+
+
+def test_a_card_without_devx_warns_that_it_matches_only_one_kind(card):
+    card.machine(devx=False)
+    frames = [datagram(4991, tags=[tag]) for tag in (SERVICE_5, TAG_5)]
+    stats, taken, (warning,) = card.run(overfill_with_tags, frames)
+    assert (stats, taken) == (counts(waiting=1), frames[1:])
+    assert "802.1ad" in warning
 
 
 def with_a_small_mtu(end, frames):

@@ -14,6 +14,7 @@ import pytest
 from gpunetio_verbs_open.verbs import library
 
 HEADER = "infiniband/mlx5dv.h"  # it includes verbs.h
+IN_ARRAYS = ("ibv_wc", "ibv_sge", "mlx5dv_flow_action_attr")
 PRELUDE = r"""
 #include <cstddef>
 #include <cstdio>
@@ -68,12 +69,13 @@ def layouts(source):
         origin, ours = (f" - offsetof({struct}, {anchor})", ffi.offsetof(struct, anchor)) if anchor else ("", 0)
         for name, offset, ctype in fields(ffi.typeof(struct)):
             expected[f"NUMBER(offsetof({struct}, {name}){origin})"] = offset - ours
-            expected[f"shape<FIELD({struct}, {name})>()"] = shape(ffi, ctype)
+            if ctype.kind != "array" or ctype.length:  # an open array has no size
+                expected[f"shape<FIELD({struct}, {name})>()"] = shape(ffi, ctype)
             if ctype.kind == "function":
                 expected[f"signature(FIELD({struct}, {name}){{}})"] = signature(ffi, ctype)
     # A library may read or write the whole of any struct that we allocate.
     for struct in re.findall(r"^((?:struct|union) \w+) \{$", source, re.MULTILINE):
-        in_arrays = struct in ("struct ibv_wc", "struct ibv_sge") or struct.startswith("struct ibv_flow_")
+        in_arrays = struct.split()[1] in IN_ARRAYS or struct.startswith("struct ibv_flow_")
         expected[f"NUMBER(sizeof({struct}) {'==' if in_arrays else '<='} {ffi.sizeof(struct)})"] = 1
     return expected
 
@@ -109,6 +111,10 @@ def test_cffis_layouts_constants_and_calls_are_rdma_cores(differences):
     source = library.ABI.read_text()
     expected = layouts(source) | calls(source, library.FUNCTIONS)
     assert len(expected) > 400
+    header = subprocess.check_output(["c++", "-E", "-x", "c++", "-include", HEADER, "/dev/null"], text=True, timeout=60)
+    if "__mlx5dv_create_flow" in header:  # it takes a longer action; the symbol that we call keeps the first layout
+        del expected["NUMBER(sizeof(struct mlx5dv_flow_action_attr) == 16)"]
+        del expected["signature(decltype(&mlx5dv_create_flow){})"]
     assert differences(HEADER, expected) == {}
 
 

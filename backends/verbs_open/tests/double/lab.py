@@ -27,6 +27,7 @@ as it runs:
     net_raw=False      raw packet queues and flows fail with EPERM, as without CAP_NET_RAW
     inline_header=False  a frame's first 18 bytes need not be in its send entry
     flow_counters=False  ibv_create_counters fails with EOPNOTSUPP
+    devx=False         flow counters cannot be made through DEVX, which the double has for nothing else
     real_time=True     a completion queue that asks only for wall-clock stamps gets seconds << 32 | nanoseconds.
                        Other stamps are cycles of 156.25 MHz
     wait_on_time=True  raw packet queues take WAIT entries, in the format of their completion queue's stamps
@@ -34,14 +35,13 @@ as it runs:
     trace=True         also log each doorbell and each send entry
 
 Each line of the log has `pid` and `event`. A command (reg_mr, create_cq, create_qp, modify_qp, alloc_uar, ...) adds its
-attributes, `errno`, `why` if it failed, and the process's live contexts, pds, mrs, cqs, qps, uars, flows and
-counters. `close` counts what its context still held. `dropped` and `queue_error` say `why` a transfer failed;
-`stray_doorbell` named a queue that its page never had.
+attributes, `errno`, `why` if it failed, and the process's live contexts, pds, mrs, cqs, qps, uars, flows,
+counters and matchers. `close` counts what its context still held. `dropped` and `queue_error` say `why` a
+transfer failed; `stray_doorbell` named a queue that its page never had.
 
 Unlike a card, the double does not keep registered pages alive, stops serving while its process is stopped, and lets a
 doorbell start the other queues of the same page. What it writes on errors is our reading of the specification.
-Linux and other processes still see the frames that a flow takes, no frame loops back, and the clock's registers move
-in steps of 100 us or more.
+Linux and other processes still see the frames that a flow takes, and no frame loops back.
 """
 
 import ctypes.util
@@ -61,7 +61,8 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 KNOBS = {"doorbell_pages", "memory_limit", "fail", "trace", "real_time", "wait_on_time", "clock_offset"}
-SWITCHES = {"blueflame", "dmabuf", "peer_memory", "atomics", "permitted", "net_raw", "inline_header", "flow_counters"}
+SWITCHES = {"blueflame", "dmabuf", "peer_memory", "atomics", "permitted"}
+SWITCHES |= {"net_raw", "inline_header", "flow_counters", "devx"}
 STATES = {"down": 1, "init": 2, "armed": 3, "active": 4}
 SIOCGIFMTU, SIOCGIFHWADDR = 0x8921, 0x8927
 EMPTY, UNREADABLE = "empty", "unreadable"  # entries of a GID table; querying them gives ENODATA and EINVAL
@@ -247,5 +248,6 @@ class Double:
         lines = [line for line in self.log() if "contexts" in line]
         closes = [line for line in lines if line["event"] == "close"]
         last = {line["pid"]: line for line in lines}
-        left_behind = [line for line in closes if any(line[kind] for kind in ("pds", "mrs", "cqs", "qps", "counters"))]
+        kinds = "pds", "mrs", "cqs", "qps", "counters", "matchers"
+        left_behind = [line for line in closes if any(line[kind] for kind in kinds)]
         return left_behind + [line for line in last.values() if line["contexts"]]

@@ -2,14 +2,18 @@
 
 Linux's mlx5_ib turns a spec into a match on the card's own parse of a frame. The ethertype is the one after any tags,
 and an IP spec asks for its version even with an empty mask. So one rule covers tagged and untagged frames, and a port
-needs one rule for each version. A VLAN mask also asks that the outer tag be an 802.1Q one."""
+needs one rule for each version. A VLAN mask also asks that the outer tag be an 802.1Q one, so
+service_tags.py adds rules for the other kind."""
 
 import contextlib
 import socket
 import sys
+import warnings
 from typing import Any
 
+from gpunetio import FallbackWarning, Unavailable
 from gpunetio.backend import eth
+from gpunetio_eth.mlx5 import service_tags
 from gpunetio_verbs_open.verbs import library
 from gpunetio_verbs_open.verbs.card import Card
 
@@ -20,6 +24,7 @@ class Steering:
     def __init__(self, card: Card, pair: Any, wanted: eth.Filter, undo: contextlib.ExitStack) -> None:
         self._calls = library.later_verbs(card.context)
         self._counters = [self._add(card, pair, specs, undo) for specs in _rules(wanted)]
+        self._service_counter = None if wanted.vlan is None else _add_service_tags(card, pair, wanted, undo)
 
     def matched(self) -> int:
         """Whether or not the ring had room for them."""
@@ -28,7 +33,7 @@ class Steering:
             packets[0] = 0
             library.check(self._calls.read_counters(counters, packets, 1, 0), "Reading a flow's counter")
             total += packets[0]
-        return total
+        return total + (self._service_counter.packets() if self._service_counter else 0)
 
     def _add(self, card: Card, pair: Any, specs: list[bytes], undo: contextlib.ExitStack) -> Any:
         ffi, verbs, calls = library.declarations(), library.load("verbs"), self._calls
@@ -45,6 +50,20 @@ class Steering:
         flow = library.made(calls.ibv_create_flow(pair, ffi.cast("struct ibv_flow_attr*", rule)), "Adding a flow rule")
         undo.callback(calls.ibv_destroy_flow, flow)
         return counters
+
+
+def _add_service_tags(
+    card: Card, pair: Any, wanted: eth.Filter, undo: contextlib.ExitStack
+) -> service_tags.Counter | None:
+    """Most networks have no such tags, so a card without DEVX is still of use."""
+    try:
+        counter = service_tags.Counter(card.context, undo)
+    except Unavailable as error:
+        words = f"vlan={wanted.vlan} will match only 802.1Q tags, and frames with an outer 802.1ad one stay with Linux"
+        warnings.warn(f"{words}. Update the card's firmware, or set driver = 'xdp'. {error}", FallbackWarning, 2)
+        return None
+    service_tags.add_rules(card.context, pair, wanted, counter, undo)
+    return counter
 
 
 def _rules(wanted: eth.Filter) -> list[list[bytes]]:

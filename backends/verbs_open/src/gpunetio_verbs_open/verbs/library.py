@@ -42,6 +42,12 @@ struct ibv_qp* mlx5dv_create_qp(struct ibv_context*, struct ibv_qp_init_attr_ex*
 int mlx5dv_init_obj(struct mlx5dv_obj*, uint64_t kinds);
 int mlx5dv_query_device(struct ibv_context*, struct mlx5dv_context*);
 int mlx5dv_get_clock_info(struct ibv_context*, struct mlx5dv_clock_info*);
+void* mlx5dv_devx_obj_create(struct ibv_context*, const void* command, size_t, void* answer, size_t);
+int mlx5dv_devx_obj_query(void* object, const void* command, size_t, void* answer, size_t);
+int mlx5dv_devx_obj_destroy(void* object);
+void* mlx5dv_create_flow_matcher(struct ibv_context*, struct mlx5dv_flow_matcher_attr*);
+int mlx5dv_destroy_flow_matcher(void* matcher);
+struct ibv_flow* mlx5dv_create_flow(void* matcher, void* value, size_t, struct mlx5dv_flow_action_attr*);
 
 /* gdrapi.h's handle is a struct of one unsigned long, which both our platforms pass as that integer. */
 void* gdr_open(void);

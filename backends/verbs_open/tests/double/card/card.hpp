@@ -89,6 +89,7 @@ struct Port {
 };
 
 struct Context {
+    bool devx = false;
     int fd;
     std::string device;
     std::vector<uint8_t> port_states;
@@ -190,13 +191,20 @@ struct Counters {
     Context* context;
     std::vector<std::pair<uint32_t, bool>> points;  // an index, and whether it counts bytes
     uint64_t packets, bytes;
+    bool devx;
 };
 
 // What the card can match in a frame, in network order.
 struct Headers {
-    uint8_t macs[12], customer_tag, first_tag[2], ethertype[2];
+    uint8_t macs[12], customer_tag, service_tag, first_tag[2], ethertype[2];
     uint8_t ip_version, traffic_class, protocol, flow_label[4], source[16], destination[16];
     uint8_t source_port[2], destination_port[2];
+};
+
+struct Matcher {
+    Context* context;
+    int table;
+    Headers mask;
 };
 
 struct Flow {
@@ -207,6 +215,7 @@ struct Flow {
     Headers value, mask;
     Counters* counters;
     std::shared_ptr<Cable> cable;
+    Matcher* matcher;
 };
 
 // Everything in this process, by handle. Commands and the engine take turns under `lock`.
@@ -221,6 +230,7 @@ struct Card {
     std::map<uint32_t, QueuePair> qps;  // the handle is also the number
     std::map<uint32_t, Flow> flows;
     std::map<uint32_t, Counters> counters;
+    std::map<uint32_t, Matcher> matchers;
     uint32_t next_handle = 1;
     bool trace = false;
 };

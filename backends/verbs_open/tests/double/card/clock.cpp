@@ -1,4 +1,4 @@
-// The card's clock, which shows CLOCK_REALTIME. Its registers are memory, so they move only when the card reads it.
+// The card's clock, which shows CLOCK_REALTIME. Its registers are memory, so they are set before each read.
 #include <rdma/mlx5-abi.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -54,19 +54,37 @@ static void update_clock_info(uint64_t time) {
     __atomic_store_n(&info.sign, sign + 2, __ATOMIC_RELEASE);
 }
 
-// The registers are set first, so that no timestamp lies ahead of them.
-uint64_t read_clock() {
+// Any thread may call it, so a register is never set to an earlier time than it has.
+static uint64_t set_registers() {
     timespec host;
     clock_gettime(CLOCK_REALTIME, &host);
     uint64_t time = card_time(host);
     if (!clock_pages) return time;
     auto show = [](uint32_t offset, uint64_t value) {
-        __atomic_store_n(reinterpret_cast<uint64_t*>(clock_pages + offset), htobe64(value), __ATOMIC_RELEASE);
+        auto* word = reinterpret_cast<uint64_t*>(clock_pages + offset);
+        for (uint64_t shown = __atomic_load_n(word, __ATOMIC_RELAXED); be64toh(shown) < value;)
+            if (__atomic_compare_exchange_n(word, &shown, htobe64(value), false, __ATOMIC_RELEASE, __ATOMIC_RELAXED)) break;
     };
     show(FREE_RUNNING_REGISTER, cycles_at(time));
     if (keeps_real_time) show(REAL_TIME_REGISTER, seconds_and_nanoseconds(time));
-    update_clock_info(time);
     return time;
+}
+
+// The registers are set first, so that no timestamp lies ahead of them.
+uint64_t read_clock() {
+    uint64_t time = set_registers();
+    if (clock_pages) update_clock_info(time);
+    return time;
+}
+
+// The double cannot see a load from a register, so it steps in ahead of libmlx5's own function, which makes the load.
+void watch_clock_reads(void* ibv_context) {
+    using Query = int (*)(void*, void*);
+    constexpr int QUERY_RT_VALUES = -16;  // struct verbs_context's calls lie before its ibv_context, a word each
+    static Query libmlx5s;
+    Query ours = [](void* context, void* values) { return set_registers(), libmlx5s(context, values); };
+    Query& entry = static_cast<Query*>(ibv_context)[QUERY_RT_VALUES];
+    if (entry && entry != ours) libmlx5s = entry, entry = ours;
 }
 
 uint64_t timestamp(const CompletionQueue& cq, uint64_t time) {

@@ -30,6 +30,8 @@ bool take_frames();
 bool has_frames_before(uint64_t time);
 
 // steering.cpp
+Headers read_match(const Bytes&);
+bool matches(const Flow&, const Headers&);
 void steer(Cable&, const Bytes& frame, uint64_t time, bool outgoing);
 
 // raw.cpp
@@ -39,6 +41,7 @@ void receive_frame(QueuePair&, Cable&, const Bytes& frame, uint64_t time);
 // clock.cpp
 void start_clock();
 void stop_clock();
+void watch_clock_reads(void* ibv_context);
 int clock_descriptor();
 uint64_t card_time(const timespec& host);
 uint64_t read_clock();

@@ -92,6 +92,7 @@ static void close_watched(int fd) {
         line.write();
         for (uint32_t handle : handles_in(card.flows, context)) card.flows.erase(handle);
         for (uint32_t handle : handles_in(card.counters, context)) card.counters.erase(handle);
+        for (uint32_t handle : handles_in(card.matchers, context)) card.matchers.erase(handle);
         for (uint32_t handle : handles_in(card.pages, context)) release_page(handle);
         for (uint32_t handle : handles_in(card.qps, context)) card.qps.erase(handle);
         for (uint32_t handle : handles_in(card.cqs, context)) card.cqs.erase(handle);
@@ -194,6 +195,15 @@ void* mmap(void* address, size_t length, int protection, int flags, int fd, off_
     return card::map(address, length, protection, flags, fd, offset);
 }
 void* mmap64(void*, size_t, int, int, int, off64_t) noexcept __attribute__((alias("mmap")));
+
+// libmlx5 calls this before it can have a use for the clock, and it is the first call that shows us its ibv_context.
+int ibv_cmd_alloc_pd(void* context, void* domain, void* command, size_t command_bytes, void* answer, size_t bytes) {
+    void* verbs = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_NOLOAD);  // it may be out of RTLD_NEXT's sight
+    auto next = reinterpret_cast<decltype(&ibv_cmd_alloc_pd)>(dlsym(verbs, "ibv_cmd_alloc_pd"));
+    dlclose(verbs);
+    watch_clock_reads(context);
+    return next(context, domain, command, command_bytes, answer, bytes);
+}
 
 int close(int fd) {
     if (is_watched(fd)) close_watched(fd);

@@ -61,7 +61,7 @@ void add_live_counts(Line& line, const Context* only) {
     Card& card = the();
     line("contexts", card.contexts.size())("pds", count(card.domains))("mrs", count(card.regions));
     line("cqs", count(card.cqs))("qps", count(card.qps))("uars", count(card.pages));
-    line("flows", count(card.flows))("counters", count(card.counters));
+    line("flows", count(card.flows))("counters", count(card.counters))("matchers", count(card.matchers));
 }
 
 }  // namespace card

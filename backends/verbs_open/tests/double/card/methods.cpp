@@ -6,6 +6,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <array>
+
 #include "commands.hpp"
 #include "ethernet.hpp"
 
@@ -23,6 +25,12 @@ struct Method {
             if (header.attrs[i].attr_id == id) return header.attrs[i];
         throw Refusal{EINVAL, "an attribute is missing"};
     }
+    // Up to eight bytes travel in the attribute itself.
+    Bytes take(uint16_t id) {
+        ib_uverbs_attr& attribute = (*this)[id];
+        auto* bytes = reinterpret_cast<const uint8_t*>(attribute.len <= 8 ? uintptr_t(&attribute.data) : attribute.data);
+        return {bytes, bytes + attribute.len};
+    }
     void give(uint16_t id, const void* bytes, size_t count) {
         ib_uverbs_attr& attribute = (*this)[id];
         memset(reinterpret_cast<void*>(attribute.data), 0, attribute.len);
@@ -36,6 +44,10 @@ struct Method {
 };
 
 void get_context(Method& method) {
+    mlx5_ib_alloc_ucontext_req_v2 request{};
+    Bytes asked = method.take(UVERBS_ATTR_UHW_IN);
+    memcpy(&request, asked.data(), std::min(asked.size(), sizeof request));
+    method.context.devx = request.flags & MLX5_IB_ALLOC_UCTX_DEVX && knob("DEVX") != "0";
     mlx5_ib_alloc_ucontext_resp response{};  // tot_bfregs stays 0, so that pages are asked for one by one
     response.qp_tab_size = 1 << 18, response.cache_line_size = 64;
     response.bf_reg_size = knob("BLUEFLAME") == "0" ? 0 : 512;
@@ -145,10 +157,66 @@ void read_counters(Method& method) {
     method.give(UVERBS_ATTR_READ_COUNTERS_BUFF, values.data(), values.size() * 8);
 }
 
+template <uint16_t HANDLE>
 void destroy_counters(Method& method) {
-    uint32_t handle = method[UVERBS_ATTR_DESTROY_COUNTERS_HANDLE].data;
+    uint32_t handle = method[HANDLE].data;
     require(!is_bound(find(the().counters, handle, method.context)), EBUSY, "a flow uses the counters");
     the().counters.erase(handle);
+}
+
+// Flow counters are the double's only DEVX objects. Their commands and answers are in mlx5_ifc.h.
+constexpr uint32_t ALLOC_FLOW_COUNTER = 0x939, QUERY_FLOW_COUNTER = 0x93b, FIRST_COUNTER_ID = 0x800000;
+
+void create_devx_counter(Method& method) {
+    require(method.context.devx, EINVAL, "the context has no DEVX");
+    Bytes command = method.take(MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_IN);
+    require(command.size() == 16 && big32(&command[0]) >> 16 == ALLOC_FLOW_COUNTER, EINVAL, "an unknown command");
+    uint32_t handle = the().next_handle++;
+    the().counters[handle] = {&method.context, {}, 0, 0, true};
+    method[MLX5_IB_ATTR_DEVX_OBJ_CREATE_HANDLE].data = handle;
+    method.give(MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_OUT, std::array<uint32_t, 4>{0, 0, htobe32(FIRST_COUNTER_ID + handle)});
+}
+
+void read_devx_counter(Method& method) {
+    uint32_t handle = method[MLX5_IB_ATTR_DEVX_OBJ_QUERY_HANDLE].data;
+    Counters& counters = find(the().counters, handle, method.context);
+    Bytes command = method.take(MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_IN);
+    require(command.size() == 32 && big32(&command[0]) >> 16 == QUERY_FLOW_COUNTER, EINVAL, "an unknown command");
+    require(counters.devx && big32(&command[28]) == FIRST_COUNTER_ID + handle, EINVAL, "it names another object");
+    std::array<uint64_t, 4> answer{0, 0, htobe64(counters.packets), htobe64(counters.bytes)};
+    method.give(MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_OUT, answer);
+}
+
+void create_matcher(Method& method) {
+    ib_uverbs_attr& type = method[MLX5_IB_ATTR_FLOW_MATCHER_FLOW_TYPE];  // its data is the priority
+    require(type.attr_data.enum_data.elem_id == MLX5_IB_FLOW_TYPE_NORMAL, EOPNOTSUPP, "the double lacks this type");
+    require(method.take(MLX5_IB_ATTR_FLOW_MATCHER_MATCH_CRITERIA) == Bytes{1}, EOPNOTSUPP, "only outer headers match");
+    Headers mask = read_match(method.take(MLX5_IB_ATTR_FLOW_MATCHER_MATCH_MASK));
+    uint32_t handle = the().next_handle++;
+    the().matchers[handle] = {&method.context, uint16_t(type.data) * 2 + 1, mask};
+    method[MLX5_IB_ATTR_FLOW_MATCHER_CREATE_HANDLE].data = handle;
+}
+
+void destroy_matcher(Method& method) {
+    uint32_t handle = method[MLX5_IB_ATTR_FLOW_MATCHER_DESTROY_HANDLE].data;
+    Matcher& matcher = find(the().matchers, handle, method.context);
+    for (auto& [number, flow] : the().flows) require(flow.matcher != &matcher, EBUSY, "a flow uses the matcher");
+    the().matchers.erase(handle);
+}
+
+void create_matched_flow(Method& method) {
+    require(knob("NET_RAW") != "0", EPERM, "no CAP_NET_RAW");
+    Flow flow{&method.context, &find(the().qps, method[MLX5_IB_ATTR_CREATE_FLOW_DEST_QP].data, method.context)};
+    require(flow.queue->raw && flow.queue->receive_count && flow.queue->cable, EINVAL, "the queue cannot receive frames");
+    flow.matcher = &find(the().matchers, method[MLX5_IB_ATTR_CREATE_FLOW_MATCHER].data, method.context);
+    flow.table = flow.matcher->table, flow.mask = flow.matcher->mask, flow.cable = flow.queue->cable;
+    flow.value = read_match(method.take(MLX5_IB_ATTR_CREATE_FLOW_MATCH_VALUE));
+    require(matches(flow, flow.value), EINVAL, "a value has bits outside its mask");
+    flow.counters = &find(the().counters, method[MLX5_IB_ATTR_CREATE_FLOW_ARR_COUNTERS_DEVX].data, method.context);
+    require(flow.counters->devx, EINVAL, "the counter is not of DEVX");
+    uint32_t handle = the().next_handle++;
+    the().flows[handle] = flow;
+    method[MLX5_IB_ATTR_CREATE_FLOW_HANDLE].data = handle;
 }
 
 constexpr struct {
@@ -163,7 +231,15 @@ constexpr struct {
     {UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR, "reg_dmabuf_mr", reg_dmabuf_mr},
     {UVERBS_OBJECT_COUNTERS, UVERBS_METHOD_COUNTERS_CREATE, "create_counters", create_counters},
     {UVERBS_OBJECT_COUNTERS, UVERBS_METHOD_COUNTERS_READ, "read_counters", read_counters},
-    {UVERBS_OBJECT_COUNTERS, UVERBS_METHOD_COUNTERS_DESTROY, "destroy_counters", destroy_counters},
+    {UVERBS_OBJECT_COUNTERS, UVERBS_METHOD_COUNTERS_DESTROY, "destroy_counters",
+     destroy_counters<UVERBS_ATTR_DESTROY_COUNTERS_HANDLE>},
+    {MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_CREATE, "create_devx_counter", create_devx_counter},
+    {MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_QUERY, "read_devx_counter", read_devx_counter},
+    {MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_DESTROY, "destroy_devx_counter",
+     destroy_counters<MLX5_IB_ATTR_DEVX_OBJ_DESTROY_HANDLE>},
+    {MLX5_IB_OBJECT_FLOW_MATCHER, MLX5_IB_METHOD_FLOW_MATCHER_CREATE, "create_matcher", create_matcher},
+    {MLX5_IB_OBJECT_FLOW_MATCHER, MLX5_IB_METHOD_FLOW_MATCHER_DESTROY, "destroy_matcher", destroy_matcher},
+    {UVERBS_OBJECT_FLOW, MLX5_IB_METHOD_CREATE_FLOW, "create_matched_flow", create_matched_flow},
     {MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_ALLOC, "alloc_uar", alloc_uar},
     {MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_DESTROY, "destroy_uar", destroy_uar},
 };

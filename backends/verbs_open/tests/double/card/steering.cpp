@@ -27,7 +27,9 @@ Headers parse_headers(const Bytes& frame) {
     for (int tags = 0; tags < 2 && has(at + 6); tags++, at += VLAN_TAG) {
         uint16_t type = big16(bytes + at);
         if (type != 0x8100 && type != 0x88a8) break;
-        if (!tags) found.customer_tag = type == 0x8100, memcpy(found.first_tag, bytes + at + 2, 2);
+        if (tags) continue;
+        found.customer_tag = type == 0x8100, found.service_tag = type == 0x88a8;
+        memcpy(found.first_tag, bytes + at + 2, 2);
     }
     memcpy(found.ethertype, bytes + at, 2);
     const uint8_t* ip = bytes + (at += 2);
@@ -53,13 +55,6 @@ Headers parse_headers(const Bytes& frame) {
     if (found.protocol == IPPROTO_UDP && !later_fragment && has(at + 8))
         memcpy(found.source_port, bytes + at, 2), memcpy(found.destination_port, bytes + at + 2, 2);
     return found;
-}
-
-bool matches(const Flow& flow, const Headers& headers) {
-    auto byte = [](const Headers& of, size_t at) { return reinterpret_cast<const uint8_t*>(&of)[at]; };
-    for (size_t at = 0; at < sizeof headers; at++)
-        if ((byte(headers, at) & byte(flow.mask, at)) != byte(flow.value, at)) return false;
-    return true;
 }
 
 bool same_entry(const Flow& one, const Flow& other) {
@@ -165,6 +160,29 @@ void describe_counters(Call& call, Counters& counters) {
 }
 
 }  // namespace
+
+bool matches(const Flow& flow, const Headers& headers) {
+    auto byte = [](const Headers& of, size_t at) { return reinterpret_cast<const uint8_t*>(&of)[at]; };
+    for (size_t at = 0; at < sizeof headers; at++)
+        if ((byte(headers, at) & byte(flow.mask, at)) != byte(flow.value, at)) return false;
+    return true;
+}
+
+// From the card's own format: the outer headers of fte_match_param, in mlx5_ifc.h.
+Headers read_match(const Bytes& given) {
+    Bytes match = given;
+    match.resize(std::max<size_t>(match.size(), 64));
+    auto take = [&](void* to, size_t at, size_t count) { memcpy(to, &match[at], count), memset(&match[at], 0, count); };
+    Headers found{};
+    take(found.macs + 6, 0, 6), take(found.ethertype, 6, 2), take(found.macs, 8, 6), take(found.first_tag, 14, 2);
+    take(&found.protocol, 16, 1), take(&found.traffic_class, 17, 1);
+    found.customer_tag = match[18] >> 7, found.service_tag = match[18] >> 6 & 1, found.ip_version = match[18] >> 1 & 15;
+    match[18] &= 0x21;
+    take(found.source_port, 28, 2), take(found.destination_port, 30, 2);
+    take(found.source, 32, 16), take(found.destination, 48, 16);
+    require(match == Bytes(match.size()), EOPNOTSUPP, "the double lacks a field of this match");
+    return found;
+}
 
 bool is_bound(const Counters& counters) {
     auto uses_them = [&](auto& item) { return item.second.counters == &counters; };

@@ -441,6 +441,32 @@ struct mlx5dv_clock_info {
     uint64_t mask;
 };
 
+enum { MLX5DV_FLOW_ACTION_DEST_IBV_QP = 0, MLX5DV_FLOW_ACTION_COUNTERS_DEVX = 6 };
+
+struct mlx5dv_flow_match_parameters {
+    size_t match_sz;
+    uint64_t match_buf[];
+};
+
+struct mlx5dv_flow_matcher_attr {
+    int type;
+    uint32_t flags;
+    uint16_t priority;
+    uint8_t match_criteria_enable;
+    struct mlx5dv_flow_match_parameters* match_mask;
+    uint64_t comp_mask;
+    uint64_t unused_1[2];
+};
+
+/* As the symbol mlx5dv_create_flow takes it. Later headers lengthen it, and call another symbol. */
+struct mlx5dv_flow_action_attr {
+    int type;
+    union {
+        struct ibv_qp* qp;
+        void* obj;
+    };
+};
+
 struct mlx5dv_cq_init_attr {
     uint64_t comp_mask;
     uint32_t unused_1[2];
