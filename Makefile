@@ -4,7 +4,7 @@
 #   make test               the quick tests and the conformance suite
 #   make lint               ruff and mypy
 #   make test-all           those two, the slow and large tests, and both labs in full
-#   make lab-double         the whole suite on the mlx5 and proxy drivers, over a test double of a ConnectX
+#   make lab-double         the whole suite on both mlx5 drivers and on proxy, over a test double of a ConnectX
 #   make lab-guest          the proxy driver on Soft-RoCE in a QEMU guest, against pyverbs and perftest
 #   make tools              only installs what test-all needs
 #   make clean              removes .venv and the built extensions
@@ -58,6 +58,7 @@ test-all: tools lint test test-slow
 
 lab-double: $(PACKAGE) $(VENV)/.group-test
 	$(RUN) pytest backends/verbs_open/tests/test_double*.py backends/verbs_open/tests/test_mlx5_driver*.py
+	$(RUN) pytest backends/eth/tests -k mlx5
 
 lab-guest: $(PACKAGE) $(VENV)/.group-test
 	$(RUN) pytest backends/verbs_open/tests/test_guest*.py

@@ -188,3 +188,10 @@ def test_a_broken_file_is_named_with_the_cause(data, cause):
 def test_a_misspelt_family_gets_the_nearest():
     with pytest.raises(gpunetio.ConfigError, match="Did you mean 'rdma'"):
         gpunetio.open("rmda")
+
+
+@pytest.mark.parametrize(("standing", "given"), [("source", "sink"), ("sink", "source")])
+def test_a_keyword_for_a_source_or_sink_replaces_both_settings(standing, given):
+    FILE.write_text(f'[eth]\n{standing} = "standing.pcap"\nrequire = ["timed_send"]\n')
+    eth = Settings({"eth": {given: "given.pcap", standing: None}}).config.eth
+    assert (getattr(eth, given), getattr(eth, standing), eth.require) == ("given.pcap", None, ("timed_send",))

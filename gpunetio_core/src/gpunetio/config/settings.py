@@ -12,13 +12,17 @@ from gpunetio.errors import ConfigError, suggest
 
 Model = TypeVar("Model", bound=BaseModel)
 Key = tuple[str, ...]
+PLACES = {("eth", "source"), ("eth", "sink")}  # they name one device, so a keyword for either replaces both
 
 
 class Settings:
     def __init__(self, keywords: Mapping[str, Any] | None = None) -> None:
         """`keywords` mirrors the file. A value of None was not given."""
-        given = (entry for entry in sources.from_mapping(keywords or {}, "Argument") if entry.value is not None)
-        self._entries = [*sources.from_file(), *sources.from_variables(), *given]  # later ones win
+        given = [entry for entry in sources.from_mapping(keywords or {}, "Argument") if entry.value is not None]
+        standing = [*sources.from_file(), *sources.from_variables()]
+        if any(entry.key in PLACES for entry in given):
+            standing = [entry for entry in standing if entry.key not in PLACES]
+        self._entries = [*standing, *given]  # later ones win
         self.config = self.validate(Config, self._merged(), ())
 
     def family(self, name: str) -> FamilyConfig:
