@@ -55,7 +55,7 @@ def to_a_card(session: Session) -> Iterator[Row]:
             return
         note = f"{sdk.info.nic}, doorbell {sdk.info.details['doorbell']} against {doorbell}, rings in {rings} memory"
         for shape in SHAPES:
-            rounds = session.scaled(2**20) // max(shape[0] * shape[1], 32) or 1
+            rounds = session.scaled(2**16) // max(shape[0] * shape[1], 32) or 1
             ours, theirs = (
                 functools.partial(_loopback_seconds, Session(device, session.quick), shape, rounds)
                 for device in (sdk, plain)

@@ -88,6 +88,7 @@ def _speed(session: Session, folder: Path) -> Iterator[Row]:
 def _memory(session: Session, folder: Path) -> Iterator[Row]:
     executor = session.device.info.executor
     small = samples.write(folder / "small.pcap", SMALL_BYTES // samples.FRAME_BYTES)
+    peak_megabytes(small, executor)  # the first process compiles the kernel, which would swell the baseline
     baseline = peak_megabytes(small, executor)
     if not session.quick:
         large = samples.write(folder / "large.pcap", session.scaled(1 << 20, 1 << 17))
