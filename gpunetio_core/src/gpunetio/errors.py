@@ -32,6 +32,10 @@ class WireError(UsageError):
     """An address or descriptor is damaged, foreign, too new, or for another wire protocol."""
 
 
+class FileError(Error, OSError):
+    """The operating system refused something about a file. `errno` is its number."""
+
+
 class CompileError(Error):
     """`log` has the compiler's whole output, and `line` the source line that it blames, if any."""
 

@@ -26,4 +26,5 @@ FAMILIES = {
         ),
     ),
     "eth": Family("eth", ("network", "gpu_memory", "gpu_doorbell", "timed_send", "hw_timestamps", "seeded_indices")),
+    "dma": Family("dma", ("files", "gpu_memory", "seeded_indices")),
 }

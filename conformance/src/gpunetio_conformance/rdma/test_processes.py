@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import time
 
 import numpy
 import pytest
@@ -10,7 +11,7 @@ import gpunetio
 from gpunetio.rdma import Device
 from gpunetio_conformance.child import introduce
 from gpunetio_conformance.fixtures import Spawn
-from gpunetio_conformance.link import End, assert_same, promptly, random_bytes
+from gpunetio_conformance.link import QUIET, End, assert_same, promptly, random_bytes
 from gpunetio_conformance.processes import Child, ends, hear, tell
 from gpunetio_conformance.script import PATIENCE
 from gpunetio_conformance.steps import Call
@@ -72,6 +73,7 @@ def test_a_post_to_a_peer_that_has_died_fails(dev: Device, spawn: Spawn) -> None
     near.run(Call.put(bytes=8), Call.wait())
     tell(child, "die")
     ends(child)
+    time.sleep(QUIET)  # where kernels store to the peer's memory themselves, a watcher has to notice
     run = near.start(Call.put(bytes=8), Call.wait())
     with pytest.raises(gpunetio.QueueError) as raised:
         run.wait()

@@ -1,6 +1,6 @@
 """The backend contract: all that a backend may import. docs/architecture.md walks through it."""
 
-from gpunetio.backend import eth
+from gpunetio.backend import dma, eth
 from gpunetio.backend.contract import CONTRACT, Backend, Candidate, DeviceCode, Finding, Request, Tier
 from gpunetio.backend.device import Access, BaseBuffer, BaseDevice, BaseQueue, Fault, QueueRequest
 from gpunetio.backend.host_thread import Drain, HostThread, Poller
@@ -41,5 +41,6 @@ __all__ = [
     "Section",
     "Tier",
     "Wire",
+    "dma",
     "eth",
 ]

@@ -7,10 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Literal
+from typing import ClassVar, Literal
 
 from gpunetio._native import ffi, lib
 from gpunetio.errors import Unavailable
+from gpunetio.executors.arrays import ArrayView
 from gpunetio.executors.base import Executor, Memory, MemoryKind
 
 Access = Literal["write", "read", "none"]
@@ -61,6 +62,8 @@ class BaseBuffer(ABC):
 
 
 class BaseQueue(ABC):
+    kernels_copy: ClassVar[bool] = False  # posting threads move bytes themselves, so closing first lets them stop
+
     @abstractmethod
     def state(self) -> bytes:
         """The device code's struct for a queue with nothing posted. The core copies it to the executor when
@@ -87,6 +90,14 @@ class BaseQueue(ABC):
 class BaseDevice(ABC):
     limits: Mapping[str, int]
     details: Mapping[str, str] = MappingProxyType({})  # choices that users may want to see
+
+    def allocate(self, nbytes: int, kind: MemoryKind) -> Memory | None:
+        """Zeroed memory for `dev.alloc` and `dev.signals`, if the executor's will not do."""
+        return None
+
+    def adopt(self, array: ArrayView) -> Memory | None:
+        """An array's memory for `dev.register`, if the driver can serve one that the executor cannot."""
+        return None
 
     @abstractmethod
     def register(self, memory: Memory, access: Access) -> BaseBuffer: ...

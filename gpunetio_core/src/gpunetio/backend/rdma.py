@@ -63,7 +63,8 @@ class Device(BaseDevice):
 
     @abstractmethod
     def attach(self, descriptor: Any, nbytes: int) -> Route | None:
-        """`descriptor` is an instance of `descriptor_model`. None if this driver cannot reach that memory."""
+        """`descriptor` is an instance of `descriptor_model`. If this driver cannot reach that memory, it returns None
+        or raises Unavailable with the reason, which users see unless another of the device's backends can."""
 
     @abstractmethod
     def queue(self, request: QueueRequest) -> Queue: ...

@@ -76,4 +76,5 @@ class Config(Section):
     cache_dir: Annotated[Path | None, BeforeValidator(_folder)] = None
     rdma: RdmaConfig = RdmaConfig()
     eth: EthConfig = EthConfig()
+    dma: FamilyConfig = FamilyConfig()
     backends: dict[str, dict[str, Any]] = {}

@@ -37,12 +37,18 @@ class Memory:
         kind: MemoryKind,
         release: Callable[[], object],
         readonly: bool = False,
+        *,
+        gpu: int | None = None,
+        mapped: bool = True,
     ) -> None:
+        """`gpu` names another than the executor's. Unless it is `mapped`, kernels cannot load or store it."""
         self.executor = executor
         self.address = address
         self.nbytes = nbytes
         self.kind = kind
         self.readonly = readonly
+        self.gpu = executor.gpu if gpu is None and kind == "gpu" else gpu
+        self.mapped = mapped
         weakref.finalize(self, ACTIVITY.defer, release).atexit = False
 
     def host_bytes(self) -> Bytes:

@@ -111,6 +111,10 @@ class Buffer(Handle):
 
     def _view(self) -> arrays.ArrayView:
         memory = self._resources()
+        if not memory.mapped:
+            raise TypeError(
+                f"it is on GPU {memory.gpu}, which this one cannot load from; take it as a Buffer, and copy"
+            )
         foreign_type = self._foreign[0] if self._foreign else None
         return arrays.ArrayView(memory.address, self.shape, self.dtype, foreign_type, None, memory.readonly, memory)
 

@@ -24,7 +24,7 @@ from gpunetio.config import Config
 from gpunetio.errors import Unavailable, UsageError, suggest
 from gpunetio.executors import arrays
 from gpunetio.executors.activity import ACTIVITY, stop
-from gpunetio.executors.base import Executor, MemoryKind, Stream
+from gpunetio.executors.base import Executor, Memory, MemoryKind, Stream
 from gpunetio.handles.base import Handle, whole_number
 from gpunetio.handles.buffer import Buffer
 from gpunetio.handles.queue import Queue
@@ -135,8 +135,8 @@ class Device:
             raise TypeError(f"A buffer cannot hold {element}. Use a plain type of fixed size.")
         if any(size < 0 for size in sizes):
             raise UsageError(f"The shape {sizes} has a negative size.")
-        _check_choice("access", access, get_args(Access))
-        allocated = self._executor.allocate(math.prod(sizes) * element.itemsize, self._memory_kind(memory))
+        check_choice("access", access, get_args(Access))
+        allocated = self._allocate(math.prod(sizes) * element.itemsize, memory)
         return Buffer(self, allocated, sizes, element, access)
 
     def register(self, array: Any, *, access: Access | None = None) -> Buffer:
@@ -144,13 +144,14 @@ class Device:
         self._check_open()
         view = arrays.inspect(array)
         access = access or ("read" if view.readonly else "write")
-        _check_choice("access", access, get_args(Access))
+        check_choice("access", access, get_args(Access))
         if view.readonly and access == "write":
             raise UsageError("The array is read-only, so peers cannot be allowed to write it. Pass access='read'.")
         ACTIVITY.tidy()
         self._await_caller()  # once the descriptor exists, nothing queued earlier may overwrite what peers put
         foreign = (view.foreign_type, array) if view.foreign_type else None
-        return Buffer(self, self._executor.adopt(view), view.shape, view.dtype, access, foreign)
+        adopted = next(filter(None, (port.driver.adopt(view) for port in self._ports)), None)
+        return Buffer(self, adopted or self._executor.adopt(view), view.shape, view.dtype, access, foreign)
 
     def table(self, handles: Iterable[Handle | None]) -> Table:
         self._check_open()
@@ -233,9 +234,14 @@ class Device:
             while self._releases:
                 self._releases.popitem()[1]()
 
+    def _allocate(self, nbytes: int, memory: MemoryChoice) -> Memory:
+        kind = self._memory_kind(memory)
+        special = next(filter(None, (port.driver.allocate(nbytes, kind) for port in self._ports)), None)
+        return special or self._executor.allocate(nbytes, kind)
+
     def _memory_kind(self, memory: MemoryChoice) -> MemoryKind:
         self._check_open()
-        _check_choice("memory", memory, get_args(MemoryChoice))
+        check_choice("memory", memory, get_args(MemoryChoice))
         ACTIVITY.tidy()
         if memory != "auto":
             return memory
@@ -267,7 +273,7 @@ SLOW_WORK = 10.0  # seconds that host waits allow beyond the timeout, for work t
 _OPEN: set[Device] = set()
 
 
-def _check_choice(name: str, value: str, choices: Sequence[str]) -> None:
+def check_choice(name: str, value: str, choices: Sequence[str]) -> None:
     if value not in choices:
         raise UsageError(f"{name} cannot be {value!r}. {suggest(str(value), choices)}")
 

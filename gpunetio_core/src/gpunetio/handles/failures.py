@@ -14,8 +14,8 @@ _CAUSES = {
     "LOCAL_RANGE": "{1} bytes at offset {0} are out of range of the local buffer, which has {2}",
     "REMOTE_RANGE": "{1} bytes at offset {0} are out of range of the remote buffer, which has {2}",
     "SIGNAL_RANGE": "signal {0} is out of range: there are {1}",
-    "FOREIGN_HANDLE": "it was given another device's handle, or an empty one. Use buffers and signals, and attach "
-    "descriptors, on the queue's own device",
+    "FOREIGN_HANDLE": "it was given another device's handle, or an empty one. Use buffers, signals and files, and "
+    "attach descriptors, on the queue's own device",
     "WRONG_PEER": "the remote memory is not on the device that the queue is connected to. Use that peer's queue",
     "NO_ROUTE": "the remote memory was not registered for this queue's backend, or is out of its reach",
     "MISALIGNED": "the atomic's word, at offset {0}, is not aligned to 8 bytes",
@@ -27,6 +27,11 @@ _CAUSES = {
     "FRAME_SIZE": "a frame of {0} bytes cannot be sent: this sender takes 14 to {1}. Each starts with its Ethernet "
     "header; for longer ones, raise mtu=",
     "TURN_TAKEN": "turn {0} was used before. Turns count all of a sender's frames from 0, until it is reset",
+    "OVERLAP": "the source and the target overlap: they are {1} bytes apart, and the copy has {0}. Go through another "
+    "buffer",
+    "FILE_RANGE": "{1} bytes at offset {0} are out of range of any file",
+    "NOT_READABLE": "the file was opened only for writing. Open it with mode 'r', 'r+' or 'w+'",
+    "NOT_WRITABLE": "the file was opened read-only. Open it with mode 'r+', which keeps its contents",
 }
 
 _CALLS = {

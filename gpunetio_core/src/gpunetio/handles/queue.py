@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Self
 from gpunetio._native import ffi, lib
 from gpunetio.backend.device import BaseQueue, Fault, QueueRequest
 from gpunetio.errors import QueueError, Unavailable, UsageError
-from gpunetio.executors.activity import ACTIVITY, stop
+from gpunetio.executors.activity import ACTIVITY, stop, wait_for
 from gpunetio.handles import failures
 from gpunetio.handles.base import Handle, pack, whole_number
 from gpunetio.handles.failures import KeptFailure
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gpunetio.handles.device import Device, Port
 
 LONGEST_DELAY = 3600  # seconds
+LAST_COPY_SECONDS = 1.0  # a kernel that outlasts this has long since seen that its queue is closed
 
 
 class Queue(Handle):
@@ -110,6 +111,8 @@ class Queue(Handle):
             self._fail(lib.GPUNETIO_CAUSE_CLOSED)
             self.device._queues.pop(self, None)
             self.device._ailing.add(self)
+            if self._driver.kernels_copy:
+                wait_for(ACTIVITY.using(self), LAST_COPY_SECONDS)
             self._release()
             self._memory = []
         ACTIVITY.tidy()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gpunetio._native import ffi, lib
 from gpunetio.errors import QueueError, UsageError, WaitTimeout
 from gpunetio.executors.activity import ACTIVITY, stop
-from gpunetio.executors.base import Memory, MemoryKind
+from gpunetio.executors.base import Memory
 from gpunetio.handles.base import Handle, pack, whole_number
 from gpunetio.handles.registration import Registration
 
@@ -26,16 +26,16 @@ class Signals(Handle):
 
     _kernel_type = "@Signal"
 
-    def __init__(self, device: Device, count: int, memory: MemoryKind) -> None:
+    def __init__(self, device: Device, words: Memory) -> None:
         executor = device._executor
         self.device = device
-        self._count = count
-        words = executor.allocate(count * WORD, memory)
-        self._mirrors = executor.allocate(count * ffi.sizeof("gpunetio_mirror"), executor.own_memory)
+        self._count = count = words.nbytes // WORD
+        self._mirrors = None
+        if words.kind == "host":
+            self._mirrors = executor.allocate(count * ffi.sizeof("gpunetio_mirror"), executor.own_memory)
         self._registration = Registration(device, words, "write", "signals")
-        self._handle = pack(
-            "gpunetio_signal", words=words.address, mirrors=self._mirrors.address, count=count, device=device._id
-        )
+        mirrors = self._mirrors.address if self._mirrors else 0
+        self._handle = pack("gpunetio_signal", words=words.address, mirrors=mirrors, count=count, device=device._id)
 
     def __len__(self) -> int:
         return self._count

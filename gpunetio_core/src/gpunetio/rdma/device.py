@@ -1,7 +1,7 @@
 from gpunetio.errors import UsageError, suggest
 from gpunetio.handles import device, wire
 from gpunetio.handles.base import whole_number
-from gpunetio.handles.signals import Signals
+from gpunetio.handles.signals import WORD, Signals
 from gpunetio.rdma.queue import Queue
 from gpunetio.rdma.remote import Remote, RemoteSignals
 
@@ -27,7 +27,7 @@ class Device(device.Device):
     def signals(self, n: int = 1, *, memory: device.MemoryChoice = "auto") -> Signals:
         if (count := whole_number(n, "n")) < 1:
             raise UsageError(f"signals() needs a count of 1 or more, not {count}.")
-        return Signals(self, count, self._memory_kind(memory))
+        return Signals(self, self._allocate(count * WORD, memory))
 
     def attach(self, descriptor: bytes) -> Remote:
         """A peer's buffer or signals. It serves every queue that is connected to that peer's device."""

@@ -6,7 +6,8 @@ import contextlib
 import weakref
 from typing import TYPE_CHECKING
 
-from gpunetio.errors import UsageError, WireError
+from gpunetio.backend import Route
+from gpunetio.errors import Unavailable, UsageError, WireError
 from gpunetio.executors.activity import ACTIVITY
 from gpunetio.handles import wire
 from gpunetio.handles.base import Handle, pack
@@ -28,13 +29,21 @@ class Remote(Handle):
         self.device = device
         self.nbytes = descriptor.nbytes
         with contextlib.ExitStack() as undo:
-            routes = []
+            routes: list[Route | None] = []
+            reasons = []
             for port in device._ports:
                 fields = descriptor.routes.get(port.driver.protocol)
                 own = None if fields is None else wire.decode_fields(fields, port.driver.descriptor_model, "descriptor")
-                routes.append(None if own is None else port.driver.attach(own, descriptor.nbytes))
-                if routes[-1] and routes[-1].close:
-                    undo.callback(routes[-1].close)
+                try:
+                    route = None if own is None else port.driver.attach(own, descriptor.nbytes)
+                except Unavailable as error:
+                    route = None
+                    reasons.append(f"{port.candidate.label} cannot reach that memory: {error}")
+                routes.append(route)
+                if route and route.close:
+                    undo.callback(route.close)
+            if reasons and not any(routes):
+                raise Unavailable(" ".join(reasons))
             if not any(routes):
                 raise WireError(
                     f"The descriptor is foreign: its memory is shared by the wire protocols {list(descriptor.routes)}, "

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 from gpunetio import backend as contract
-from gpunetio import eth, rdma
+from gpunetio import dma, eth, rdma
 from gpunetio._native import lib
 from gpunetio.backend import BaseDevice, Candidate
 from gpunetio.config import Settings
@@ -45,6 +45,7 @@ Place = str | os.PathLike[str] | None
 _KINDS: dict[str, tuple[type[Device], type[BaseDevice], tuple[str, ...], tuple[str, ...]]] = {
     "rdma": (rdma.Device, contract.Device, ("protocol", "address_model", "descriptor_model"), ("max_depth",)),
     "eth": (eth.Device, contract.eth.Device, (), ("max_depth", "max_mtu")),
+    "dma": (dma.Device, contract.dma.Device, (), ("max_depth",)),
 }
 
 
@@ -56,6 +57,10 @@ def open(
 
 @overload
 def open(family: Literal["eth"], *, source: Place = ..., sink: Place = ..., **more: Unpack[Keywords]) -> eth.Device: ...
+
+
+@overload
+def open(family: Literal["dma"], **more: Unpack[Keywords]) -> dma.Device: ...
 
 
 def open(

@@ -108,7 +108,8 @@ class CudaExecutor(Executor):
             raise TypeError(f"it is on GPU {array.gpu}, and the kernel runs on GPU {self.gpu}")
 
     def view(self, memory: Memory, shape: tuple[int, ...], dtype: numpy.dtype[Any]) -> Any:
-        unowned = self.xp.cuda.UnownedMemory(memory.address, memory.nbytes, memory, self.gpu)
+        gpu = self.gpu if memory.gpu is None else memory.gpu
+        unowned = self.xp.cuda.UnownedMemory(memory.address, memory.nbytes, memory, gpu)
         return self.xp.ndarray(shape, dtype, self.xp.cuda.MemoryPointer(unowned, 0))
 
     def copy(self, dst: int, src: int, nbytes: int) -> None:

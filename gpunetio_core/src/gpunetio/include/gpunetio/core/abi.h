@@ -30,7 +30,11 @@ enum gpunetio_cause {
     GPUNETIO_CAUSE_UNKNOWN_BACKEND,
     GPUNETIO_CAUSE_STALE_RECEIPT,
     GPUNETIO_CAUSE_FRAME_SIZE,
-    GPUNETIO_CAUSE_TURN_TAKEN
+    GPUNETIO_CAUSE_TURN_TAKEN,
+    GPUNETIO_CAUSE_OVERLAP,
+    GPUNETIO_CAUSE_FILE_RANGE,
+    GPUNETIO_CAUSE_NOT_READABLE,
+    GPUNETIO_CAUSE_NOT_WRITABLE
 };
 
 /* What the kernel was doing when it failed. */
@@ -53,7 +57,10 @@ enum gpunetio_call {
     GPUNETIO_CALL_WAIT_SIGNAL,
     GPUNETIO_CALL_WAIT_ROOM,
     GPUNETIO_CALL_WAIT_RECEIVE_ROOM,
-    GPUNETIO_CALL_NOW
+    GPUNETIO_CALL_NOW,
+    GPUNETIO_CALL_COPY,
+    GPUNETIO_CALL_READ,
+    GPUNETIO_CALL_WRITE
 };
 
 /* In host memory. Each half has one writing side, and a cache line of its own. */
@@ -117,11 +124,19 @@ typedef struct gpunetio_mirror {
 
 typedef struct gpunetio_signal {
     uint64_t words;
-    uint64_t mirrors;
+    uint64_t mirrors; /* 0 if the words are in GPU memory */
     uint64_t index;
     uint64_t count;
     uint64_t device;
 } gpunetio_signal;
+
+typedef struct gpunetio_file {
+    uint64_t key;
+    uint64_t bytes;
+    uint64_t device;
+    uint32_t readable;
+    uint32_t writable;
+} gpunetio_file;
 
 typedef struct gpunetio_span {
     uint64_t items;

@@ -11,6 +11,7 @@ public:
         return Lanes(__match_any_sync(__activemask(), (unsigned long long)key));
     }
 
+    static GPUNETIO_DEVICE Lanes present() { return Lanes(__activemask()); }
     static GPUNETIO_DEVICE Lanes alone() { return Lanes(1u << platform::lane()); }
 
     // Every lane of the caller's warp. A block's last warp may be short.
@@ -36,6 +37,18 @@ public:
     GPUNETIO_DEVICE T from_leader(T value) const {
         return is_alone() ? value : __shfl_sync(mask_, value, 31 - __clz(mask_));
     }
+    // Any struct of whole words, from one lane by its number in the warp.
+    template <class T>
+    GPUNETIO_DEVICE T from_lane(unsigned lane, T value) const {
+        static_assert(sizeof(T) % sizeof(uint64_t) == 0, "lanes exchange whole words");
+        uint64_t words[sizeof(T) / sizeof(uint64_t)];
+        memcpy(words, &value, sizeof(T));
+#pragma unroll
+        for (uint64_t& word : words) word = __shfl_sync(mask_, word, lane);
+        memcpy(&value, words, sizeof(T));
+        return value;
+    }
+    GPUNETIO_DEVICE unsigned mask() const { return mask_; }
     GPUNETIO_DEVICE bool all(bool holds) const { return __all_sync(mask_, holds); }
 
     // Also orders each lane's earlier writes before whatever the others do next.

@@ -48,7 +48,7 @@ GPUNETIO_ACCESSES(uint32_t, "32", "r")
 GPUNETIO_ACCESSES(uint64_t, "64", "l")
 #undef GPUNETIO_ACCESSES
 
-// Read-modify-writes work on GPU memory only: a GPU has no native atomics on the host's.
+// Read-modify-writes are for GPU memory: a GPU has no native atomics on the host's.
 #define GPUNETIO_FETCH(name, instruction)                                                    \
     GPUNETIO_DEVICE uint64_t name(uint64_t* at, uint64_t value) {                            \
         uint64_t old;                                                                        \
@@ -58,7 +58,15 @@ GPUNETIO_ACCESSES(uint64_t, "64", "l")
 GPUNETIO_FETCH(fetch_add, "atom.relaxed.gpu.global.add.u64")
 GPUNETIO_FETCH(fetch_add_acq_rel, "atom.acq_rel.gpu.global.add.u64")
 GPUNETIO_FETCH(exchange, "atom.relaxed.gpu.global.exch.b64")
+// Those named _system also reach a peer GPU over NVLink. On host memory they are atomic only among this GPU's threads.
+GPUNETIO_FETCH(fetch_add_system, "atom.relaxed.sys.global.add.u64")
 #undef GPUNETIO_FETCH
+
+GPUNETIO_DEVICE uint64_t compare_exchange_system(uint64_t* at, uint64_t expected, uint64_t desired) {
+    uint64_t old;
+    asm volatile("atom.relaxed.sys.global.cas.b64 %0, [%1], %2, %3;" : "=l"(old) : "l"(at), "l"(expected), "l"(desired) : "memory");
+    return old;
+}
 
 #define GPUNETIO_REDUCE(name, instruction)                                     \
     GPUNETIO_DEVICE void name(uint64_t* at, uint64_t value) {                  \
@@ -67,6 +75,7 @@ GPUNETIO_FETCH(exchange, "atom.relaxed.gpu.global.exch.b64")
 GPUNETIO_REDUCE(raise_to, "red.relaxed.gpu.global.max.u64")
 GPUNETIO_REDUCE(set_bits, "red.relaxed.gpu.global.or.b64")
 GPUNETIO_REDUCE(keep_bits, "red.relaxed.gpu.global.and.b64")
+GPUNETIO_REDUCE(add_system, "red.relaxed.sys.global.add.u64")
 #undef GPUNETIO_REDUCE
 
 // Acquires and releases.
@@ -90,6 +99,13 @@ GPUNETIO_DEVICE void fence_acquire() {
 GPUNETIO_DEVICE void store_words(Words4* at, Words4 value) {
     asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
                  ::"l"(at), "r"(value.word[0]), "r"(value.word[1]), "r"(value.word[2]), "r"(value.word[3]) : "memory");
+}
+
+GPUNETIO_DEVICE Words4 load_words(const Words4* at) {
+    Words4 value;
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.word[0]), "=r"(value.word[1]), "=r"(value.word[2]), "=r"(value.word[3]) : "l"(at) : "memory");
+    return value;
 }
 
 // Starts fetching these bytes into the cache, so that dependent loads do not each cross the bus.
@@ -139,6 +155,11 @@ inline uint64_t compare_exchange(uint64_t* at, uint64_t expected, uint64_t desir
 inline uint64_t fetch_add(uint64_t* at, uint64_t value) { return __atomic_fetch_add(at, value, __ATOMIC_ACQ_REL); }
 inline uint64_t fetch_add_acq_rel(uint64_t* at, uint64_t value) { return fetch_add(at, value); }
 inline uint64_t exchange(uint64_t* at, uint64_t value) { return __atomic_exchange_n(at, value, __ATOMIC_ACQ_REL); }
+inline uint64_t fetch_add_system(uint64_t* at, uint64_t value) { return fetch_add(at, value); }
+inline void add_system(uint64_t* at, uint64_t value) { fetch_add(at, value); }
+inline uint64_t compare_exchange_system(uint64_t* at, uint64_t expected, uint64_t desired) {
+    return compare_exchange(at, expected, desired);
+}
 inline void raise_to(uint64_t* at, uint64_t value) { atomicMax(at, value); }
 inline void set_bits(uint64_t* at, uint64_t value) { __atomic_fetch_or(at, value, __ATOMIC_ACQ_REL); }
 inline void keep_bits(uint64_t* at, uint64_t value) { __atomic_fetch_and(at, value, __ATOMIC_ACQ_REL); }
@@ -149,6 +170,7 @@ template <Reach>
 inline void fence_acquire() { __atomic_thread_fence(__ATOMIC_ACQUIRE); }
 
 inline void store_words(Words4* at, Words4 value) { __builtin_memcpy(at, &value, sizeof value); }
+inline Words4 load_words(const Words4* at) { return *at; }
 inline void prefetch(const void* at) { __builtin_prefetch(at); }
 inline void store_register(uint64_t* at, uint64_t value) { __atomic_store_n(at, value, __ATOMIC_SEQ_CST); }
 inline uint64_t now_ns() { return gpunetio_cpu_now_ns(); }

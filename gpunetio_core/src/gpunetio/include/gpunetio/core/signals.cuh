@@ -22,12 +22,17 @@ GPUNETIO_DEVICE uint64_t read_signal(const gpunetio_signal& signal) {
 GPUNETIO_DEVICE Status wait_signal(Control control, const gpunetio_signal& signal, uint64_t at_least,
                                    Timeout timeout) {
     using namespace platform;
-    constexpr unsigned kOwnReads = 8;
+    constexpr unsigned kOwnReads = 8, kReadsInARow = 16;
     constexpr uint64_t kTurnNs = 1000;
     gpunetio_mirror* mirror = pointer<gpunetio_mirror>(signal.mirrors) + signal.index;
     unsigned reads = 0;
     return control.wait_until(
         [&] {
+            if (!signal.mirrors) {  // in GPU memory, where a read is quicker than a look at the queue's failure
+                for (unsigned i = 0; i < kReadsInARow; ++i)
+                    if (read_signal(signal) >= at_least) return true;
+                return false;
+            }
             if (reads < kOwnReads) {
                 ++reads;
                 return read_signal(signal) >= at_least;

@@ -13,25 +13,24 @@
 //             Ticket send(Control, Local src, uint64_t bytes, Post);
 //             Receipt recv(Control, Local dst, uint64_t capacity);
 //             bool test_receipt(Control, Receipt, uint64_t* bytes);
+//             Ticket put_together(Control, Group, Target dst, Local src, uint64_t bytes, Post);
+//             Ticket put_signal_together(Control, Group, Target dst, Local src, uint64_t bytes, Target word, uint64_t add, Post);
+//             Ticket get_together(Control, Group, Local dst, Target src, uint64_t bytes, Post);
 //             void ring(Control);
 //             Status acquire_incoming(Control);   makes what came before a signal or message visible; may wait
+//             static unsigned longest_pause();    in ns, between looks at a ticket, where looking is cheap
 //             using Covers = Other;               see gpunetio/core/dispatch.cuh
 //
 // The core has checked bounds, ownership and earlier failures before any of them runs. A backend that
-// cannot post calls Control::fail and returns Ticket::refused().
+// cannot post calls Control::fail and returns Ticket::refused(). Every member of a Group makes a _together call, just
+// after they have synchronised, and gets the same ticket; without that call, their leader posts alone.
 #pragma once
 
-#include <gpunetio/core/dispatch.cuh>
+#include <gpunetio/core/queue.cuh>
 
 namespace gpunetio::rdma {
 
-// Memory of this device, with the key that the backend gave it at registration.
-struct Local {
-    uint64_t address;
-    uint64_t key;
-
-    GPUNETIO_DEVICE Local operator+(uint64_t bytes) const { return {address + bytes, key}; }
-};
+using gpunetio::Local;
 
 // A peer's memory, by the route that the backend gave it at attach.
 struct Target {
@@ -60,7 +59,7 @@ struct Received {
 namespace detail {
 
 using gpunetio::detail::List;
-using gpunetio::detail::Pointee;
+using gpunetio::detail::offers;
 
 GPUNETIO_DETECT(put)
 GPUNETIO_DETECT(signal)
@@ -74,7 +73,9 @@ GPUNETIO_DETECT(compare_swap)
 GPUNETIO_DETECT(send)
 GPUNETIO_DETECT(recv)
 GPUNETIO_DETECT(test_receipt)
-GPUNETIO_DETECT(ring)
+GPUNETIO_DETECT(put_together)
+GPUNETIO_DETECT(put_signal_together)
+GPUNETIO_DETECT(get_together)
 GPUNETIO_DETECT(acquire_incoming)
 
 // One line of the list that the core generates for each compile.

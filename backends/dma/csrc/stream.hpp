@@ -1,0 +1,84 @@
+// One queue's use of a CUDA stream: copies in batches, and marks that say how far it has come. Every copy has
+// pinned memory at one end, since one from GPU to GPU waits for a free multiprocessor.
+#pragma once
+
+#include <chrono>
+#include <vector>
+
+#include "api.h"
+
+namespace gpunetio::dma {
+
+class Stream {
+public:
+    Stream(const gpunetio_dma_cuda* cuda, void* handle, uint64_t* passed) : cuda_(cuda), handle_(handle), passed_(passed) {}
+
+    // The first CUDA error. From then on every mark counts as passed.
+    int error() const { return error_; }
+
+    // Acquires what the copies before the mark wrote to host memory.
+    bool has_passed(uint64_t mark) const { return error_ || __atomic_load_n(passed_, __ATOMIC_ACQUIRE) >= mark; }
+    bool is_idle() const { return has_passed(marks_); }
+
+    // Returns the mark that will follow it.
+    uint64_t copy(uint64_t dst, uint64_t src, size_t bytes) {
+        dsts_.push_back(dst), srcs_.push_back(src), sizes_.push_back(bytes);
+        return marks_ + 1;
+    }
+
+    // Starts the copies. With an `address`, `value` is stored there once they are done.
+    void submit(uint64_t address, uint64_t value) {
+        if (!cuda_) {
+            if (address) __atomic_store_n(reinterpret_cast<uint64_t*>(address), value, __ATOMIC_RELEASE);  // releases the bytes
+        } else if (address || !sizes_.empty()) {
+            call(cuda_->set_context, cuda_->context);
+            start_copies();
+            if (address) call(cuda_->write_word, handle_, address, value, 0);
+            call(cuda_->write_word, handle_, uint64_t(passed_), ++marks_, 0);
+            last_heard_ = Clock::now();
+        } else if (!is_idle() && Clock::now() - last_heard_ > kSilence) {
+            // A stream whose context has died passes no more marks, and only a call says so.
+            if (int status = cuda_->query(handle_); status != kNotReady) error_ = status;
+            last_heard_ = Clock::now();
+        }
+    }
+
+private:
+    using Clock = std::chrono::steady_clock;
+    static constexpr std::chrono::milliseconds kSilence{50};
+    static constexpr int kNotReady = 600;
+
+    // CUmemcpyAttributes.
+    struct Attributes {
+        int source_order = 1;  // read in stream order
+        int hints[4] = {};
+        unsigned flags = 0;
+    };
+
+    template <class Function, class... Arguments>
+    void call(Function function, Arguments... arguments) {
+        if (!error_) error_ = function(arguments...);
+    }
+
+    void start_copies() {
+        if (sizes_.size() > 1 && cuda_->copy_batch) {
+            Attributes attributes;
+            size_t start = 0;
+            call(cuda_->copy_batch, dsts_.data(), srcs_.data(), sizes_.data(), sizes_.size(), &attributes, &start, 1, handle_);
+        } else {
+            for (size_t i = 0; i < sizes_.size(); ++i) call(cuda_->copy, dsts_[i], srcs_[i], sizes_[i], handle_);
+        }
+        dsts_.clear(), srcs_.clear(), sizes_.clear();
+    }
+
+    const gpunetio_dma_cuda* cuda_;
+    void* handle_;
+    uint64_t* passed_;
+    uint64_t marks_ = 0;
+    int error_ = 0;
+    Clock::time_point last_heard_;
+    std::vector<uint64_t> dsts_, srcs_;
+    std::vector<size_t> sizes_;
+};
+
+}  // namespace gpunetio::dma

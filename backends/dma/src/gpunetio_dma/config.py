@@ -1,0 +1,15 @@
+"""[backends.dma]."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from gpunetio.backend import Section
+
+MIB = 1 << 20
+
+
+class Config(Section):
+    files: Literal["auto", "cufile", "pinned"] = "auto"
+    staging_bytes: int = Field(default=32 * MIB, ge=MIB, le=4096 * MIB)  # pinned, for all of a device's queues
+    threads: int | None = Field(default=None, ge=1, le=256)  # that read and write; by default, to suit the cores

@@ -1,0 +1,53 @@
+/* What the dma backend's kernels and its host side share. cffi parses this file too: keep it plain C. */
+#ifndef GPUNETIO_DMA_LAYOUT_H
+#define GPUNETIO_DMA_LAYOUT_H
+
+#include <gpunetio/core/abi.h>
+
+/* A key is the address of a 64-bit word on a device's board, with a generation above it and these flags in its low
+ * bits. The word holds the same generation and some rights for as long as its buffer or queue is open. */
+enum {
+    GPUNETIO_DMA_GENERATION_SHIFT = 48,
+    GPUNETIO_DMA_IN_HOST = 1,
+    GPUNETIO_DMA_IN_PEER = 2, /* another GPU */
+    GPUNETIO_DMA_UNMAPPED = 4,
+    GPUNETIO_DMA_PLACE_BITS = 7
+};
+
+enum {
+    GPUNETIO_DMA_OPEN = 1,
+    GPUNETIO_DMA_LOCAL_WRITE = 2,
+    GPUNETIO_DMA_REMOTE_READ = 4,
+    GPUNETIO_DMA_REMOTE_WRITE = 8
+};
+
+/* A failure's code is one of these, with an errno, a CUDA error or a cuFile error above its low byte. */
+enum gpunetio_dma_failure {
+    GPUNETIO_DMA_LOCAL_CLOSED = 1,
+    GPUNETIO_DMA_LOCAL_READ_ONLY,
+    GPUNETIO_DMA_REMOTE_CLOSED,
+    GPUNETIO_DMA_REMOTE_ACCESS,
+    GPUNETIO_DMA_PEER_CLOSED,
+    GPUNETIO_DMA_PEER_EXITED,
+    GPUNETIO_DMA_NO_PEER_ACCESS,
+    GPUNETIO_DMA_FILE_CLOSED,
+    GPUNETIO_DMA_END_OF_FILE,
+    GPUNETIO_DMA_READ_FAILED,
+    GPUNETIO_DMA_WRITE_FAILED,
+    GPUNETIO_DMA_CUFILE_FAILED,
+    GPUNETIO_DMA_CUDA_FAILED,
+    GPUNETIO_DMA_NO_THREAD,
+    GPUNETIO_DMA_DAMAGED_JOB
+};
+
+enum gpunetio_dma_engine_choice { GPUNETIO_DMA_AUTO, GPUNETIO_DMA_SM, GPUNETIO_DMA_COPY };
+enum gpunetio_dma_verb { GPUNETIO_DMA_MOVE, GPUNETIO_DMA_READ, GPUNETIO_DMA_WRITE };
+
+/* A post that the host serves. On a file's side, the address is an offset. */
+typedef struct gpunetio_dma_job {
+    uint64_t dst, dst_key;
+    uint64_t src, src_key;
+    uint64_t bytes, verb;
+} gpunetio_dma_job;
+
+#endif

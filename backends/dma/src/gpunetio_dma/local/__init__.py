@@ -1,0 +1,1 @@
+"""The dma family's driver: this host's memory, GPUs and files."""

@@ -1,0 +1,75 @@
+import itertools
+import os
+from types import MappingProxyType
+
+from gpunetio.backend import Access, ArrayView, BaseBuffer, Executor, Memory, QueueRequest, dma
+from gpunetio_dma import board
+from gpunetio_dma.config import Config
+from gpunetio_dma.local import peers
+from gpunetio_dma.local.engine import Engine
+from gpunetio_dma.local.queue import LocalQueue
+
+MAX_DEPTH = 1 << 16
+
+
+class LocalBuffer(BaseBuffer):
+    def __init__(self, engine: Engine, entry: board.Entry, memory: Memory) -> None:
+        self._engine, self._entry, self._memory = engine, entry, memory
+        self.key = entry.key | board.place(memory, memory.executor.gpu)
+        engine.set_region(
+            key=self.key,
+            address=memory.address,
+            bytes=memory.nbytes,
+            in_gpu=memory.kind == "gpu",
+            in_parts=peers.is_pinned_in_parts(memory),
+        )
+
+    def close(self) -> None:
+        try:
+            self._engine.remove_region(self.key, self._memory)
+        finally:
+            self._entry.close()
+
+
+class LocalFile(dma.File):
+    def __init__(self, engine: Engine, key: int, descriptor: int, paths: dict[int, str]) -> None:
+        self._engine, self._paths, self.key = engine, paths, key
+        self.route = "pinned"
+        self._descriptor = os.dup(descriptor)  # a worker that is stuck must never find another file under its number
+        paths[key] = repr(os.readlink(f"/proc/self/fd/{descriptor}"))
+        engine.set_region(key=key, descriptor=self._descriptor)
+
+    def close(self) -> None:
+        del self._paths[self.key]
+        if self._engine.remove_region(self.key, self):
+            os.close(self._descriptor)
+
+
+class LocalDevice(dma.Device):
+    def __init__(self, executor: Executor, config: Config) -> None:
+        self._executor = executor
+        self._board = board.Board(executor.allocate(board.BYTES, executor.own_memory))
+        self._file_keys = itertools.count(1)  # no buffer's key is so small
+        self._paths: dict[int, str] = {}
+        self._details = {"copy engine": "the GPU's" if executor.gpu is not None else "none: host threads copy"}
+        self._details |= peers.survey(executor)
+        self.details = self._details
+        self._engine = Engine(executor, config)
+        self.limits = MappingProxyType(
+            {"max_depth": MAX_DEPTH, "staging_bytes": self._engine.staging_bytes, "threads": self._engine.threads}
+        )
+
+    def adopt(self, array: ArrayView) -> Memory | None:
+        return peers.adopt(self._executor, array)
+
+    def register(self, memory: Memory, access: Access) -> BaseBuffer:
+        return LocalBuffer(self._engine, self._board.enter(board.rights(memory, "none")), memory)
+
+    def queue(self, request: QueueRequest, engine: dma.Engine) -> dma.Queue:
+        return LocalQueue(self._engine, request, engine, self._paths)
+
+    def file(self, descriptor: int) -> dma.File:
+        return LocalFile(self._engine, next(self._file_keys), descriptor, self._paths)
+
+    def close(self) -> None:
+        self._engine.close()

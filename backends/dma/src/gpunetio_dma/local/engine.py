@@ -1,0 +1,113 @@
+"""The native engine behind a device's queues, and the host thread that runs it."""
+
+import ctypes
+import itertools
+import os
+import threading
+import time
+from typing import Any
+
+from gpunetio import Unavailable
+from gpunetio.backend import Executor, HostThread
+from gpunetio_dma._native import ffi, lib
+from gpunetio_dma.config import Config
+
+STREAMS = 4  # that queues share. More would meet kernels' streams in the GPU's few hardware queues
+SETTLING_SECONDS = 5.0
+
+_CUDA_FUNCTIONS = {
+    "set_context": "cuCtxSetCurrent",
+    "copy": "cuMemcpyAsync",
+    "copy_batch": "cuMemcpyBatchAsync_v2",
+    "write_word": "cuStreamWriteValue64_v2",
+    "query": "cuStreamQuery",
+}
+_abandoned: list[object] = []  # what a call that has not returned, as on a dead network disk, may still touch
+
+
+def cuda_functions(executor: Executor) -> Any:
+    """A gpunetio_dma_cuda."""
+    library, functions, context = ctypes.CDLL("libcuda.so.1"), ffi.new("gpunetio_dma_cuda*"), ctypes.c_void_p()
+    for field, name in _CUDA_FUNCTIONS.items():
+        if hasattr(library, name):
+            address = ctypes.cast(library[name], ctypes.c_void_p).value
+            setattr(functions, field, ffi.cast(ffi.typeof(getattr(functions, field)), address))
+    with executor.current():
+        library.cuCtxGetCurrent(ctypes.byref(context))
+    functions.context = ffi.cast("void*", context.value)
+    return functions
+
+
+class Engine:
+    def __init__(self, executor: Executor, config: Config) -> None:
+        on_gpu = executor.gpu is not None
+        self.threads = config.threads or min(max(len(os.sched_getaffinity(0)) * 3 // 4, 4), 16)
+        self.staging_bytes = config.staging_bytes - config.staging_bytes % lib.GPUNETIO_DMA_SLOT_BYTES if on_gpu else 0
+        self._staging = executor.allocate(self.staging_bytes, "host")
+        self._cuda = cuda_functions(executor) if on_gpu else ffi.NULL
+        self._streams = itertools.cycle([executor.stream() for _ in range(STREAMS)] if on_gpu else [None])
+        self._queues: list[Any] = []
+        self._stuck = False
+        self._lock = threading.RLock()
+        staging = ffi.cast("uint8_t*", self._staging.address)
+        self._native = _made(lib.gpunetio_dma_engine_open(self._cuda, staging, self.staging_bytes, self.threads))
+        self.thread = HostThread()
+
+    def set_region(self, **fields: Any) -> None:
+        """Of a gpunetio_dma_region."""
+        region = ffi.new("gpunetio_dma_region*", {"descriptor": -1} | fields)
+        with self._lock, self.thread.paused():
+            _made(not lib.gpunetio_dma_set_region(self._native, region))
+
+    def remove_region(self, key: int, owner: object) -> bool:
+        """Whether its bytes have stopped moving. If not, `owner` is kept for ever."""
+        with self._lock, self.thread.paused():
+            lib.gpunetio_dma_remove_region(self._native, key)
+        return self._settle(None, key, owner)
+
+    def open_queue(self, **fields: Any) -> Any:
+        """Of a gpunetio_dma_queue_memory."""
+        stream = next(self._streams)
+        handle = ffi.cast("void*", int(stream.native) if stream else 0)
+        memory = ffi.new("gpunetio_dma_queue_memory*", fields | {"stream": handle})
+        with self._lock:
+            self._queues.append(_made(lib.gpunetio_dma_queue_open(self._native, memory)))
+            return self._queues[-1]
+
+    def stop_queue(self, queue: Any, owner: object) -> bool:
+        """Whether it has fallen idle. If not, it must stay on the thread, and `owner` is kept for ever."""
+        with self._lock, self.thread.paused():
+            lib.gpunetio_dma_queue_stop(queue)
+        return self._settle(queue, 0, owner)
+
+    def close_queue(self, queue: Any) -> None:
+        with self._lock:
+            self._queues.remove(queue)
+            lib.gpunetio_dma_queue_close(queue)
+
+    def close(self) -> None:
+        if self._stuck:
+            _abandoned.append(self)
+        elif self.thread.running:
+            self.thread.close()
+            lib.gpunetio_dma_engine_close(self._native)
+
+    def _settle(self, queue: Any, key: int, owner: object) -> bool:
+        start = time.monotonic()
+        while self.thread.running and self._is_busy(queue, key):
+            if (waited := time.monotonic() - start) > (0 if self._stuck else SETTLING_SECONDS):
+                self._stuck = True
+                _abandoned.append(owner)
+                return False
+            time.sleep(min(waited / 4, 0.01))
+        return True
+
+    def _is_busy(self, queue: Any, key: int) -> bool:
+        with self._lock, self.thread.paused():
+            return any(lib.gpunetio_dma_queue_is_busy(one, key) for one in ([queue] if queue else self._queues))
+
+
+def _made(result: Any) -> Any:
+    if not result:
+        raise Unavailable("The dma backend ran out of host memory. Free some.")
+    return result

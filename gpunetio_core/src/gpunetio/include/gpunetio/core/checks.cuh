@@ -1,0 +1,68 @@
+// What the core checks in every family before a post reaches a backend. Only the first fault is kept.
+#pragma once
+
+#include <gpunetio/core/control.cuh>
+
+namespace gpunetio {
+
+// Memory of this device, with the key that the backend gave it at registration.
+struct Local {
+    uint64_t address;
+    uint64_t key;
+
+    GPUNETIO_DEVICE Local operator+(uint64_t bytes) const { return {address + bytes, key}; }
+};
+
+namespace detail {
+
+class Checks {
+public:
+    // A family issues its own loads next, and then calls require_working, so that all share one trip to memory.
+    GPUNETIO_DEVICE Checks(gpunetio_queue queue, Control control)
+        : slot_(queue.slot), control_(control),
+          device_(platform::load<platform::gpu>(&platform::pointer<gpunetio_state>(queue.state)->device)) {}
+
+    // Fails the queue unless everything required so far holds.
+    GPUNETIO_DEVICE bool passed() const {
+        if (cause_ != GPUNETIO_CAUSE_NONE) control_.refuse(cause_, details_[0], details_[1], details_[2]);
+        return cause_ == GPUNETIO_CAUSE_NONE;
+    }
+
+    GPUNETIO_DEVICE void require(bool holds, gpunetio_cause cause, uint64_t first = 0, uint64_t second = 0,
+                                 uint64_t third = 0) {
+        if (holds || cause_ != GPUNETIO_CAUSE_NONE) return;
+        cause_ = cause;
+        details_[0] = first;
+        details_[1] = second;
+        details_[2] = third;
+    }
+
+    GPUNETIO_DEVICE Local local(const Buffer& buffer, uint64_t bytes) {
+        const gpunetio_buffer& raw = buffer.raw;
+        require_own(raw.device);
+        require(fits(raw.offset, bytes, raw.bytes), GPUNETIO_CAUSE_LOCAL_RANGE, raw.offset, bytes, raw.bytes);
+        return {raw.base + raw.offset, pick(raw.keys[0], raw.keys[1], raw.keys[2])};
+    }
+
+protected:
+    // The queue keeps its first failure, so the cause given here is never seen.
+    GPUNETIO_DEVICE void require_working() { require(!control_.has_failed(), GPUNETIO_CAUSE_ABORTED); }
+    GPUNETIO_DEVICE void require_own(uint64_t device) { require(device == device_, GPUNETIO_CAUSE_FOREIGN_HANDLE); }
+
+    // Indexing by a run-time slot would move the whole handle from registers to the stack.
+    GPUNETIO_DEVICE uint64_t pick(uint64_t first, uint64_t second, uint64_t third) const {
+        static_assert(GPUNETIO_MAX_BACKENDS == 3, "one argument for each slot");
+        return slot_ == 0 ? first : slot_ == 1 ? second : third;
+    }
+
+    uint32_t slot_;
+
+private:
+    Control control_;
+    uint64_t device_;
+    gpunetio_cause cause_ = GPUNETIO_CAUSE_NONE;
+    uint64_t details_[3] = {};
+};
+
+}  // namespace detail
+}  // namespace gpunetio

@@ -1,0 +1,107 @@
+// What rdma's and dma's queues share: finding the backend, and the calls that take tickets.
+#pragma once
+
+#include <gpunetio/core/checks.cuh>
+#include <gpunetio/core/dispatch.cuh>
+#include <gpunetio/core/group.cuh>
+
+namespace gpunetio::detail {
+
+GPUNETIO_DETECT(ring)
+GPUNETIO_DETECT(longest_pause)
+
+template <template <class, class> class Has, class Pointer>
+constexpr bool offers = Has<typename Pointee<Pointer>::Type, void>::value;
+
+// Any thread may make any call at any time. A queue that tests false does nothing and reports `error`.
+template <class Backends, class FamilyChecks>
+struct Queue {
+    gpunetio_queue raw = {};
+
+    GPUNETIO_DEVICE explicit operator bool() const { return raw.state != 0; }
+
+    // Starts deferred posts.
+    GPUNETIO_DEVICE void ring() const {
+        visit(GPUNETIO_CALL_NONE, [&](auto* backend, Control control) { start_deferred(backend, control); });
+    }
+
+    // True once wait would not block, failure included.
+    GPUNETIO_DEVICE bool test(Ticket ticket) const {
+        bool over = true;
+        visit(GPUNETIO_CALL_TEST, [&](auto* backend, Control control) {
+            over = ticket.was_refused() || backend->test(control, ticket) || control.has_failed();
+        });
+        return over;
+    }
+
+    GPUNETIO_DEVICE Status wait(Ticket ticket, Timeout timeout = {}) const {
+        return await(GPUNETIO_CALL_WAIT, [&](auto* backend, Control control) {
+            return ticket.was_refused() ? control.refusal() : await_ticket(backend, control, ticket, timeout);
+        });
+    }
+
+    // Waits for every post made so far. It is ok only if the queue has refused none.
+    GPUNETIO_DEVICE Status flush(Timeout timeout = {}) const {
+        return await(GPUNETIO_CALL_FLUSH, [&](auto* backend, Control control) {
+            Status waited = await_ticket(backend, control, backend->last(control), timeout);
+            return waited == Status::ok ? control.status() : waited;
+        });
+    }
+
+    GPUNETIO_DEVICE Status status() const {
+        return *this ? Control(state(), GPUNETIO_CALL_NONE).status() : Status::error;
+    }
+
+protected:
+    GPUNETIO_DEVICE gpunetio_state* state() const { return platform::pointer<gpunetio_state>(raw.state); }
+
+    template <class Visit>
+    GPUNETIO_DEVICE void visit(gpunetio_call call, Visit visit) const {
+        if (!*this) return;
+        Control control(state(), call);
+        auto with_control = [&](auto* backend) { visit(backend, control); };
+        if (!Backends::dispatch(raw.tag, raw.state + GPUNETIO_STATE_BYTES, with_control))
+            control.refuse(GPUNETIO_CAUSE_UNKNOWN_BACKEND, GPUNETIO_ABI_VERSION);
+    }
+
+    template <class Result = Ticket, class Body>
+    GPUNETIO_DEVICE Result post(gpunetio_call call, Body body) const {
+        Result result = Result::refused();
+        visit(call, [&](auto* backend, Control control) {
+            FamilyChecks checks(raw, control);
+            result = body(backend, control, checks);
+        });
+        return result;
+    }
+
+    template <class Body>
+    GPUNETIO_DEVICE Status await(gpunetio_call call, Body body) const {
+        Status status = Status::error;
+        visit(call, [&](auto* backend, Control control) { status = body(backend, control); });
+        return status;
+    }
+
+    template <class Backend>
+    static GPUNETIO_DEVICE void start_deferred(Backend* backend, Control control) {
+        if constexpr (has_ring<Backend>::value) backend->ring(control);
+        else backend->test(control, Ticket{});
+    }
+
+    // For a backend with no way to share a post among a group's members.
+    template <class Lead>
+    static GPUNETIO_DEVICE Ticket by_leader(Group group, Lead lead) {
+        return {group.led([&] { return lead().value; })};
+    }
+
+private:
+    template <class Backend>
+    static GPUNETIO_DEVICE Status await_ticket(Backend* backend, Control control, Ticket ticket, Timeout timeout) {
+        auto done = [&] { return backend->test(control, ticket); };
+        if constexpr (has_longest_pause<Backend>::value)
+            return control.wait_until(done, timeout, [] { return Backend::longest_pause(); });
+        else
+            return control.wait_until(done, timeout);
+    }
+};
+
+}  // namespace gpunetio::detail
