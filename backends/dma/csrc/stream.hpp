@@ -9,6 +9,13 @@
 
 namespace gpunetio::dma {
 
+// CUmemcpyAttributes.
+struct CopyAttributes {
+    int source_order = 1;  // read in stream order
+    int hints[4] = {};
+    unsigned flags = 0;
+};
+
 class Stream {
 public:
     Stream(const gpunetio_dma_cuda* cuda, void* handle, uint64_t* passed) : cuda_(cuda), handle_(handle), passed_(passed) {}
@@ -48,13 +55,6 @@ private:
     static constexpr std::chrono::milliseconds kSilence{50};
     static constexpr int kNotReady = 600;
 
-    // CUmemcpyAttributes.
-    struct Attributes {
-        int source_order = 1;  // read in stream order
-        int hints[4] = {};
-        unsigned flags = 0;
-    };
-
     template <class Function, class... Arguments>
     void call(Function function, Arguments... arguments) {
         if (!error_) error_ = function(arguments...);
@@ -62,7 +62,7 @@ private:
 
     void start_copies() {
         if (sizes_.size() > 1 && cuda_->copy_batch) {
-            Attributes attributes;
+            CopyAttributes attributes;
             size_t start = 0;
             call(cuda_->copy_batch, dsts_.data(), srcs_.data(), sizes_.data(), sizes_.size(), &attributes, &start, 1, handle_);
         } else {

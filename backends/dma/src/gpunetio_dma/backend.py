@@ -47,4 +47,6 @@ class Dma(Backend):
         return ()
 
     def benchmarks(self) -> Iterable[Benchmark]:
-        return ()
+        from gpunetio_dma.bench import BENCHMARKS
+
+        return BENCHMARKS

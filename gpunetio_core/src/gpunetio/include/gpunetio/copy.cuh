@@ -39,7 +39,7 @@ GPUNETIO_DEVICE Words4 straddle(Words4 low, Words4 high, unsigned skew) {
 // A member's part of the first `loads` words for each member, among `count`. Neighbours touch neighbouring words.
 template <unsigned loads, class Load>
 GPUNETIO_DEVICE void copy_round(Words4* to, const Words4* from, unsigned count, Share share, Load load) {
-    Words4 words[loads];
+    Words4 words[loads] = {};  // left undefined, they would count as live across the caller's loop, and spill
 #pragma unroll
     for (unsigned i = 0, at = share.rank; i < loads; ++i, at += share.members)
         if (at < count) words[i] = load(from + at);

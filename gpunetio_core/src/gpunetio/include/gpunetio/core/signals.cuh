@@ -29,6 +29,7 @@ GPUNETIO_DEVICE Status wait_signal(Control control, const gpunetio_signal& signa
     return control.wait_until(
         [&] {
             if (!signal.mirrors) {  // in GPU memory, where a read is quicker than a look at the queue's failure
+#pragma unroll 1
                 for (unsigned i = 0; i < kReadsInARow; ++i)
                     if (read_signal(signal) >= at_least) return true;
                 return false;
