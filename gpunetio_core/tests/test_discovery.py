@@ -132,6 +132,20 @@ def test_importing_the_core_imports_no_backend_and_no_cuda(run_python):
     assert [name for name in result.stdout.split() if re.match("gpunetio|cuda$|cupy|torch", name)] == ["gpunetio"]
 
 
+def test_opening_the_soft_driver_only_probes_the_dma_backend(run_python, no_config):
+    result = run_python(
+        """
+        import sys, gpunetio
+        with gpunetio.open("rdma", executor="cpu") as dev:
+            print(*(one.driver for one in dev.info.candidates if one.available))
+            print(*sys.modules)
+        """
+    )
+    drivers, modules = map(str.split, result.stdout.splitlines())
+    assert drivers == ["soft", "p2p"]
+    assert [name for name in modules if re.match(r"gpunetio_dma\.(_native|p2p|local|gpus)|cuda$|cupy", name)] == []
+
+
 def test_the_cores_source_names_no_backend():
     roots = (Path(gpunetio.__file__).parent, Path(__file__).parents[1] / "csrc")
     files = [path for root in roots for path in root.rglob("*") if path.suffix in (".py", ".h", ".cuh", ".cpp", ".hpp")]
