@@ -1,3 +1,4 @@
+import collections
 from types import MappingProxyType
 
 from gpunetio import Unavailable
@@ -7,6 +8,10 @@ from gpunetio_dma._native import lib
 from gpunetio_dma.p2p import sharing, wire
 from gpunetio_dma.p2p.queue import P2pQueue
 from gpunetio_dma.p2p.watcher import Watcher
+
+# Boards in GPU memory are handed on, never freed. CUDA would give their bytes to the next allocation while other
+# processes still map them, and those would take its contents for open keys. A board's generations only rise.
+_spare_boards: collections.defaultdict[Executor, list[board.Board]] = collections.defaultdict(list)
 
 
 class P2pBuffer(Buffer):
@@ -35,8 +40,11 @@ class P2pDevice(Device):
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
-        kind = executor.own_memory
-        self.board = board.Board(self.allocate(board.BYTES, kind) or executor.allocate(board.BYTES, kind))
+        try:
+            self.board = _spare_boards[executor].pop()
+        except IndexError:
+            kind = executor.own_memory
+            self.board = board.Board(self.allocate(board.BYTES, kind) or executor.allocate(board.BYTES, kind))
         self.owner = sharing.make_owner(executor, self.board.memory)
         self.watcher = Watcher()
 
@@ -73,3 +81,6 @@ class P2pDevice(Device):
 
     def close(self) -> None:
         self.watcher.close()
+        if self.board.memory.kind == "gpu":
+            _spare_boards[self._executor].append(self.board)
+        del self.board  # a closed device that is still referred to holds no descriptor

@@ -56,19 +56,22 @@ def create(executor: Executor, nbytes: int) -> tuple[Memory, int]:
 
 
 def open_from(executor: Executor, pid: int, number: int, inode: int, nbytes: int) -> Memory | None:
-    """Another process's, by its descriptor's number there. None if that now means something else."""
+    """Another process's, by its descriptor's number there. None if that now means something else.
+
+    It is shorter than `nbytes` if the file is."""
     try:
         # O_PATH opens nothing, so a peer cannot make us open a device or a pipe.
         found = os.open(f"/proc/{pid}/fd/{number}", os.O_PATH)
         try:
             status, own = os.fstat(found), f"/proc/self/fd/{found}"
-            if status.st_ino != inode or status.st_size < nbytes or not os.readlink(own).startswith("/memfd:gpunetio"):
+            if status.st_ino != inode or not os.readlink(own).startswith("/memfd:gpunetio"):
                 return None
             with open(own, "r+b", buffering=0) as file:
-                return Pages(file.fileno(), nbytes).pin(executor)
+                return Pages(file.fileno(), min(nbytes, status.st_size)).pin(executor)
         finally:
             os.close(found)
     except (FileNotFoundError, ProcessLookupError):
         return None
     except OSError as error:
-        raise Unavailable(f"process {pid}'s memory cannot be mapped: {error.strerror}. Run both as one user.") from None
+        remedy = "Run both as one user" if isinstance(error, PermissionError) else "Check ulimit -n and ulimit -v"
+        raise Unavailable(f"process {pid}'s memory cannot be mapped: {error.strerror}. {remedy}.") from None

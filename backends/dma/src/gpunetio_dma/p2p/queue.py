@@ -24,6 +24,7 @@ class P2pQueue(Queue):
         self._peer_key = 0
         self._connection = contextlib.ExitStack()
         self._watched = False
+        self._failure = 0
 
     def state(self) -> bytes:
         return self._peer_key.to_bytes(8, "little")
@@ -47,7 +48,7 @@ class P2pQueue(Queue):
     def check(self) -> int:
         if self._watched:
             self._device.watcher.look()
-        return 0
+        return self._failure
 
     def describe(self, code: int) -> str:
         return failures.describe(code)
@@ -58,7 +59,7 @@ class P2pQueue(Queue):
 
     def close(self) -> None:
         self._connection.close()
-        self._peer_key, self._watched = 0, False
+        self._peer_key, self._watched, self._failure = 0, False, 0
         self._entry.close()
 
     def _peer_exited(self, peer_board: Memory, peer: wire.Address) -> None:
@@ -66,4 +67,5 @@ class P2pQueue(Queue):
         with contextlib.suppress(Error):
             if not board.read_rights(peer_board, peer.slot, peer.generation):
                 return
-        self._request.fail(lib.GPUNETIO_DMA_PEER_EXITED)
+        self._failure = lib.GPUNETIO_DMA_PEER_EXITED
+        self._request.fail(self._failure)

@@ -6,14 +6,14 @@ import secrets
 import weakref
 from pathlib import Path
 
-from gpunetio import Unavailable
+from gpunetio import Unavailable, WireError
 from gpunetio.backend import Executor, Memory
 from gpunetio_dma.p2p import pages, wire
 
 _process = secrets.token_hex(8)
 _offered: weakref.WeakValueDictionary[str, Memory] = weakref.WeakValueDictionary()
 _offers: weakref.WeakKeyDictionary[Memory, wire.Shared] = weakref.WeakKeyDictionary()
-_mapped: weakref.WeakValueDictionary[tuple[Executor, str, str], Memory] = weakref.WeakValueDictionary()
+_mapped: weakref.WeakValueDictionary[tuple[Executor, str, wire.Shared], Memory] = weakref.WeakValueDictionary()
 
 
 def _become_another_process() -> None:
@@ -39,14 +39,15 @@ def is_this_process(owner: wire.Owner) -> bool:
 
 def allocate_host(executor: Executor, nbytes: int) -> Memory:
     memory, descriptor = pages.create(executor, nbytes)
-    _keep(memory, wire.Shared(name=secrets.token_hex(8), file=descriptor, inode=os.fstat(descriptor).st_ino))
+    inode = os.fstat(descriptor).st_ino
+    _keep(memory, wire.Shared(name=secrets.token_hex(8), nbytes=nbytes, file=descriptor, inode=inode))
     return memory
 
 
 def offer(memory: Memory) -> wire.Shared:
     if memory not in _offers:
         ipc, offset = _export(memory) if memory.kind == "gpu" else (None, 0)
-        _keep(memory, wire.Shared(name=secrets.token_hex(8), ipc=ipc, offset=offset))
+        _keep(memory, wire.Shared(name=secrets.token_hex(8), nbytes=memory.nbytes, ipc=ipc, offset=offset))
     return _offers[memory]
 
 
@@ -66,17 +67,42 @@ def peer_gpu(executor: Executor, own: wire.Owner, peer: wire.Owner) -> int | Non
             f"GPU {executor.gpu} has no peer access with atomics to GPU {gpu}, which signals need and NVLink gives. "
             "Use verbs_open, which goes through host memory or a card."
         )
-    gpus.enable_peer_access(executor, gpu)
+    if is_this_process(peer):  # opening an IPC handle does it too, and spares that GPU a context of ours
+        gpus.enable_peer_access(executor, gpu)
     return gpu
 
 
 def reach(executor: Executor, owner: wire.Owner, shared: wire.Shared, nbytes: int, gpu: int | None) -> Memory | None:
     """None if its owner has freed it."""
-    name = executor, owner.process, shared.name
-    memory = _offered.get(shared.name) if is_this_process(owner) else _mapped.get(name)
-    if memory is None and not is_this_process(owner) and (memory := _map(executor, owner, shared, nbytes, gpu)):
+    _check_size(nbytes, shared.nbytes)
+    name = executor, owner.process, shared
+    if is_this_process(owner):
+        memory = _find(executor, shared)
+    elif (memory := _mapped.get(name) or _map(executor, owner, shared, nbytes, gpu)) is not None:
         _mapped[name] = memory
-    return memory if memory is not None and memory.nbytes >= nbytes else None
+    if memory is not None:
+        _check_size(nbytes, min(nbytes, memory.nbytes))  # an IPC handle may cover more
+    return memory
+
+
+def _check_size(claimed: int, real: int) -> None:
+    if claimed != real:
+        raise WireError(
+            f"The address or descriptor is damaged: it claims {claimed} bytes of memory that has {real}. "
+            "Send the peer's unchanged."
+        )
+
+
+def _find(executor: Executor, shared: wire.Shared) -> Memory | None:
+    memory = _offered.get(shared.name)
+    if memory is not None and memory.nbytes and memory.gpu not in (None, executor.gpu):
+        from gpunetio_dma import gpus
+
+        if not gpus.is_mapped(executor, memory.address):
+            raise Unavailable(
+                f"it is in a pool of GPU {memory.gpu} that GPU {executor.gpu} has no access to. Use dev.alloc."
+            )
+    return memory
 
 
 def _keep(memory: Memory, shared: wire.Shared) -> None:

@@ -12,6 +12,7 @@ class Shared(Wire):
     """Some memory. Its own process finds it by `name`; others need `file` and `inode`, or `ipc` and `offset`."""
 
     name: str = Field(pattern=_NAME)
+    nbytes: int = Field(ge=0, lt=2**63)
     file: int | None = Field(default=None, ge=0, lt=2**31)  # the owner's descriptor of a memfd
     inode: int = Field(default=0, ge=0, lt=2**64)
     ipc: str | None = Field(default=None, pattern=r"^[0-9a-f]{128}$")  # a CUDA IPC handle
