@@ -1,0 +1,98 @@
+"""The p2p driver within one process."""
+
+import contextlib
+import json
+import subprocess
+import sys
+
+import numpy
+import pytest
+
+import gpunetio
+from gpunetio import QueueError, Unavailable
+from gpunetio_conformance.script import eventually
+from gpunetio_dma import board
+
+from .p2p_sides import P2P, SENT, UNTOUCHED, Side, join
+
+
+@pytest.fixture
+def pair():
+    with contextlib.closing(Side(**P2P)) as near, contextlib.closing(Side(**P2P)) as far:
+        yield join(near, far)
+
+
+def test_the_rdma_suite_passes(tmp_path):
+    report = tmp_path / "report.json"
+    command = [sys.executable, "-m", "gpunetio_conformance", "--backend", "dma", "--report", report, "-m", "not large"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=280, check=False)
+    assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
+    assert "backend dma, driver p2p " in done.stdout
+    passed = [test for test in json.loads(report.read_text())["tests"] if test["outcome"] == "passed"]
+    assert {number for test in passed for number in test["guarantees"]} == set(range(1, 9))
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_an_abort_ends_a_long_put_part_way(pair, together):
+    near, far = pair
+    # Seconds of work for so few threads, on either executor. Pages that the put never reaches cost the CPU nothing.
+    nbytes = 1 << 26 if near.dev.info.executor == "cuda" else 1 << 30
+    source, target = near.dev.alloc(nbytes, memory="host"), far.dev.alloc(nbytes, memory="host")
+    sent, arrived = numpy.from_dlpack(source), numpy.from_dlpack(target)
+    sent[0] = sent[-1] = 1
+    arguments = near.queues[0], near.dev.attach(target.descriptor), source, together
+    launch = near.kernels.put_all(1, 2 if together else 1, arguments)
+    eventually(lambda: arrived[0], "the put to start")
+    near.dev.abort()
+    with pytest.raises(QueueError, match="aborted"):
+        launch.wait()
+    assert arrived[-1] == 0
+
+
+def test_a_full_board_refuses_more_and_loses_nothing(pair):
+    near, far = pair
+    target, spare = far.offer(), far.offer()
+    with contextlib.ExitStack() as entries:
+        with contextlib.suppress(Unavailable):
+            for _ in range(board.WORDS):
+                entries.callback(far.dev._ports[0].driver.board.enter().close)
+        for make in far.offer, far.dev.queue, far.dev.signals:
+            with pytest.raises(Unavailable, match="room for 65,536 open buffers and queues"):
+                make()
+        near.put(target)
+        assert far.read(target) == SENT
+
+        stale = near.attach(spare)
+        far.withdraw(spare)
+        heir = far.offer()
+        assert slot(heir) == slot(spare)
+        with pytest.raises(QueueError, match="closed by its owner"):
+            near.put(stale)
+        assert far.read(heir) == UNTOUCHED
+
+
+def slot(descriptor):
+    return json.loads(descriptor)["routes"]["p2p"]["slot"]
+
+
+def test_a_slot_retires_before_its_generation_would_wrap():
+    with gpunetio.open("rdma", **P2P, executor="cpu") as dev:
+        own, keys = dev._ports[0].driver.board, []
+        for _ in range(board.LAST_GENERATION + 2):
+            entry = own.enter()
+            keys.append(entry.key)
+            entry.close()
+    assert len(set(keys)) == len(keys)
+    assert max(keys) < 2**64
+    assert (entry.slot, entry.generation) == (1, 2)
+
+
+@pytest.mark.gpu
+def test_a_board_in_gpu_memory_passes_to_the_next_device_with_its_generations():
+    entries = []
+    for _ in range(2):
+        with gpunetio.open("rdma", **P2P) as dev:
+            route = json.loads(dev.alloc(1).descriptor)["routes"]["p2p"]
+        entries.append((route["owner"]["board"], (route["slot"], route["generation"])))
+    assert entries[0][0] == entries[1][0]
+    assert entries[0][1] != entries[1][1]
