@@ -33,6 +33,7 @@ typedef struct gpunetio_dma_region {
     uint64_t key;
     uint64_t address, bytes; /* a buffer's */
     int in_gpu;
+    int read_only;
     int in_parts;  /* host memory of several pinned ranges, which CUDA cannot copy across */
     int direct;    /* cuFile has registered it */
     int descriptor; /* a file's, or -1 */

@@ -77,6 +77,7 @@ private:
         const gpunetio_dma_region *to = engine_.find(job.dst_key), *from = engine_.find(job.src_key);
         if ((reads && !from) || (writes && !to)) return fail(GPUNETIO_DMA_FILE_CLOSED, next_);
         if (!to || !from) return fail(GPUNETIO_DMA_LOCAL_CLOSED, next_);
+        if (to->read_only) return fail(GPUNETIO_DMA_LOCAL_READ_ONLY, next_);
         if (!holds(*to, writes, job.dst, job.bytes) || !holds(*from, reads, job.src, job.bytes) || job.bytes < cut_)
             return fail(GPUNETIO_DMA_DAMAGED_JOB, next_);
 

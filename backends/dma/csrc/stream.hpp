@@ -2,6 +2,7 @@
 // pinned memory at one end, since one from GPU to GPU waits for a free multiprocessor.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <vector>
 
@@ -53,6 +54,7 @@ public:
 private:
     using Clock = std::chrono::steady_clock;
     static constexpr std::chrono::milliseconds kSilence{50};
+    static constexpr size_t kLongestBatch = 128;  // longer ones are slower for each copy
     static constexpr int kNotReady = 600;
 
     template <class Function, class... Arguments>
@@ -61,12 +63,12 @@ private:
     }
 
     void start_copies() {
-        if (sizes_.size() > 1 && cuda_->copy_batch) {
+        for (size_t i = 0, count; i < sizes_.size(); i += count) {
             CopyAttributes attributes;
             size_t start = 0;
-            call(cuda_->copy_batch, dsts_.data(), srcs_.data(), sizes_.data(), sizes_.size(), &attributes, &start, 1, handle_);
-        } else {
-            for (size_t i = 0; i < sizes_.size(); ++i) call(cuda_->copy, dsts_[i], srcs_[i], sizes_[i], handle_);
+            count = cuda_->copy_batch ? std::min(sizes_.size() - i, kLongestBatch) : 1;
+            if (count == 1) call(cuda_->copy, dsts_[i], srcs_[i], sizes_[i], handle_);
+            else call(cuda_->copy_batch, &dsts_[i], &srcs_[i], &sizes_[i], count, &attributes, &start, 1, handle_);
         }
         dsts_.clear(), srcs_.clear(), sizes_.clear();
     }

@@ -12,6 +12,7 @@ from gpunetio_dma._native import lib
 
 WORDS = 1 << 16
 BYTES = 8 * WORDS
+SPREAD = 32  # words
 NEVER = 0  # the generation of a key that is never open
 LAST_GENERATION = (1 << 64 - lib.GPUNETIO_DMA_GENERATION_SHIFT) - 1
 
@@ -48,7 +49,8 @@ class Board:
     def __init__(self, memory: Memory) -> None:
         self.memory = memory
         self._lock = threading.RLock()
-        self._fresh = iter(range(WORDS))
+        # Far apart at first: a post looks at several words, and one cache line serves only so many looks.
+        self._fresh = (slot for first in range(SPREAD) for slot in range(first, WORDS, SPREAD))
         self._reusable: collections.deque[tuple[int, int]] = collections.deque()
 
     def enter(self, rights: int = 0) -> "Entry":

@@ -12,7 +12,7 @@ from gpunetio_dma.bench.from_the_cpu import FromTheCpu
 from gpunetio_dma.bench.rig import MIB, Rig, distinct_words, keywords, shuffled
 
 PAGE = 4096
-BATCHES = (128, 4096)  # pages in each call of the baseline, which gets the best
+BATCHES = (32, 128, 512)  # pages in each call of the baseline, which gets the best
 WHOLE = numpy.zeros(1, numpy.uint64)  # as a list of pages
 
 

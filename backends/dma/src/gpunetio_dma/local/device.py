@@ -21,6 +21,7 @@ class LocalBuffer(BaseBuffer):
             address=memory.address,
             bytes=memory.nbytes,
             in_gpu=memory.kind == "gpu",
+            read_only=memory.readonly,
             in_parts=peers.is_pinned_in_parts(memory),
         )
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import gpunetio
 from gpunetio import rdma
+from gpunetio.backend import Backend
 from gpunetio.bench import Benchmark, Row, Session
 from gpunetio_doca_sdk.backend import DocaSdk
 from gpunetio_doca_sdk.bench.turns import medians, not_run
@@ -22,18 +23,28 @@ def _row(series: str, shape: Shape, rounds: int, seconds: tuple[float, float], n
     return Row(f"{shape[0]}x{shape[1]}", ours, "M/s", baseline=theirs, series=series, note=note)
 
 
+@contextlib.contextmanager
+def _rig(session: Session, backend: type[Backend]) -> Iterator[Rig]:
+    driver = StandInDevice(session.own_memory)
+    with session.stand_in(backend.name, backend.families["rdma"], driver) as device:
+        yield Rig(session, device, driver)
+
+
+def _stand_in_seconds(session: Session, backend: type[Backend], shape: Shape, rounds: int) -> float:
+    """On a new rig each time: where a ring's counters lie in the GPU's cache moves its rate by several percent."""
+    with _rig(session, backend) as rig:
+        return rig.seconds(rig.ours, shape, rounds)
+
+
 def to_the_stand_in(session: Session) -> Iterator[Row]:
     """No SDK takes part, so this is the cost of the header alone."""
-    with contextlib.ExitStack() as devices:
-        rigs = []
-        for backend in (DocaSdk, VerbsOpen):
-            driver = StandInDevice(session.own_memory)
-            device = devices.enter_context(session.stand_in(backend.name, backend.families["rdma"], driver))
-            rigs.append(Rig(session, device, driver))
-        for shape in SHAPES:
-            rounds = rigs[1].rounds(rigs[1].ours, shape)
-            ours, theirs = (functools.partial(rig.seconds, rig.ours, shape, rounds) for rig in rigs)
-            yield _row("stand-in", shape, rounds, medians(session, ours, theirs))
+    for shape in SHAPES:
+        with _rig(session, VerbsOpen) as rig:
+            rounds = rig.rounds(rig.ours, shape)
+        ours, theirs = (
+            functools.partial(_stand_in_seconds, session, one, shape, rounds) for one in (DocaSdk, VerbsOpen)
+        )
+        yield _row("stand-in", shape, rounds, medians(session, ours, theirs))
 
 
 def to_a_card(session: Session) -> Iterator[Row]:

@@ -21,9 +21,7 @@ namespace detail {
 
 class Checks : public gpunetio::detail::Checks {
 public:
-    GPUNETIO_DEVICE Checks(gpunetio_queue queue, Control control) : gpunetio::detail::Checks(queue, control) {
-        require_working();
-    }
+    using gpunetio::detail::Checks::Checks;
 
     GPUNETIO_DEVICE void require_apart(Local one, Local other, uint64_t bytes) {
         uint64_t distance = one.address < other.address ? other.address - one.address : one.address - other.address;

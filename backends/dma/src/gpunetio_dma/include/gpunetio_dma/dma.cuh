@@ -16,28 +16,23 @@ struct Queue {
     uint64_t engine;
 
     GPUNETIO_DEVICE Ticket copy(Control control, Local dst, Local src, uint64_t bytes, Post when) {
-        if (!may_copy(control, dst, src)) return Ticket::refused();
         if (suits_host(dst, src, bytes, [] { return Lanes::present().count(); }))
             return leave(control, job(GPUNETIO_DMA_MOVE, dst, src, bytes), when);
         const Ticket earlier = jobs.last();
-        return copy_among_lanes(control, {dst.address, src.address, bytes}) && landed(dst) ? earlier : Ticket::refused();
+        const bool copied = may_copy(control, dst, src) && copy_among_lanes(control, {dst.address, src.address, bytes});
+        return copied && landed(dst) ? earlier : Ticket::refused();
     }
 
     GPUNETIO_DEVICE Ticket copy_together(Control control, Group group, Local dst, Local src, uint64_t bytes, Post when) {
         const Share share = group.share();
-        if (suits_host(dst, src, bytes, [=] { return share.members; })) {
-            return {group.led([&] {
-                if (!may_copy(control, dst, src)) return Ticket::refused().value;
-                return leave(control, job(GPUNETIO_DMA_MOVE, dst, src, bytes), when).value;
-            })};
-        }
+        if (suits_host(dst, src, bytes, [=] { return share.members; }))
+            return {group.led([&] { return leave(control, job(GPUNETIO_DMA_MOVE, dst, src, bytes), when).value; })};
         const Ticket earlier = jobs.last();
         const bool copied = may_copy(control, dst, src) && copy_share(control, {dst.address, src.address, bytes}, share);
         return group.all(copied && landed(dst)) ? earlier : Ticket::refused();
     }
 
     GPUNETIO_DEVICE Ticket read(Control control, Local dst, Place src, uint64_t bytes, Post when) {
-        if (!may_write(control, keys::Look(dst.key))) return Ticket::refused();
         return leave(control, job(GPUNETIO_DMA_READ, dst, {src.offset, src.key}, bytes), when);
     }
 
@@ -45,6 +40,7 @@ struct Queue {
         return leave(control, job(GPUNETIO_DMA_WRITE, {dst.offset, dst.key}, src, bytes), when);
     }
 
+    GPUNETIO_DEVICE void prefetch() const { platform::prefetch(&engine); }
     GPUNETIO_DEVICE Ticket last(Control) { return jobs.last(); }
 
     // The host reports a failure itself, and completes nothing after it.
@@ -75,16 +71,12 @@ private:
         return keys::in_host(places) && bytes >= kLeastBytes && bytes >= kLeastForEachMember * members();
     }
 
-    static GPUNETIO_DEVICE bool may_write(Control control, keys::Look target) {
-        if (target.allows(GPUNETIO_DMA_LOCAL_WRITE)) return true;
-        return keys::refuse(control, target.is_open() ? GPUNETIO_DMA_LOCAL_READ_ONLY : GPUNETIO_DMA_LOCAL_CLOSED);
-    }
-
-    GPUNETIO_DEVICE bool may_copy(Control control, Local dst, Local src) const {
+    // The host makes the same checks of a job.
+    static GPUNETIO_DEVICE bool may_copy(Control control, Local dst, Local src) {
         const keys::Look target(dst.key), source(src.key);
-        if (engine == GPUNETIO_DMA_SM && (dst.key | src.key) & GPUNETIO_DMA_UNMAPPED)
-            return keys::refuse(control, GPUNETIO_DMA_NO_PEER_ACCESS);
-        return source.is_open() ? may_write(control, target) : keys::refuse(control, GPUNETIO_DMA_LOCAL_CLOSED);
+        if ((dst.key | src.key) & GPUNETIO_DMA_UNMAPPED) return keys::refuse(control, GPUNETIO_DMA_NO_PEER_ACCESS);
+        if (!source.is_open() || !target.is_open()) return keys::refuse(control, GPUNETIO_DMA_LOCAL_CLOSED);
+        return target.allows(GPUNETIO_DMA_LOCAL_WRITE) || keys::refuse(control, GPUNETIO_DMA_LOCAL_READ_ONLY);
     }
 
     // The host or a peer GPU may read the target as soon as it hears that the ticket is complete.

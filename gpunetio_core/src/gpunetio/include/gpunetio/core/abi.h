@@ -73,7 +73,8 @@ typedef struct gpunetio_report {
     uint64_t pulse; /* changes while kernels are making calls on the queue */
 } gpunetio_report;
 
-/* In the executor's memory; the backend's own state follows at GPUNETIO_STATE_BYTES. */
+/* In the executor's memory; the backend's own state follows at GPUNETIO_STATE_BYTES. Kernels load its first four
+ * words as two pairs. */
 typedef struct gpunetio_state {
     uint64_t failure;
     uint64_t relay_due; /* when to read host_failure next; 0 makes every call read it */

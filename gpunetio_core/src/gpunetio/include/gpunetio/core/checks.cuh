@@ -17,10 +17,13 @@ namespace detail {
 
 class Checks {
 public:
-    // A family issues its own loads next, and then calls require_working, so that all share one trip to memory.
-    GPUNETIO_DEVICE Checks(gpunetio_queue queue, Control control)
-        : slot_(queue.slot), control_(control),
-          device_(platform::load<platform::gpu>(&platform::pointer<gpunetio_state>(queue.state)->device)) {}
+    GPUNETIO_DEVICE Checks(gpunetio_queue queue, Control control) : slot_(queue.slot), control_(control) {
+        // Issued before the look at the queue's failure, so that both share one trip to memory.
+        const auto [device, peer] = platform::load_pair(&platform::pointer<gpunetio_state>(queue.state)->device);
+        device_ = device, peer_ = peer;
+        // The queue keeps its first failure, so the cause given here is never seen.
+        require(!control.has_failed(), GPUNETIO_CAUSE_ABORTED);
+    }
 
     // Fails the queue unless everything required so far holds.
     GPUNETIO_DEVICE bool passed() const {
@@ -45,8 +48,6 @@ public:
     }
 
 protected:
-    // The queue keeps its first failure, so the cause given here is never seen.
-    GPUNETIO_DEVICE void require_working() { require(!control_.has_failed(), GPUNETIO_CAUSE_ABORTED); }
     GPUNETIO_DEVICE void require_own(uint64_t device) { require(device == device_, GPUNETIO_CAUSE_FOREIGN_HANDLE); }
 
     // Indexing by a run-time slot would move the whole handle from registers to the stack.
@@ -56,6 +57,7 @@ protected:
     }
 
     uint32_t slot_;
+    uint64_t peer_;
 
 private:
     Control control_;

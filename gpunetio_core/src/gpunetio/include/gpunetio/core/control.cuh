@@ -108,14 +108,13 @@ public:
 
 private:
     GPUNETIO_DEVICE uint64_t failure() const {
-        uint64_t kept = platform::load<platform::gpu>(&state_->failure);
-        uint64_t due = platform::load<platform::gpu>(&state_->relay_due);
+        const auto [kept, due] = platform::load_pair(&state_->failure);
         return kept || !detail::is_due(due, platform::now_ns(), detail::kRelayIntervalNs) ? kept : detail::relay(state_, due);
     }
 
     // A short wait spins. A long one sleeps a thirty-second of its age, and so ends 3% late at most.
     static GPUNETIO_DEVICE unsigned pause_after(uint64_t waited_ns, unsigned longest_ns) {
-        constexpr uint64_t kSpinNs = 8000;
+        constexpr uint64_t kSpinNs = 16000;
         if (waited_ns < kSpinNs) return 0;
         return unsigned(waited_ns / 32 < longest_ns ? waited_ns / 32 : longest_ns);
     }

@@ -16,6 +16,10 @@ struct alignas(16) Words4 {
     uint32_t word[4];
 };
 
+struct Pair {
+    uint64_t first, second;
+};
+
 #ifndef GPUNETIO_CPU
 
 #define GPUNETIO_ACCESSES(Type, bits, reg)                                                                   \
@@ -47,6 +51,13 @@ struct alignas(16) Words4 {
 GPUNETIO_ACCESSES(uint32_t, "32", "r")
 GPUNETIO_ACCESSES(uint64_t, "64", "l")
 #undef GPUNETIO_ACCESSES
+
+// Two relaxed loads of neighbours, aligned to 16 bytes, in one request: a line that all threads read serves only so many.
+GPUNETIO_DEVICE Pair load_pair(const uint64_t* at) {
+    Pair pair;
+    asm volatile("ld.relaxed.gpu.global.v2.b64 {%0, %1}, [%2];" : "=l"(pair.first), "=l"(pair.second) : "l"(at) : "memory");
+    return pair;
+}
 
 // Read-modify-writes are for GPU memory: a GPU has no native atomics on the host's.
 #define GPUNETIO_FETCH(name, instruction)                                                    \
@@ -145,6 +156,8 @@ template <Reach>
 inline void store(uint32_t* at, uint32_t value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
 template <Reach>
 inline void store(uint64_t* at, uint64_t value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
+
+inline Pair load_pair(const uint64_t* at) { return {load<gpu>(at), load<gpu>(at + 1)}; }
 
 inline uint32_t compare_exchange(uint32_t* at, uint32_t expected, uint32_t desired) {
     return __sync_val_compare_and_swap(at, expected, desired);

@@ -8,10 +8,7 @@ namespace gpunetio::rdma::detail {
 
 class Checks : public gpunetio::detail::Checks {
 public:
-    GPUNETIO_DEVICE Checks(gpunetio_queue queue, Control control)
-        : gpunetio::detail::Checks(queue, control),
-          peer_(platform::load<platform::gpu>(&platform::pointer<gpunetio_state>(queue.state)->peer)) {
-        require_working();
+    GPUNETIO_DEVICE Checks(gpunetio_queue queue, Control control) : gpunetio::detail::Checks(queue, control) {
         require(peer_ != 0, GPUNETIO_CAUSE_UNCONNECTED);
     }
 
@@ -46,8 +43,6 @@ private:
         return {pick(raw.routes[0].base, raw.routes[1].base, raw.routes[2].base) + raw.offset,
                 pick(raw.routes[0].key, raw.routes[1].key, raw.routes[2].key), remote.ptr<char>()};
     }
-
-    uint64_t peer_;
 };
 
 }  // namespace gpunetio::rdma::detail
