@@ -50,12 +50,12 @@ class ProxyDevice(RcDevice):
         self.choices |= {"doorbell": "cpu", "rings": "host"}
         self.queue(QueueRequest.for_trial(self.executor)).close()
 
-    def register(self, memory: Memory, access: Access) -> Region:
+    def region(self, memory: Memory, access: Access = "none") -> Region:
         if memory.kind == "gpu" and self.unordered_gpu:
             raise Unavailable(
                 "Below sm_90 the proxy driver cannot show a running kernel what arrives in GPU memory. Use host memory."
             )
-        return super().register(memory, access)
+        return super().region(memory, access)
 
     def queue(self, request: QueueRequest) -> Queue:
         return ProxyQueue(self, request)
