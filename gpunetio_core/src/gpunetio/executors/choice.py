@@ -40,5 +40,5 @@ def choose(settings: Settings) -> tuple[Executor, str]:
         if config.executor == "cuda" or config.gpu is not None:
             raise
         if GPU_DEVICE_FILE.exists() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
-            warnings.warn(f"A GPU is present, but kernels will run on the CPU. {error}", FallbackWarning, stacklevel=3)
+            warnings.warn(f"A GPU is present, but kernels will run on the CPU. {error}", FallbackWarning, stacklevel=4)
         return cpu_executor(), str(error)
