@@ -69,4 +69,7 @@ def test_with_no_name_they_are_listed(capsys):
     assert main(["bench"]) == 0
     names = [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]]
     from_the_sdk = ["sdk-probe", "sdk-posting", "sdk-stack"]
-    assert names == ["rate", "latency", "bandwidth", *from_the_sdk, "posting", "proxy", "compile", "footprint", *KINDS]
+    from_dma = ["dma-gather", "dma-large", "dma-latency", "dma-files", "p2p-rate", "p2p-latency"]
+    from_eth = ["eth-xdp", "eth-latency", "eth-udp", "eth-send-at", "eth-pcap", "eth-pcap-memory"]
+    from_verbs_open = ["posting", "proxy", "compile", "footprint"]
+    assert names == ["rate", "latency", "bandwidth", *from_dma, *from_the_sdk, *from_eth, *from_verbs_open, *KINDS]

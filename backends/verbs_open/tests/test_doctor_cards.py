@@ -12,7 +12,7 @@ from .cards import gpu, without
 from .double import Port, roce
 from .machines import BESIDE_THE_GPU, FAR_HOST_BRIDGE, GPU_SLOT, SWITCH
 
-OTHER_BACKENDS = ("DOCA SDK", "eth ")
+OTHER_BACKENDS = ("DOCA SDK", "eth ", "capture files", "peer access", "cuFile")
 SETTING = "GPUNETIO_BACKENDS__VERBS_OPEN__"
 
 
