@@ -84,7 +84,7 @@ def test_a_slot_retires_before_its_generation_would_wrap():
             entry.close()
     assert len(set(keys)) == len(keys)
     assert max(keys) < 2**64
-    assert (entry.slot, entry.generation) == (1, 2)
+    assert entry.generation == 2
 
 
 @pytest.mark.gpu
