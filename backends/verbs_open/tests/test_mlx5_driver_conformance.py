@@ -20,6 +20,7 @@ SUBSET = (
     "test_deferred_posts_are_started_by",
     "test_kernels_on_different_streams_share_a_queue",
     "test_lanes_",
+    "test_who_sees_a_groups_signal",
     "test_depth_is_rounded_up",
     "test_a_queue_may_connect_to_itself",
     "test_a_post_waits_for_the_other_end_to_connect",
