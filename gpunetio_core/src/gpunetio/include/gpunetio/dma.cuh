@@ -45,9 +45,13 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
 
     GPUNETIO_DEVICE Ticket copy(Buffer dst, Buffer src, size_t bytes, Post when = Post::now) const {
         return post(GPUNETIO_CALL_COPY, [&](auto* backend, Control control, detail::Checks& checks) {
-            Local to = checks.local(dst, bytes), from = checks.local(src, bytes);
-            checks.require_apart(to, from, bytes);
-            return checks.passed() ? backend->copy(control, to, from, bytes, when) : Ticket::refused();
+            Local to, from;
+            const bool sound = checks.pass([&] {
+                to = checks.local(dst, bytes);
+                from = checks.local(src, bytes);
+                checks.require_apart(to, from, bytes);
+            });
+            return sound ? backend->copy(control, to, from, bytes, when) : Ticket::refused();
         });
     }
 
@@ -55,9 +59,13 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     GPUNETIO_DEVICE Ticket copy(Scope scope, Buffer dst, Buffer src, size_t bytes, Post when = Post::now) const {
         return post(GPUNETIO_CALL_COPY, [&](auto* backend, Control control, detail::Checks& checks) {
             Group group(scope);
-            Local to = checks.local(dst, bytes), from = checks.local(src, bytes);
-            checks.require_apart(to, from, bytes);
-            if (!group.all(checks.passed())) return Ticket::refused();
+            Local to, from;
+            const bool sound = checks.pass([&] {
+                to = checks.local(dst, bytes);
+                from = checks.local(src, bytes);
+                checks.require_apart(to, from, bytes);
+            });
+            if (!group.all(sound)) return Ticket::refused();
             if constexpr (detail::offers<detail::has_copy_together, decltype(backend)>)
                 return backend->copy_together(control, group, to, from, bytes, when);
             else
@@ -68,10 +76,14 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     GPUNETIO_DEVICE Ticket read(Buffer dst, File file, uint64_t offset, size_t bytes, Post when = Post::now) const {
         return post(GPUNETIO_CALL_READ, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_read, decltype(backend)>) {
-                Local to = checks.local(dst, bytes);
-                Place from = checks.place(file, offset, bytes);
-                checks.require(file.raw.readable, GPUNETIO_CAUSE_NOT_READABLE);
-                if (checks.passed()) return backend->read(control, to, from, bytes, when);
+                Local to;
+                Place from;
+                const bool sound = checks.pass([&] {
+                    to = checks.local(dst, bytes);
+                    from = checks.place(file, offset, bytes);
+                    checks.require(file.raw.readable, GPUNETIO_CAUSE_NOT_READABLE);
+                });
+                if (sound) return backend->read(control, to, from, bytes, when);
             } else {
                 control.refuse(GPUNETIO_CAUSE_UNSUPPORTED);
             }
@@ -82,10 +94,14 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     GPUNETIO_DEVICE Ticket write(File file, uint64_t offset, Buffer src, size_t bytes, Post when = Post::now) const {
         return post(GPUNETIO_CALL_WRITE, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_write, decltype(backend)>) {
-                Place to = checks.place(file, offset, bytes);
-                Local from = checks.local(src, bytes);
-                checks.require(file.raw.writable, GPUNETIO_CAUSE_NOT_WRITABLE);
-                if (checks.passed()) return backend->write(control, to, from, bytes, when);
+                Place to;
+                Local from;
+                const bool sound = checks.pass([&] {
+                    to = checks.place(file, offset, bytes);
+                    from = checks.local(src, bytes);
+                    checks.require(file.raw.writable, GPUNETIO_CAUSE_NOT_WRITABLE);
+                });
+                if (sound) return backend->write(control, to, from, bytes, when);
             } else {
                 control.refuse(GPUNETIO_CAUSE_UNSUPPORTED);
             }

@@ -15,19 +15,27 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
 
     GPUNETIO_DEVICE Ticket put(Remote dst, Buffer src, size_t bytes, Post when = Post::now) const {
         return post(GPUNETIO_CALL_PUT, [&](auto* backend, Control control, detail::Checks& checks) {
-            Target to = checks.remote(dst, bytes);
-            Local from = checks.local(src, bytes);
-            return checks.passed() ? backend->put(control, to, from, bytes, when) : Ticket::refused();
+            Target to;
+            Local from;
+            const bool sound = checks.pass([&] {
+                to = checks.remote(dst, bytes);
+                from = checks.local(src, bytes);
+            });
+            return sound ? backend->put(control, to, from, bytes, when) : Ticket::refused();
         });
     }
 
     GPUNETIO_DEVICE Ticket put_signal(Remote dst, Buffer src, size_t bytes, RemoteSignal signal, uint64_t add = 1,
                                       Post when = Post::now) const {
         return post(GPUNETIO_CALL_PUT_SIGNAL, [&](auto* backend, Control control, detail::Checks& checks) {
-            Target to = checks.remote(dst, bytes);
-            Local from = checks.local(src, bytes);
-            Target word = checks.signal(signal);
-            return checks.passed() ? put_then_signal(backend, control, to, from, bytes, word, add, when) : Ticket::refused();
+            Target to, word;
+            Local from;
+            const bool sound = checks.pass([&] {
+                to = checks.remote(dst, bytes);
+                from = checks.local(src, bytes);
+                word = checks.signal(signal);
+            });
+            return sound ? put_then_signal(backend, control, to, from, bytes, word, add, when) : Ticket::refused();
         });
     }
     GPUNETIO_DEVICE Ticket put_signal(Remote dst, Buffer src, size_t bytes, RemoteSignal signal, Post when) const {
@@ -36,8 +44,9 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
 
     GPUNETIO_DEVICE Ticket signal(RemoteSignal signal, uint64_t add = 1, Post when = Post::now) const {
         return post(GPUNETIO_CALL_SIGNAL, [&](auto* backend, Control control, detail::Checks& checks) {
-            Target word = checks.signal(signal);
-            return checks.passed() ? backend->signal(control, word, add, when) : Ticket::refused();
+            Target word;
+            const bool sound = checks.pass([&] { word = checks.signal(signal); });
+            return sound ? backend->signal(control, word, add, when) : Ticket::refused();
         });
     }
     GPUNETIO_DEVICE Ticket signal(RemoteSignal word, Post when) const { return signal(word, 1, when); }
@@ -48,8 +57,9 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
         uint64_t bits = 0;
         memcpy(&bits, &value, sizeof(T));
         return post(GPUNETIO_CALL_PUT_VALUE, [&](auto* backend, Control control, detail::Checks& checks) {
-            Target to = checks.remote(dst, sizeof(T));
-            if (!checks.passed()) return Ticket::refused();
+            Target to;
+            const bool sound = checks.pass([&] { to = checks.remote(dst, sizeof(T)); });
+            if (!sound) return Ticket::refused();
             if constexpr (detail::offers<detail::has_put_value, decltype(backend)>)
                 return backend->put_value(control, to, bits, sizeof(T), when);
             else
@@ -60,9 +70,13 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     GPUNETIO_DEVICE Ticket get(Buffer dst, Remote src, size_t bytes, Post when = Post::now) const {
         return post(GPUNETIO_CALL_GET, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_get, decltype(backend)>) {
-                Local to = checks.local(dst, bytes);
-                Target from = checks.remote(src, bytes);
-                if (checks.passed()) return backend->get(control, to, from, bytes, when);
+                Local to;
+                Target from;
+                const bool sound = checks.pass([&] {
+                    to = checks.local(dst, bytes);
+                    from = checks.remote(src, bytes);
+                });
+                if (sound) return backend->get(control, to, from, bytes, when);
             } else {
                 control.refuse(GPUNETIO_CAUSE_UNSUPPORTED);
             }
@@ -73,9 +87,13 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     GPUNETIO_DEVICE Ticket fetch_add(Buffer old, Remote word, uint64_t add, Post when = Post::now) const {
         return post(GPUNETIO_CALL_FETCH_ADD, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_fetch_add, decltype(backend)>) {
-                Local result = checks.local(old, sizeof(uint64_t));
-                Target target = checks.atomic_word(word);
-                if (checks.passed()) return backend->fetch_add(control, result, target, add, when);
+                Local result;
+                Target target;
+                const bool sound = checks.pass([&] {
+                    result = checks.local(old, sizeof(uint64_t));
+                    target = checks.atomic_word(word);
+                });
+                if (sound) return backend->fetch_add(control, result, target, add, when);
             } else {
                 control.refuse(GPUNETIO_CAUSE_UNSUPPORTED);
             }
@@ -87,9 +105,13 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
                                         Post when = Post::now) const {
         return post(GPUNETIO_CALL_COMPARE_SWAP, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_compare_swap, decltype(backend)>) {
-                Local result = checks.local(old, sizeof(uint64_t));
-                Target target = checks.atomic_word(word);
-                if (checks.passed()) return backend->compare_swap(control, result, target, expected, desired, when);
+                Local result;
+                Target target;
+                const bool sound = checks.pass([&] {
+                    result = checks.local(old, sizeof(uint64_t));
+                    target = checks.atomic_word(word);
+                });
+                if (sound) return backend->compare_swap(control, result, target, expected, desired, when);
             } else {
                 control.refuse(GPUNETIO_CAUSE_UNSUPPORTED);
             }
@@ -100,10 +122,13 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     GPUNETIO_DEVICE Ticket send(Buffer src, size_t bytes, Post when = Post::now) const {
         return post(GPUNETIO_CALL_SEND, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_send, decltype(backend)>) {
-                Local from = checks.local(src, bytes);
                 uint64_t longest = state()->max_send_bytes;
-                checks.require(bytes <= longest, GPUNETIO_CAUSE_TOO_LONG, bytes, longest);
-                if (checks.passed()) return backend->send(control, from, bytes, when);
+                Local from;
+                const bool sound = checks.pass([&] {
+                    from = checks.local(src, bytes);
+                    checks.require(bytes <= longest, GPUNETIO_CAUSE_TOO_LONG, bytes, longest);
+                });
+                if (sound) return backend->send(control, from, bytes, when);
             } else {
                 control.refuse(GPUNETIO_CAUSE_UNSUPPORTED);
             }
@@ -114,9 +139,10 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     GPUNETIO_DEVICE Receipt recv(Buffer dst, size_t capacity) const {
         return post<Receipt>(GPUNETIO_CALL_RECV, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_recv, decltype(backend)>) {
-                Local to = checks.local(dst, capacity);
                 uint64_t longest = state()->max_send_bytes;
-                if (checks.passed()) return backend->recv(control, to, capacity < longest ? capacity : longest);
+                Local to;
+                const bool sound = checks.pass([&] { to = checks.local(dst, capacity); });
+                if (sound) return backend->recv(control, to, capacity < longest ? capacity : longest);
             } else {
                 control.refuse(GPUNETIO_CAUSE_UNSUPPORTED);
             }
@@ -129,9 +155,13 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     GPUNETIO_DEVICE Ticket put(Scope scope, Remote dst, Buffer src, size_t bytes, Post when = Post::now) const {
         return post(GPUNETIO_CALL_PUT, [&](auto* backend, Control control, detail::Checks& checks) {
             Group group(scope);
-            Target to = checks.remote(dst, bytes);
-            Local from = checks.local(src, bytes);
-            if (!group.all(checks.passed())) return Ticket::refused();
+            Target to;
+            Local from;
+            const bool sound = checks.pass([&] {
+                to = checks.remote(dst, bytes);
+                from = checks.local(src, bytes);
+            });
+            if (!group.all(sound)) return Ticket::refused();
             if constexpr (detail::offers<detail::has_put_together, decltype(backend)>)
                 return backend->put_together(control, group, to, from, bytes, when);
             else
@@ -143,10 +173,14 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
                                       uint64_t add = 1, Post when = Post::now) const {
         return post(GPUNETIO_CALL_PUT_SIGNAL, [&](auto* backend, Control control, detail::Checks& checks) {
             Group group(scope);
-            Target to = checks.remote(dst, bytes);
-            Local from = checks.local(src, bytes);
-            Target word = checks.signal(signal);
-            if (!group.all(checks.passed())) return Ticket::refused();
+            Target to, word;
+            Local from;
+            const bool sound = checks.pass([&] {
+                to = checks.remote(dst, bytes);
+                from = checks.local(src, bytes);
+                word = checks.signal(signal);
+            });
+            if (!group.all(sound)) return Ticket::refused();
             if constexpr (detail::offers<detail::has_put_signal_together, decltype(backend)>)
                 return backend->put_signal_together(control, group, to, from, bytes, word, add, when);
             else
@@ -157,10 +191,14 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     GPUNETIO_DEVICE Ticket get(Scope scope, Buffer dst, Remote src, size_t bytes, Post when = Post::now) const {
         return post(GPUNETIO_CALL_GET, [&](auto* backend, Control control, detail::Checks& checks) {
             Group group(scope);
-            Local to = checks.local(dst, bytes);
-            Target from = checks.remote(src, bytes);
-            checks.require(detail::offers<detail::has_get, decltype(backend)>, GPUNETIO_CAUSE_UNSUPPORTED);
-            if (!group.all(checks.passed())) return Ticket::refused();
+            Local to;
+            Target from;
+            const bool sound = checks.pass([&] {
+                to = checks.local(dst, bytes);
+                from = checks.remote(src, bytes);
+                checks.require(detail::offers<detail::has_get, decltype(backend)>, GPUNETIO_CAUSE_UNSUPPORTED);
+            });
+            if (!group.all(sound)) return Ticket::refused();
             if constexpr (detail::offers<detail::has_get_together, decltype(backend)>)
                 return backend->get_together(control, group, to, from, bytes, when);
             else if constexpr (detail::offers<detail::has_get, decltype(backend)>)

@@ -21,19 +21,26 @@ public:
         // Issued before the look at the queue's failure, so that both share one trip to memory.
         const auto [device, peer] = platform::load_pair(&platform::pointer<gpunetio_state>(queue.state)->device);
         device_ = device, peer_ = peer;
-        // The queue keeps its first failure, so the cause given here is never seen.
-        require(!control.has_failed(), GPUNETIO_CAUSE_ABORTED);
+        holds_ = !control.has_failed();
     }
 
-    // Fails the queue unless everything required so far holds.
-    GPUNETIO_DEVICE bool passed() const {
-        if (cause_ != GPUNETIO_CAUSE_NONE) control_.refuse(cause_, details_[0], details_[1], details_[2]);
-        return cause_ == GPUNETIO_CAUSE_NONE;
+    // Calls `list`, which says what the post requires, and fails the queue unless all of it holds. To find out what
+    // did not, it calls `list` again: keeping track of that would double the instructions of every good post.
+    template <class List>
+    GPUNETIO_DEVICE bool pass(List list) {
+        list();
+        if (holds_) return true;
+        explains_ = true;
+        list();
+        // With no fault of the post's own, the queue has failed before, and keeps that first failure.
+        control_.refuse(cause_ == GPUNETIO_CAUSE_NONE ? GPUNETIO_CAUSE_ABORTED : cause_, details_[0], details_[1], details_[2]);
+        return false;
     }
 
     GPUNETIO_DEVICE void require(bool holds, gpunetio_cause cause, uint64_t first = 0, uint64_t second = 0,
                                  uint64_t third = 0) {
-        if (holds || cause_ != GPUNETIO_CAUSE_NONE) return;
+        holds_ &= holds;
+        if (!explains_ || holds || cause_ != GPUNETIO_CAUSE_NONE) return;
         cause_ = cause;
         details_[0] = first;
         details_[1] = second;
@@ -62,6 +69,7 @@ protected:
 private:
     Control control_;
     uint64_t device_;
+    bool holds_, explains_ = false;
     gpunetio_cause cause_ = GPUNETIO_CAUSE_NONE;
     uint64_t details_[3] = {};
 };

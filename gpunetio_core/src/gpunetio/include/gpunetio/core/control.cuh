@@ -109,7 +109,8 @@ public:
 private:
     GPUNETIO_DEVICE uint64_t failure() const {
         const auto [kept, due] = platform::load_pair(&state_->failure);
-        return kept || !detail::is_due(due, platform::now_ns(), detail::kRelayIntervalNs) ? kept : detail::relay(state_, due);
+        const uint64_t now = platform::now_ns();  // while the load is on its way
+        return kept || !detail::is_due(due, now, detail::kRelayIntervalNs) ? kept : detail::relay(state_, due);
     }
 
     // A short wait spins. A long one sleeps a thirty-second of its age, and so ends 3% late at most.

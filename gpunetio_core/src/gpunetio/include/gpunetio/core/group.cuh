@@ -18,7 +18,7 @@ public:
 
     GPUNETIO_DEVICE Share share() const {
         if (scope_ == Scope::block) return {Lanes::thread_in_block(), blockDim.x * blockDim.y * blockDim.z};
-        return {lanes().rank(), lanes().count()};
+        return {scope_ == Scope::warp ? platform::lane() : 0, lanes().count()};
     }
     GPUNETIO_DEVICE bool is_leader() const {
         return scope_ == Scope::block ? Lanes::thread_in_block() == 0 : lanes().is_leader();
@@ -27,12 +27,13 @@ public:
     // Both also order each member's earlier accesses before whatever the others do next.
     GPUNETIO_DEVICE void sync() const {
         if (scope_ == Scope::block) __syncthreads();
+        else if (is_whole_warp()) __syncwarp();
         else lanes().sync();
     }
     GPUNETIO_DEVICE bool all(bool holds) const {
         if (scope_ == Scope::block) return __syncthreads_and(holds);
-        lanes().sync();
-        return lanes().all(holds);
+        sync();
+        return is_whole_warp() ? __all_sync(~0u, holds) : lanes().all(holds);
     }
 
     // The leader calls `act` for all, and everyone gets its result.
@@ -46,6 +47,8 @@ public:
 
 private:
     GPUNETIO_DEVICE Lanes lanes() const { return scope_ == Scope::warp ? Lanes::warp() : Lanes::alone(); }
+    // A mask that the compiler knows saves it a match and a reduction in each step.
+    GPUNETIO_DEVICE bool is_whole_warp() const { return lanes().mask() == ~0u; }
 
     static GPUNETIO_DEVICE uint64_t from_first_thread(uint64_t value) {
         __shared__ uint64_t shared;

@@ -44,7 +44,7 @@ GPUNETIO_DEVICE uint64_t advance(uint64_t offset, uint64_t by) {
 GPUNETIO_DEVICE uint64_t remaining(uint64_t offset, uint64_t size) { return offset < size ? size - offset : 0; }
 
 GPUNETIO_DEVICE bool fits(uint64_t offset, uint64_t bytes, uint64_t size) {
-    return offset <= size && bytes <= size - offset;
+    return (offset <= size) & (bytes <= size - offset);  // with no branch
 }
 
 }  // namespace detail

@@ -8,8 +8,14 @@ namespace gpunetio::rdma::detail {
 
 class Checks : public gpunetio::detail::Checks {
 public:
-    GPUNETIO_DEVICE Checks(gpunetio_queue queue, Control control) : gpunetio::detail::Checks(queue, control) {
-        require(peer_ != 0, GPUNETIO_CAUSE_UNCONNECTED);
+    using gpunetio::detail::Checks::Checks;
+
+    template <class List>
+    GPUNETIO_DEVICE bool pass(List list) {
+        return gpunetio::detail::Checks::pass([&] {
+            require(peer_ != 0, GPUNETIO_CAUSE_UNCONNECTED);
+            list();
+        });
     }
 
     GPUNETIO_DEVICE Target remote(const Remote& remote, uint64_t bytes) {
