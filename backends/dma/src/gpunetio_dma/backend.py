@@ -44,7 +44,11 @@ class Dma(Backend):
         return LocalDevice(request.executor, request.config)
 
     def diagnose(self, request: Request) -> Iterable[Finding]:
-        return ()
+        if request.family != "dma":  # the doctor asks once for each family
+            return ()
+        from gpunetio_dma import doctor
+
+        return doctor.findings(request)
 
     def benchmarks(self) -> Iterable[Benchmark]:
         from gpunetio_dma.bench import BENCHMARKS

@@ -8,8 +8,10 @@ from gpunetio.backend import Section
 
 MIB = 1 << 20
 
+Files = Literal["auto", "cufile", "pinned"]
+
 
 class Config(Section):
-    files: Literal["auto", "cufile", "pinned"] = "auto"
+    files: Files = "auto"
     staging_bytes: int = Field(default=32 * MIB, ge=MIB, le=4096 * MIB)  # pinned, for all of a device's queues
     threads: int | None = Field(default=None, ge=1, le=256)  # that read and write; by default, to suit the cores

@@ -8,15 +8,17 @@ from gpunetio_dma.config import Config
 from gpunetio_dma.local import peers
 from gpunetio_dma.local.engine import Engine
 from gpunetio_dma.local.queue import LocalQueue
+from gpunetio_dma.local.storage import Storage
 
 MAX_DEPTH = 1 << 16
 
 
 class LocalBuffer(BaseBuffer):
-    def __init__(self, engine: Engine, entry: board.Entry, memory: Memory) -> None:
-        self._engine, self._entry, self._memory = engine, entry, memory
+    def __init__(self, storage: Storage, entry: board.Entry, memory: Memory) -> None:
+        self._storage, self._entry = storage, entry
         self.key = entry.key | board.place(memory, memory.executor.gpu)
-        engine.set_region(
+        self._region = storage.add_buffer(
+            memory,
             key=self.key,
             address=memory.address,
             bytes=memory.nbytes,
@@ -27,22 +29,34 @@ class LocalBuffer(BaseBuffer):
 
     def close(self) -> None:
         try:
-            self._engine.remove_region(self.key, self._memory)
+            self._storage.remove(self._region)
         finally:
             self._entry.close()
 
 
 class LocalFile(dma.File):
-    def __init__(self, engine: Engine, key: int, descriptor: int, paths: dict[int, str]) -> None:
-        self._engine, self._paths, self.key = engine, paths, key
-        self.route = "pinned"
+    def __init__(self, storage: Storage, key: int, descriptor: int, paths: dict[int, str]) -> None:
+        self._storage, self._paths, self.key = storage, paths, key
+        path = os.readlink(f"/proc/self/fd/{descriptor}")
         self._descriptor = os.dup(descriptor)  # a worker that is stuck must never find another file under its number
-        paths[key] = repr(os.readlink(f"/proc/self/fd/{descriptor}"))
-        engine.set_region(key=key, descriptor=self._descriptor)
+        try:
+            self._region = storage.add_file(key, self._descriptor)
+        except BaseException:
+            os.close(self._descriptor)
+            raise
+        paths[key] = repr(path)
+
+    @property
+    def route(self) -> str:  # type: ignore[override]
+        return "pinned" if self._region.reason else "cufile"
+
+    @property
+    def reason(self) -> str:  # type: ignore[override]
+        return self._region.reason
 
     def close(self) -> None:
         del self._paths[self.key]
-        if self._engine.remove_region(self.key, self):
+        if self._storage.remove(self._region):
             os.close(self._descriptor)
 
 
@@ -56,6 +70,7 @@ class LocalDevice(dma.Device):
         self._details |= peers.survey(executor)
         self.details = self._details
         self._engine = Engine(executor, config)
+        self._storage = Storage(executor, self._engine, config.files, self._details)
         self.limits = MappingProxyType(
             {"max_depth": MAX_DEPTH, "staging_bytes": self._engine.staging_bytes, "threads": self._engine.threads}
         )
@@ -64,13 +79,13 @@ class LocalDevice(dma.Device):
         return peers.adopt(self._executor, array)
 
     def register(self, memory: Memory, access: Access) -> BaseBuffer:
-        return LocalBuffer(self._engine, self._board.enter(board.rights(memory, "none")), memory)
+        return LocalBuffer(self._storage, self._board.enter(board.rights(memory, "none")), memory)
 
     def queue(self, request: QueueRequest, engine: dma.Engine) -> dma.Queue:
         return LocalQueue(self._engine, request, engine, self._paths)
 
     def file(self, descriptor: int) -> dma.File:
-        return LocalFile(self._engine, next(self._file_keys), descriptor, self._paths)
+        return LocalFile(self._storage, next(self._file_keys), descriptor, self._paths)
 
     def close(self) -> None:
         self._engine.close()
