@@ -352,6 +352,20 @@ def test_the_doctor_groups_pairs_of_gpus_by_what_they_lack(lab, monkeypatch):
     assert "without atomics between GPUs 2 and 3:" in no_atomics.detail
 
 
+def test_a_link_needs_both_of_its_directions(monkeypatch):
+    driver = pytest.importorskip("cuda.bindings.driver")
+    from gpunetio_dma import gpus
+
+    def call(executor, function, *arguments):
+        return (
+            arguments[-2:] != {driver.cuDeviceCanAccessPeer: (2, 0), driver.cuDeviceGetP2PAttribute: (2, 1)}[function]
+        )
+
+    monkeypatch.setattr(gpus, "count", lambda executor: 3)
+    monkeypatch.setattr(gpus, "call", call)
+    assert doctor.links(None) == {(0, 1): (True, True), (0, 2): (False, False), (1, 2): (True, False)}
+
+
 def test_the_library_is_found_on_the_loaders_path(built):
     program = "from gpunetio_dma.local import cufile; cufile.load(); print(open('/proc/self/maps').read())"
     environment = os.environ | {"LD_LIBRARY_PATH": str(built[1].parent)}

@@ -55,7 +55,7 @@ class Storage:
         try:
             if not self._ruled_out:
                 self._executor.after_kernels(functools.partial(self._offer_file, region))
-            if self._choice == "cufile" and not region.registration:
+            if self._choice == "cufile" and region.reason:
                 raise Unavailable(
                     f"The config says files = 'cufile', but cuFile cannot serve this file. {region.reason} "
                     "Run `gpunetio doctor`, or set files = 'auto'."
@@ -117,7 +117,7 @@ class Storage:
                     self._switch(region, deregister)
             self._report()
 
-    def _switch(self, region: Region, deregister: Callable[[], None], **fields: Any) -> None:
+    def _switch(self, region: Region, deregister: Callable[[], object], **fields: Any) -> None:
         memory = region.memory  # it must outlive its registration
         region.registration = Memory(self._executor, 0, 0, "host", lambda: (deregister(), memory))
         self._engine.set_region(**region.fields, **fields, direct=True)
