@@ -1,6 +1,7 @@
 """Values into and out of buffers, and the arrays that share their memory."""
 
 import gc
+import threading
 
 import numpy
 import pytest
@@ -125,3 +126,22 @@ def test_a_bfloat16_tensor_keeps_its_type_and_is_never_converted_by_its_bits(any
             buffer.write(numpy.ones(3))
     with pytest.raises(gpunetio.UsageError, match="cannot convert bfloat16 to float32"):
         any_device.alloc(3, "float32").write(tensor)
+
+
+def test_a_close_and_another_threads_deferred_work_never_wait_for_each_other():
+    with gpunetio.open("rdma") as dev:
+        executor, inside, order = dev._executor, threading.Event(), []
+        other = dev._until_closed(lambda: order.append("deferred"))
+        tidier = threading.Thread(target=lambda: (inside.wait(), executor.after_kernels(other)), daemon=True)
+
+        def release():
+            inside.set()
+            tidier.join(0.1)  # its chance to take a lock that the next line needs
+            executor.after_kernels(lambda: order.append("nested"))
+
+        closer = threading.Thread(target=dev._until_closed(release), daemon=True)
+        for thread in (tidier, closer):
+            thread.start()
+        for thread in (tidier, closer):
+            thread.join(20)
+        assert sorted(order) == ["deferred", "nested"]

@@ -18,7 +18,8 @@ _WORDS = {
     "END_OF_FILE": "{job} goes past the end of the file. Stay within its size()",
     "READ_FAILED": "{job} failed: {reason}",
     "WRITE_FAILED": "{job} failed: {reason}",
-    "CUFILE_FAILED": "{job} failed with cuFile error {detail}. See cufile.log, or set files = 'pinned'",
+    "CUFILE_FAILED": "{job} failed with cuFile error {detail}. Set CUFILE_LOGFILE_PATH for its log, or set "
+    "files = 'pinned'",
     "CUDA_FAILED": "a copy failed with CUDA error {detail}. If a kernel faulted, compute-sanitizer finds the line",
     "NO_THREAD": "no thread could start to serve {job}. Raise ulimit -u",
     "DAMAGED_JOB": "its ring was overwritten. Look for a stray store in the kernel",

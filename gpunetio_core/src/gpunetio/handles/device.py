@@ -103,7 +103,6 @@ class Device:
         self._ailing: weakref.WeakSet[Queue] = weakref.WeakSet()  # failed from the host since the last launch
         self._closeables: weakref.WeakSet[_Closeable] = weakref.WeakSet()
         self._releases: dict[object, Callable[[], object]] = {}
-        self._release_lock = threading.RLock()
         self._stream: Stream | None = executor.stream()
         _OPEN.add(self)
 
@@ -220,17 +219,18 @@ class Device:
 
     def _until_closed(self, release: Callable[[], object]) -> Callable[[], None]:
         """`release`, made to run once: when it is called, or else before the drivers close."""
-        token, releases, lock = object(), self._releases, self._release_lock
+        token, releases = object(), self._releases
         releases[token] = release
 
         def once() -> None:
-            with lock:
+            # Deferred work runs under this lock and calls releases, which may defer more: a second lock could deadlock.
+            with ACTIVITY.lock:
                 releases.pop(token, lambda: None)()
 
         return once
 
     def _run_releases(self) -> None:
-        with self._release_lock:
+        with ACTIVITY.lock:
             while self._releases:
                 self._releases.popitem()[1]()
 

@@ -71,7 +71,6 @@ class Storage:
             self._open.discard(region)
             self._unoffered.pop(region, None)
         if settled := self._engine.remove_region(region.fields["key"], region):
-            # Not after_kernels: the core calls this with a lock held that another thread's deferred work may want.
             region.registration = region.memory = None
         return settled
 
