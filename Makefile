@@ -41,6 +41,7 @@ demo: $(PACKAGE)
 test: $(PACKAGE) $(VENV)/.group-test
 	$(RUN) pytest $(WORKERS) -m "not slow"
 	$(RUN) gpunetio_conformance $(WORKERS) -m "not large"
+	$(RUN) gpunetio_conformance --family dma $(WORKERS) -m "not large"
 
 lint: $(PACKAGE) $(VENV)/.group-lint
 	$(RUN) ruff check
@@ -50,6 +51,7 @@ lint: $(PACKAGE) $(VENV)/.group-lint
 test-slow: tools
 	$(RUN) pytest -m slow
 	$(RUN) gpunetio_conformance -m large
+	$(RUN) gpunetio_conformance --family dma -m large
 
 # Without it, a lab runs a part of the suite that covers each guarantee.
 test-all lab-double lab-guest: export WHOLE_SUITE := 1

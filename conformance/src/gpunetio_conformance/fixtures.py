@@ -11,12 +11,14 @@ import pytest
 
 import gpunetio
 from gpunetio.rdma import Device
+from gpunetio_conformance.dma.rig import Rig
 from gpunetio_conformance.eth.wires import Wire, connect
 from gpunetio_conformance.link import Link
 from gpunetio_conformance.script import PATIENCE
 
 OpenDevice = Callable[..., Device]
 MakeLink = Callable[..., Link]
+MakeRig = Callable[..., Rig]
 Spawn = Callable[..., "subprocess.Popen[bytes]"]
 
 
@@ -60,6 +62,19 @@ def wire(wire_options: dict[str, Any]) -> Iterator[Wire]:
     """The eth family's way to open devices, and to be at their far end."""
     with connect(**wire_options) as connected:
         yield connected
+
+
+@pytest.fixture
+def make_rig(pytestconfig: pytest.Config) -> Iterator[MakeRig]:
+    """Takes the arguments of the dma family's `Rig`, and a `seed` for its device."""
+    backend = pytestconfig.getoption("gpunetio_backend")
+    with contextlib.ExitStack() as opened:
+
+        def make(*arguments: Any, seed: int | None = None, **keywords: Any) -> Rig:
+            dev = opened.enter_context(gpunetio.open("dma", backend=backend, timeout=PATIENCE, seed=seed))
+            return Rig(dev, *arguments, **keywords)
+
+        yield make
 
 
 @pytest.fixture

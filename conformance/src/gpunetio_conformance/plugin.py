@@ -14,7 +14,7 @@ from gpunetio_conformance.verdict import FAMILIES, Result, Verdict
 pytest.register_assert_rewrite(
     *(
         f"gpunetio_conformance.{name}"
-        for name in ("link", "script", "processes", "eth.launches", "eth.traffic", "eth.child")
+        for name in ("link", "script", "processes", "eth.launches", "eth.traffic", "eth.child", "dma.rig")
     )
 )
 pytest_plugins = ["gpunetio_conformance.fixtures"]

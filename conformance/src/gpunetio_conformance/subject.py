@@ -23,11 +23,10 @@ class Subject:
 
     def examine(self) -> Found:
         """Opens it once, and raises if it cannot be tested."""
-        return self._eth() if self.family == "eth" else self._rdma()
+        return {"rdma": self._rdma, "eth": self._eth, "dma": self._dma}[self.family]()
 
     def _rdma(self) -> Found:
-        if self.source or self.peer:
-            raise gpunetio.UsageError("--source and --peer belong to the eth family. Add --family eth.")
+        self._refuse_a_wire()
         return Found(_info(self.backend), _info(self.peer_backend) if self.peer_backend else None)
 
     def _eth(self) -> Found:
@@ -36,6 +35,17 @@ class Subject:
         with wires.connect(self.source, self.peer, backend=self.backend) as wire:
             lacks = {name: words for name, words in wires.TRAITS.items() if name not in wire.traits}
             return Found(wire.open().info, lacks=lacks)
+
+    def _dma(self) -> Found:
+        self._refuse_a_wire()
+        if self.peer_backend:
+            raise gpunetio.UsageError("--peer-backend belongs to the rdma family. A dma queue has no far end.")
+        with gpunetio.open("dma", backend=self.backend) as dev:
+            return Found(dev.info)
+
+    def _refuse_a_wire(self) -> None:
+        if self.source or self.peer:
+            raise gpunetio.UsageError("--source and --peer belong to the eth family. Add --family eth.")
 
 
 OPTIONS = tuple(option.name for option in fields(Subject))

@@ -30,7 +30,12 @@ ETH_GUARANTEES = GUARANTEES | {
     11: "filters and views follow the headers",
     12: "one clock, and no timed send is early",
 }
-FAMILIES = {"rdma": GUARANTEES, "eth": ETH_GUARANTEES}
+DMA_GUARANTEES = GUARANTEES | {
+    1: "any thread, warp or block may post, at any time",
+    2: "a copy moves its bytes and no others",
+    9: "a read or write is whole, or fails",
+}
+FAMILIES = {"rdma": GUARANTEES, "eth": ETH_GUARANTEES, "dma": DMA_GUARANTEES}
 
 
 @dataclass
@@ -80,7 +85,10 @@ class Verdict:
             found.append("No test ran.")
         elif self.cut_short:
             found.append("The run was cut short.")
-        if self.strict and self.info.tier == "host_only":
+        if self.strict and self.info.family == "dma":  # which never leaves its host
+            if self.info.executor != "cuda":
+                found.append("Strict: software stood in for a GPU, as the kernels ran on the CPU.")
+        elif self.strict and self.info.tier == "host_only":
             found.append(f"Strict: software stood in for a card, as {self.info.driver} reaches only this host.")
         if self.strict:
             found += [

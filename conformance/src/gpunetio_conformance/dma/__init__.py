@@ -1,0 +1,1 @@
+"""The dma family's tests, and the kernels and buffers that they use."""
