@@ -32,9 +32,29 @@ extern "C" __global__ void every_call(Span<rdma::Queue> queues, rdma::Remote far
     q.get(near, far, 8);
     q.fetch_add(near, far, 1);
     q.compare_swap(near, far, 1, 2);
+    for (int scope = 0; scope < 3; ++scope) {
+        q.put(Scope(scope), far, near, *result);
+        q.put_signal(Scope(scope), far, near, *result, out, 2, Post::defer);
+        q.get(Scope(scope), near, far, *result);
+    }
     q.ring();
     *result = q.test(q.send(near, 4)) + q.wait(q.recv(near, 4)).bytes + q.read_signal(in);
     if (q.flush() == q.status()) q.wait_signal(in, 1, Timeout::ms(3));
+}
+"""
+
+EVERY_DMA_CALL = r"""
+#include <gpunetio/dma.cuh>
+using namespace gpunetio;
+
+extern "C" __global__ void every_dma_call(Span<dma::Queue> queues, Buffer dst, Buffer src, dma::File file, Scope scope,
+                                          size_t* result) {
+    dma::Queue q = queues[threadIdx.x];
+    q.copy(dst, src, *result, Post::defer);
+    q.ring();
+    q.wait(q.copy(scope, dst, src + 1, *result), Timeout::ms(3));
+    if (q && file) *result = q.test(q.read(dst, file, 1, file.size() - 1));
+    if (q.flush() == q.status()) q.write(file, 0, src, 8, Post::defer);
 }
 """
 
@@ -99,7 +119,8 @@ def test_an_examples_kernels_build(build, path):
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_121"])
 def test_every_call_builds_for_each_generation(build, architecture):
-    assert build(EVERY_CALL + EVERY_ETH_CALL, architecture) == {"every_call", "every_eth_call"}
+    kernels = build(EVERY_CALL + EVERY_ETH_CALL + EVERY_DMA_CALL, architecture)
+    assert kernels == {"every_call", "every_eth_call", "every_dma_call"}
 
 
 def test_our_headers_sit_beside_cudas_own(build):

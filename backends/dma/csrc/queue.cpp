@@ -37,7 +37,8 @@ struct gpunetio_dma_queue {
     bool poll() {
         if (!is_busy(0) && (stopped_ || published_ == posted_)) return false;
         auto is_set = [](const uint64_t& failure) { return __atomic_load_n(&failure, __ATOMIC_RELAXED) != 0; };
-        stopped_ |= is_set(memory_.report->host_failure) || is_set(memory_.report->kernel_failure);
+        // The report of a stopped queue may have been freed.
+        stopped_ = stopped_ || is_set(memory_.report->host_failure) || is_set(memory_.report->kernel_failure);
         bool worked = false;
         while (!stopped_ && next_ != posted_ && cut_piece()) worked = true;
 

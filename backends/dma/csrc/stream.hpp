@@ -21,11 +21,11 @@ class Stream {
 public:
     Stream(const gpunetio_dma_cuda* cuda, void* handle, uint64_t* passed) : cuda_(cuda), handle_(handle), passed_(passed) {}
 
-    // The first CUDA error. From then on every mark counts as passed.
+    // The first CUDA error. No copy starts after it, but those before it may still be running.
     int error() const { return error_; }
 
     // Acquires what the copies before the mark wrote to host memory.
-    bool has_passed(uint64_t mark) const { return error_ || __atomic_load_n(passed_, __ATOMIC_ACQUIRE) >= mark; }
+    bool has_passed(uint64_t mark) const { return dead_ || __atomic_load_n(passed_, __ATOMIC_ACQUIRE) >= mark; }
     bool is_idle() const { return has_passed(marks_); }
 
     // Returns the mark that will follow it.
@@ -42,11 +42,12 @@ public:
             call(cuda_->set_context, cuda_->context);
             start_copies();
             if (address) call(cuda_->write_word, handle_, address, value, 0);
-            call(cuda_->write_word, handle_, uint64_t(passed_), ++marks_, 0);
+            // Even after an error: a staging slot is not free until the copies that did start have ended.
+            die_of(cuda_->write_word(handle_, uint64_t(passed_), ++marks_, 0));
             last_heard_ = Clock::now();
         } else if (!is_idle() && Clock::now() - last_heard_ > kSilence) {
             // A stream whose context has died passes no more marks, and only a call says so.
-            if (int status = cuda_->query(handle_); status != kNotReady) error_ = status;
+            if (int status = cuda_->query(handle_); status != kNotReady) die_of(status);
             last_heard_ = Clock::now();
         }
     }
@@ -60,6 +61,11 @@ private:
     template <class Function, class... Arguments>
     void call(Function function, Arguments... arguments) {
         if (!error_) error_ = function(arguments...);
+    }
+
+    void die_of(int status) {
+        dead_ |= status != 0;
+        if (!error_) error_ = status;
     }
 
     void start_copies() {
@@ -78,6 +84,7 @@ private:
     uint64_t* passed_;
     uint64_t marks_ = 0;
     int error_ = 0;
+    bool dead_ = false;  // no mark will come, so all count as passed
     Clock::time_point last_heard_;
     std::vector<uint64_t> dsts_, srcs_;
     std::vector<size_t> sizes_;

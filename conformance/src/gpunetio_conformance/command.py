@@ -16,7 +16,9 @@ def gpunetio_add_commands(commands: argparse._SubParsersAction[argparse.Argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--family", choices=("rdma", "eth", "dma"), default="rdma", help="whose tests to run; rdma by default")
+    parser.add_argument(
+        "--family", choices=("rdma", "eth", "dma"), default="rdma", help="whose tests to run; rdma by default"
+    )
     parser.add_argument("--backend", metavar="NAME", help="the backend to test; by default, the config's choice")
     parser.add_argument("--peer-backend", metavar="NAME", help="another backend, for the far end of each link")
     parser.add_argument(

@@ -28,7 +28,9 @@ CROWD, SHARE = 2048, 16 << 10  # more blocks of 256 threads than a GPU holds at 
 @pytest.mark.parametrize("ending", ["queue.close", "queue.reset", "dev.close"])
 def test_no_byte_moves_after_a_close_or_reset(make_rig: MakeRig, engine: str, way: str, ending: str) -> None:
     rig = make_rig(engine, way, CHUNK)
-    target, run = numpy.from_dlpack(rig.buffers[TARGET]), copy_for_ever(rig)
+    target = numpy.zeros(CHUNK, "uint8")
+    rig.buffers[TARGET] = rig.dev.register(target)
+    run = copy_for_ever(rig)
     owner, method = ending.split(".")
     with promptly():
         getattr(getattr(rig, owner), method)()

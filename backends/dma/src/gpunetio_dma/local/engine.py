@@ -13,7 +13,7 @@ from gpunetio_dma._native import ffi, lib
 from gpunetio_dma.config import Config
 
 STREAMS = 4  # that queues share. More would meet kernels' streams in the GPU's few hardware queues
-SETTLING_SECONDS = 5.0
+SETTLING_SECONDS, STUCK_SECONDS = 5.0, 0.1
 
 _CUDA_FUNCTIONS = {
     "set_context": "cuCtxSetCurrent",
@@ -47,7 +47,7 @@ class Engine:
         self._cuda = cuda_functions(executor) if on_gpu else ffi.NULL
         self._streams = itertools.cycle([executor.stream() for _ in range(STREAMS)] if on_gpu else [None])
         self._queues: list[Any] = []
-        self._stuck = False
+        self._stuck: set[tuple[Any, int]] = set()  # the queues and keys that did not settle
         self._lock = threading.RLock()
         staging = ffi.cast("uint8_t*", self._staging.address)
         self._native = _made(lib.gpunetio_dma_engine_open(self._cuda, staging, self.staging_bytes, self.threads))
@@ -83,20 +83,24 @@ class Engine:
     def close_queue(self, queue: Any) -> None:
         with self._lock:
             self._queues.remove(queue)
+            self._stuck.discard((queue, 0))
             lib.gpunetio_dma_queue_close(queue)
 
     def close(self) -> None:
-        if self._stuck:
+        if self._queues:  # which could not close
             _abandoned.append(self)
         elif self.thread.running:
             self.thread.close()
             lib.gpunetio_dma_engine_close(self._native)
 
     def _settle(self, queue: Any, key: int, owner: object) -> bool:
-        start = time.monotonic()
+        with self._lock:
+            self._stuck = {one for one in self._stuck if self._is_busy(*one)}
+        # One call that hangs must not cost each of a closing device's buffers the whole wait.
+        start, patience = time.monotonic(), STUCK_SECONDS if self._stuck else SETTLING_SECONDS
         while self.thread.running and self._is_busy(queue, key):
-            if (waited := time.monotonic() - start) > (0 if self._stuck else SETTLING_SECONDS):
-                self._stuck = True
+            if (waited := time.monotonic() - start) > patience:
+                self._stuck.add((queue, key))
                 _abandoned.append(owner)
                 return False
             time.sleep(min(waited / 4, 0.01))

@@ -3,7 +3,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpunetio import QueueError
-from gpunetio.backend import Drain, HostDoorbell, QueueRequest, Ring, dma
+from gpunetio.backend import Drain, HostDoorbell, Poller, QueueRequest, Ring, dma
 from gpunetio_dma import failures
 from gpunetio_dma._native import ffi, lib
 from gpunetio_dma.local.engine import Engine
@@ -15,7 +15,7 @@ _FUNCTIONS = {name: int(ffi.cast("uintptr_t", ffi.addressof(lib, f"gpunetio_dma_
 class LocalQueue(dma.Queue):
     kernels_copy = True
     _native: Any
-    _drain: Drain
+    _drain: Poller
 
     def __init__(self, engine: Engine, request: QueueRequest, choice: dma.Engine, paths: Mapping[int, str]) -> None:
         """`paths` names the device's open files, by key."""
@@ -47,11 +47,16 @@ class LocalQueue(dma.Queue):
         self._start()
 
     def close(self) -> None:
-        if self._native and self._engine.stop_queue(self._native, self):
-            self._drain.close()
-            self._note_failed_job()
-            native, self._native = self._native, None
-            self._engine.close_queue(native)
+        if not self._native:
+            return
+        settled = self._engine.stop_queue(self._native, self)
+        self._drain.close()
+        if not settled:  # it must still be polled, but a drain would read a report that is about to be freed
+            self._drain = Poller(self._engine.thread, context=self._context, poll=_FUNCTIONS["poll"])
+            return
+        self._note_failed_job()
+        native, self._native = self._native, None
+        self._engine.close_queue(native)
 
     def _start(self) -> None:
         request = self._request
@@ -65,13 +70,15 @@ class LocalQueue(dma.Queue):
             passed=ffi.cast("uint64_t*", self._passed.address),
             report=ffi.cast("gpunetio_report*", request.report),
         )
-        context = int(ffi.cast("uintptr_t", self._native))
-        self._drain = Drain(self._engine.thread, request, self._doorbell, context=context, **_FUNCTIONS)
+        self._context = int(ffi.cast("uintptr_t", self._native))
+        self._drain = Drain(self._engine.thread, request, self._doorbell, context=self._context, **_FUNCTIONS)
 
     def _note_failed_job(self) -> None:
         if not self._native or not (job := lib.gpunetio_dma_queue_failed_job(self._native)):
             return
-        if job.verb != lib.GPUNETIO_DMA_MOVE:
+        if job.verb == lib.GPUNETIO_DMA_MOVE:
+            self._failed_job = f"a copy of {job.bytes} bytes"
+        else:
             reads = job.verb == lib.GPUNETIO_DMA_READ
             verb, offset, key = ("read", job.src, job.src_key) if reads else ("write", job.dst, job.dst_key)
             self._failed_job = f"a {verb} of {job.bytes} bytes at offset {offset} of {self._paths.get(key, 'a file')}"
