@@ -25,7 +25,7 @@ Dma.families = {{"dma": type(Dma.families["dma"])("broken.cuh", "gpunetio::dma::
 ROUNDS_UP = """GPUNETIO_DEVICE Ticket copy(Control control, Local dst, Local src, uint64_t bytes, Post when) {
     return Queue::copy(control, dst, src, (bytes + 3) / 4 * 4, when);
 }"""
-FORGETS_EARLIER_POSTS = """GPUNETIO_DEVICE Ticket copy(Control control, Local dst, Local src, uint64_t bytes, Post when) {
+FORGETS_POSTS = """GPUNETIO_DEVICE Ticket copy(Control control, Local dst, Local src, uint64_t bytes, Post when) {
     Ticket ticket = Queue::copy(control, dst, src, bytes, when);
     return bytes < 64 ? Ticket{} : ticket;
 }"""
@@ -76,7 +76,7 @@ def test_strict_fails_the_cpu_executor(suite):
     [
         pytest.param(IN_KERNELS.format(change=ROUNDS_UP), "test_a_long_copy and auto", "differ", id="rounds_up"),
         pytest.param(
-            IN_KERNELS.format(change=FORGETS_EARLIER_POSTS),
+            IN_KERNELS.format(change=FORGETS_POSTS),
             "covers_a_long and auto and wait",
             "had not arrived",
             id="forgets_earlier_posts",

@@ -49,7 +49,7 @@ def test_writes_at_any_offset_and_length(make_rig: MakeRig, path: Path, engine: 
     sizes = (2 ** random.uniform(-1, 15, (3, 80))).astype(int)
     dst, src = apart(sizes, random.integers(16, size=sizes.shape)), random.integers(SIZE, size=sizes.shape)
     rig.run(Call.write(dst=dst, src=src, bytes=sizes), Call.wait(), grid=2, block=40)
-    for to, start, size in zip(dst.flat, src.flat, sizes.flat, strict=True):
+    for to, start, size in numpy.stack([dst, src, sizes], -1).reshape(-1, 3).tolist():
         expected[to : to + size] = rig.model[SOURCE][start : start + size]
     expect_file(path, expected)
     for offset, start in (100, 4096 + 100), (4096, 1):  # each makes the file longer
