@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 
 import numpy
 import pytest
@@ -44,6 +45,14 @@ def test_a_file_many_times_the_staging_memory(pretend, tmp_path):
     rig.open(tmp_path / "file", "w+")
     rig.run(Call.write(dst=3, bytes=8 * MIB), Call.wait(), Call.read(dst=1, src=9, bytes=7 * MIB), Call.wait())
     assert (tmp_path / "file").read_bytes() == bytes(3) + rig.model[SOURCE].tobytes()
+
+
+def test_a_closed_device_gives_back_its_staging_memory(pretend):
+    dev = pretend.open()
+    staging = weakref.ref(pretend.kept.pop())
+    assert staging().nbytes == MIB
+    dev.close()
+    assert staging() is None
 
 
 def test_more_queues_than_slots(pretend):

@@ -92,6 +92,7 @@ class Engine:
         elif self.thread.running:
             self.thread.close()
             lib.gpunetio_dma_engine_close(self._native)
+            del self._staging, self._streams  # a closed device may be referred to for long
 
     def _settle(self, queue: Any, key: int, owner: object) -> bool:
         with self._lock:
