@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 
 import pytest
 
@@ -11,6 +12,9 @@ pytest_plugins = ["pytester"]
 
 # These tests leave a machine's own cards alone; each lab sets a tree of its own. `gpunetio conformance` tests a card.
 os.environ.setdefault("SYSFS_PATH", os.devnull)
+
+# A shell's background job inherits Ctrl-C ignored, and so would the programs that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @functools.cache
