@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import gpunetio
 from gpunetio import rdma
@@ -50,28 +50,30 @@ def to_the_stand_in(session: Session) -> Iterator[Row]:
 def to_a_card(session: Session) -> Iterator[Row]:
     info = session.device.info
     opening = functools.partial(gpunetio.open, "rdma", executor="cuda" if session.on_gpu else "cpu", gpu=info.gpu)
-    with contextlib.ExitStack() as devices:
-        try:
-            # verbs_open goes first, since it can put rings in fewer places. It has no no_record doorbell.
-            with opening(backend=DocaSdk.name, nic=info.nic) as first:
-                nic, doorbell = first.info.nic, "cpu" if first.info.details["doorbell"] == "cpu" else "regular"
-            alike = {VerbsOpen.name: {"driver": "mlx5", "doorbell": doorbell}}
-            plain = devices.enter_context(opening(backend=VerbsOpen.name, nic=nic, backends=alike))
-            rings = plain.info.details["rings"]
-            sdk = devices.enter_context(
-                opening(backend=DocaSdk.name, nic=nic, backends={DocaSdk.name: {"rings": rings}})
-            )
-        except gpunetio.Unavailable as error:
-            yield not_run(ON_A_CARD, str(error).splitlines()[-1].strip())
-            return
-        note = f"{sdk.info.nic}, doorbell {sdk.info.details['doorbell']} against {doorbell}, rings in {rings} memory"
-        for shape in SHAPES:
-            rounds = session.scaled(2**16) // max(shape[0] * shape[1], 32) or 1
-            ours, theirs = (
-                functools.partial(_loopback_seconds, Session(device, session.quick), shape, rounds)
-                for device in (sdk, plain)
-            )
-            yield _row(ON_A_CARD, shape, rounds, medians(session, ours, theirs), note)
+    try:
+        # verbs_open sets the rings' place, since it can put them in fewer. It has no no_record doorbell.
+        with opening(backend=DocaSdk.name, nic=info.nic) as first:
+            nic, doorbell = first.info.nic, "cpu" if first.info.details["doorbell"] == "cpu" else "regular"
+        alike = {VerbsOpen.name: {"driver": "mlx5", "doorbell": doorbell}}
+        plain = functools.partial(opening, backend=VerbsOpen.name, nic=nic, backends=alike)
+        with plain() as device:
+            rings = device.info.details["rings"]
+        sdk = functools.partial(opening, backend=DocaSdk.name, nic=nic, backends={DocaSdk.name: {"rings": rings}})
+        with sdk() as device:
+            note = f"{nic}, doorbell {device.info.details['doorbell']} against {doorbell}, rings in {rings} memory"
+    except gpunetio.Unavailable as error:
+        yield not_run(ON_A_CARD, str(error).splitlines()[-1].strip())
+        return
+    for shape in SHAPES:
+        rounds = session.scaled(2**16) // max(shape[0] * shape[1], 32) or 1
+        ours, theirs = (functools.partial(_card_seconds, one, session.quick, shape, rounds) for one in (sdk, plain))
+        yield _row(ON_A_CARD, shape, rounds, medians(session, ours, theirs), note)
+
+
+def _card_seconds(opening: Callable[[], rdma.Device], quick: bool, shape: Shape, rounds: int) -> float:
+    """On a new device each time, as above, and the only one open."""
+    with opening() as device:
+        return _loopback_seconds(Session(device, quick), shape, rounds)
 
 
 def _loopback_seconds(session: Session, shape: Shape, rounds: int) -> float:
