@@ -21,7 +21,7 @@ class P2pQueue(Queue):
         self._device, self._request = device, request
         self.depth = request.depth  # it has no ring to fill
         self._entry = device.board.enter()
-        self._peer_key = 0
+        self._peer_key = self._no_peer = board.make_key(device.board.memory, 0, board.NEVER)
         self._connection = contextlib.ExitStack()
         self._watched = False
         self._failure = 0
@@ -59,7 +59,7 @@ class P2pQueue(Queue):
 
     def close(self) -> None:
         self._connection.close()
-        self._peer_key, self._watched, self._failure = 0, False, 0
+        self._peer_key, self._watched, self._failure = self._no_peer, False, 0
         self._entry.close()
 
     def _peer_exited(self, peer_board: Memory, peer: wire.Address) -> None:

@@ -40,7 +40,6 @@ struct Queue {
         return leave(control, job(GPUNETIO_DMA_WRITE, {dst.offset, dst.key}, src, bytes), when);
     }
 
-    GPUNETIO_DEVICE void prefetch() const { platform::prefetch(&engine); }
     GPUNETIO_DEVICE Ticket last(Control) { return jobs.last(); }
 
     // The host reports a failure itself, and completes nothing after it.

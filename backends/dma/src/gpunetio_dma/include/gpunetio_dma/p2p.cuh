@@ -11,7 +11,7 @@ namespace gpunetio::p2p {
 using rdma::Target;
 
 struct Queue {
-    uint64_t peer_key;  // of the queue at the other end
+    uint64_t peer_key;  // of the queue at the other end; until there is one, a key that is never open
 
     GPUNETIO_DEVICE Ticket put(Control control, Target dst, Local src, uint64_t bytes, Post) {
         return ticket(may_put(control, dst, src, dst) && store_mine(control, dst, src, bytes));
@@ -69,7 +69,7 @@ struct Queue {
                       [=](uint64_t* at) { return platform::compare_exchange_system(at, expected, desired); });
     }
 
-    GPUNETIO_DEVICE void prefetch() const { platform::prefetch(&peer_key); }
+    GPUNETIO_DEVICE Queue snapshot() const { return {platform::load<platform::gpu>(&peer_key)}; }
     GPUNETIO_DEVICE void ring(Control) {}
     GPUNETIO_DEVICE Ticket last(Control) { return ticket(true); }
 
@@ -81,12 +81,6 @@ struct Queue {
 private:
     static GPUNETIO_DEVICE Ticket ticket(bool posted) { return posted ? Ticket{1} : Ticket::refused(); }
 
-    // While kernels run it changes only from 0, at a connect, so any other value in the cache is right.
-    GPUNETIO_DEVICE uint64_t peer() const {
-        const uint64_t cached = peer_key;
-        return cached ? cached : platform::load<platform::gpu>(&peer_key);
-    }
-
     static GPUNETIO_DEVICE bool check_remote(Control control, keys::Look queue, keys::Look memory, uint32_t rights) {
         if (queue.is_open() && memory.allows(rights)) return true;
         if (!queue.is_open()) return keys::refuse(control, GPUNETIO_DMA_PEER_CLOSED);
@@ -94,19 +88,19 @@ private:
     }
 
     GPUNETIO_DEVICE bool may_write(Control control, Target dst) const {
-        return check_remote(control, keys::Look(peer()), keys::Look(dst.key), GPUNETIO_DMA_REMOTE_WRITE);
+        return check_remote(control, keys::Look(peer_key), keys::Look(dst.key), GPUNETIO_DMA_REMOTE_WRITE);
     }
 
     GPUNETIO_DEVICE bool may_put(Control control, Target dst, Local src, Target word) const {
         platform::prefetch(platform::pointer<char>(src.address));  // its trip overlaps these
-        const keys::Look queue(peer()), source(src.key), target(dst.key), counter(word.key);
+        const keys::Look queue(peer_key), source(src.key), target(dst.key), counter(word.key);
         if (!source.is_open()) return keys::refuse(control, GPUNETIO_DMA_LOCAL_CLOSED);
         return check_remote(control, queue, target.allows(GPUNETIO_DMA_REMOTE_WRITE) ? counter : target,
                             GPUNETIO_DMA_REMOTE_WRITE);
     }
 
     GPUNETIO_DEVICE bool may_fetch(Control control, Local dst, Target src, uint32_t rights) const {
-        const keys::Look queue(peer()), target(dst.key), source(src.key);
+        const keys::Look queue(peer_key), target(dst.key), source(src.key);
         if (target.allows(GPUNETIO_DMA_LOCAL_WRITE)) return check_remote(control, queue, source, rights);
         return keys::refuse(control, target.is_open() ? GPUNETIO_DMA_LOCAL_READ_ONLY : GPUNETIO_DMA_LOCAL_CLOSED);
     }

@@ -8,7 +8,7 @@
 namespace gpunetio::detail {
 
 GPUNETIO_DETECT(ring)
-GPUNETIO_DETECT(prefetch)
+GPUNETIO_DETECT(snapshot)
 GPUNETIO_DETECT(longest_pause)
 
 template <template <class, class> class Has, class Pointer>
@@ -69,9 +69,14 @@ protected:
     GPUNETIO_DEVICE Result post(gpunetio_call call, Body body) const {
         Result result = Result::refused();
         visit(call, [&](auto* backend, Control control) {
-            if constexpr (offers<has_prefetch, decltype(backend)>) backend->prefetch();
-            FamilyChecks checks(raw, control);
-            result = body(backend, control, checks);
+            if constexpr (offers<has_snapshot, decltype(backend)>) {
+                auto snapshot = backend->snapshot();
+                FamilyChecks checks(raw, control);
+                result = body(&snapshot, control, checks);
+            } else {
+                FamilyChecks checks(raw, control);
+                result = body(backend, control, checks);
+            }
         });
         return result;
     }

@@ -8,7 +8,6 @@
 //             Ticket read(Control, Local dst, Place src, uint64_t bytes, Post);      with the capability "files"
 //             Ticket write(Control, Place dst, Local src, uint64_t bytes, Post);
 //             void ring(Control);
-//             void prefetch();                    comes first in a post, so that its loads overlap the core's
 //             static unsigned longest_pause();
 //
 // The core has checked bounds, overlap, ownership, the file's mode and earlier failures. The rest is as in

@@ -17,7 +17,7 @@
 //             Ticket put_signal_together(Control, Group, Target dst, Local src, uint64_t bytes, Target word, uint64_t add, Post);
 //             Ticket get_together(Control, Group, Local dst, Target src, uint64_t bytes, Post);
 //             void ring(Control);
-//             void prefetch();                    comes first in a post, so that its loads overlap the core's
+//             Self snapshot() const;              a copy for one post to use, whose loads overlap the core's own
 //             Status acquire_incoming(Control);   makes what came before a signal or message visible; may wait
 //             static unsigned longest_pause();    in ns, between looks at a ticket, where looking is cheap
 //             using Covers = Other;               see gpunetio/core/dispatch.cuh
