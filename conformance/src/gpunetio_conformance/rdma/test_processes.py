@@ -18,6 +18,8 @@ from gpunetio_conformance.steps import Call
 
 
 def join(dev: Device, spawn: Spawn) -> tuple[End, Child]:
+    if dev.info.limits.get("max_processes") == 1:
+        pytest.skip(f"needs a peer in another process, and {dev.info.backend} has the limit max_processes = 1")
     near, child = End(dev, 1), spawn("peer")
     assert child.stdout
     assert child.stdin

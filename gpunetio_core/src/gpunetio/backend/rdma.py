@@ -51,7 +51,8 @@ class Queue(BaseQueue):
 
 
 class Device(BaseDevice):
-    """Its `limits` have "max_depth", and "max_send_bytes" with the capability "send"."""
+    """Its `limits` have "max_depth", and "max_send_bytes" with the capability "send". A driver that reaches only its
+    own process says so with a "max_processes" of 1."""
 
     protocol: ClassVar[str]  # names the wire protocol, never the backend
     address_model: ClassVar[type[Wire]]
