@@ -21,6 +21,7 @@ def test_a_kernel_scatters_between_two_queues_of_one_device(dev: Device) -> None
 
 @pytest.mark.parametrize("nbytes", [0, 1, 7, 8, 63, 64, 65, 4097, 65537, (5 << 20) + 3])
 @pytest.mark.parametrize(("local", "remote"), [(0, 0), (3, 4093)])
+@pytest.mark.guarantee(3)
 def test_put_moves_exactly_its_bytes(make_link: MakeLink, nbytes: int, local: int, remote: int) -> None:
     link = make_link(nbytes=nbytes + 8192)
     link.near.run(Call.put(remote=remote, local=local, bytes=nbytes), Call.wait())
@@ -83,6 +84,7 @@ def test_a_signal_adds_one_unless_told_otherwise(link: Link) -> None:
     link.far.expect((0, near.before))
 
 
+@pytest.mark.guarantee(1)
 def test_no_signal_is_lost_among_many_threads_and_queues(link: Link) -> None:
     thread = numpy.arange(512)
     queues = [link.near.queue, link.more_queues()[0]]
