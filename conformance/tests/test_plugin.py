@@ -74,7 +74,8 @@ def run(pytester, monkeypatch):
 
     def run(source, *options):
         pytester.makepyfile(test_it=source)
-        return pytester.runpytest_subprocess("-p", "gpunetio_conformance.plugin", "-rs", *options, timeout=120)
+        plugin = "-p", "gpunetio_conformance.plugin", "--gpunetio-include=."
+        return pytester.runpytest_subprocess(*plugin, "-rs", *options, timeout=120)
 
     return run
 
@@ -98,7 +99,7 @@ def test_outcomes_are_counted_apart_in_the_summary_and_the_json(run, pytester, w
         ]
     )
     report = json.loads((pytester.path / "out.json").read_text())
-    assert (report["version"], report["passed"], report["device"]["driver"]) == (1, False, "soft")
+    assert (report["version"], report["passed"], report["ends"]["near"]["driver"]) == (1, False, "soft")
     assert report["guarantees"]["2"] == {"passed": 1, "failed": 1, "skipped": 0}
     assert report["capabilities"]["timed_send"] == {"passed": 0, "failed": 0, "skipped": 1}
     assert [test["outcome"] for test in report["tests"]] == ["passed", "failed", "skipped", "failed"]
@@ -132,7 +133,11 @@ def test_strict_on_a_card_fails_only_for_the_skip_of_a_claimed_capability(run, p
     assert [line for line in result.outlines if line.startswith("FAIL")] == [
         "FAIL: Strict: test_it.py::test_claimed was skipped, though the device claims get."
     ]
-    assert run(SKIPS, "--gpunetio-strict", "-k", "not test_claimed").ret == 0
+    result = run(SKIPS, "--gpunetio-strict", "-k", "not test_claimed")
+    assert [line for line in result.outlines if line.startswith("FAIL")] == [
+        "FAIL: Strict: tests were left out, so not every claim was checked: test_it.py::test_claimed."
+    ]
+    assert run(SKIPS.replace('pytest.skip("no time")', "assert True"), "--gpunetio-strict").ret == 0
 
 
 def test_a_run_of_only_skips_fails(run):

@@ -41,13 +41,15 @@ def suite(tmp_path, stand_in):
         variables = sdk.env | {"GPUNETIO_BACKENDS__DOCA_SDK__DOORBELL": doorbell}
         for backend in ("DOCA_SDK", "VERBS_OPEN"):
             variables[f"GPUNETIO_BACKENDS__{backend}__ACK_TIMEOUT"] = "15"  # a lost peer takes 1 s, not 4
-        command = [sys.executable, "-m", "gpunetio_conformance", "--strict", "--report", report, *arguments]
+        command = [sys.executable, "-m", "gpunetio_conformance", "--report", report, *arguments]
         command += ["-m", "not large"]
         if os.environ.get("WHOLE_SUITE") != "1":
             command += ["-k", " or ".join(SUBSET)]
         done = double.run(command, variables, timeout=850)
         assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
-        passed = [test for test in json.loads(report.read_text())["tests"] if test["outcome"] == "passed"]
+        tests = json.loads(report.read_text())["tests"]
+        passed = [test for test in tests if test["outcome"] == "passed"]
+        assert [test for test in tests if test["capabilities"] and test["applies"] and test not in passed] == []
         assert {number for test in passed for number in test["guarantees"]} == set(GUARANTEES)
 
         assert sdk.violations() == double.log("stray_doorbell") == []

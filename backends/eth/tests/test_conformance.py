@@ -27,7 +27,7 @@ def suite(tmp_path):
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=550)
         assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
         report = json.loads(path.read_text())
-        assert (report["family"], report["device"]["driver"]) == ("eth", driver)
+        assert (report["family"], report["ends"]["near"]["driver"]) == ("eth", driver)
         passed = [test for test in report["tests"] if test["outcome"] == "passed"]
         assert {number for test in passed for number in test["guarantees"]} == set(ETH_GUARANTEES)
         assert len(passed) > 60

@@ -37,7 +37,7 @@ CHOSEN = "not pytorch" if WHOLE_SUITE else " or ".join(SUBSET.split())  # the gu
 JOB = """
 export GPUNETIO_BACKENDS__VERBS_OPEN__DRIVER=proxy
 python -m pytest -p no:cacheprovider --junitxml "$RESULTS/checks.xml" {checks}
-python {suite} --strict --report "$RESULTS/suite.json" -m "not large" -k {subset}
+python {suite} --report "$RESULTS/suite.json" -m "not large" -k {subset}
 ls /sys/class/net >"$RESULTS/interfaces"
 exit 42
 """
@@ -95,7 +95,7 @@ def test_the_proxy_driver_conforms(boot):
     report = json.loads(boot.read("suite.json"))
     failures = [f"{test['name']}\n{test['message']}" for test in report["tests"] if test["outcome"] == "failed"]
     assert report["passed"], "\n\n".join([*report["objections"], *failures])
-    assert (report["device"]["driver"], report["device"]["nic"]) == ("proxy", "rxe0:1")
+    assert (report["ends"]["near"]["driver"], report["ends"]["near"]["nic"]) == ("proxy", "rxe0:1")
     covered = report["guarantees"] | {name: report["capabilities"][name] for name in ("get", "atomics", "send")}
     assert [name for name, counts in covered.items() if not counts["passed"]] == []
 

@@ -47,13 +47,15 @@ def test_the_suite_passes(tmp_path, missing_tool, driver, doorbell):
     config = {"DRIVER": driver, "DOORBELL": doorbell, "ACK_TIMEOUT": "15"}  # a lost peer takes 1 s, not 4
     variables = {f"GPUNETIO_BACKENDS__VERBS_OPEN__{key}": value for key, value in config.items()}
     report = tmp_path / "report.json"
-    command = [sys.executable, "-m", "gpunetio_conformance", "--strict", "--report", report, "-m", "not large"]
+    command = [sys.executable, "-m", "gpunetio_conformance", "--report", report, "-m", "not large"]
     if os.environ.get("WHOLE_SUITE") != "1":
         command += ["-k", " or ".join(SUBSET)]
     done = double.run(command, variables, timeout=850)
     assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
     assert f"driver {driver} " in done.stdout
-    passed = [test for test in json.loads(report.read_text())["tests"] if test["outcome"] == "passed"]
+    tests = json.loads(report.read_text())["tests"]
+    passed = [test for test in tests if test["outcome"] == "passed"]
+    assert [test for test in tests if test["capabilities"] and test["applies"] and test not in passed] == []
     assert {number for test in passed for number in test["guarantees"]} == set(GUARANTEES)
     assert not double.log("stray_doorbell")
     assert not [line for line in double.leaks() if line["event"] == "close"]  # the suite kills some processes

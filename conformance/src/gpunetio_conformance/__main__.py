@@ -17,6 +17,9 @@ def main() -> int:
     except gpunetio.Error as error:
         print(error, file=sys.stderr)
         return 2 if isinstance(error, gpunetio.ConfigError | gpunetio.UsageError) else 1
+    except KeyboardInterrupt:
+        print("interrupted.", file=sys.stderr)
+        return 130
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import argparse
 from pathlib import Path
 
 from gpunetio.hooks import hookimpl
+from gpunetio_conformance.options import SUBJECT, random_seed, repeating_command, seconds, seed
 
 HELP = "Check a backend against every guarantee and verb. Further arguments go to pytest."
 
@@ -28,33 +29,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--strict",
         action="store_true",
-        help="also fail if software stood in for a card, or a test of a claimed capability was skipped",
+        help="also fail if software stood in for a card, or a test of a claimed capability did not run",
     )
-    parser.add_argument("--report", metavar="F", type=Path, help="write the results to F: .json, or .xml for JUnit")
+    parser.add_argument(
+        "--report", metavar="F", type=Path, help="write the results to F: .json, .html, or .xml for JUnit"
+    )
+    parser.add_argument("--soak", metavar="SECONDS", type=seconds, help="run random operations in place of the tests")
+    parser.add_argument("--seed", metavar="N", type=seed, help="for the soak's operations; random by default")
+    parser.add_argument("--test", metavar="NAME", help="run only this test, named as in a report")
     parser.set_defaults(run=run, extra=[])
 
 
 def run(arguments: argparse.Namespace) -> int:
     # Every command imports this module, and only this one needs these.
-    import pytest
+    from gpunetio_conformance import reports
+    from gpunetio_conformance.runner import conclude, supervise
+    from gpunetio_conformance.verdict import Verdict
 
-    from gpunetio_conformance import report
-    from gpunetio_conformance.subject import OPTIONS, Subject
-
-    # What cannot work is refused here, in a sentence, before pytest starts.
     if arguments.report:
-        report.check_path(arguments.report)
-    chosen = {name: getattr(arguments, name) for name in OPTIONS}
-    Subject(**chosen).examine()
-
-    package = Path(__file__).parent
-    options = ["-p", "gpunetio_conformance.plugin", "--noconftest"]
-    options += ["-p", "no:cacheprovider", "-p", "no:benchmark"]  # each leaves a folder in the working directory
-    options += ["-c", str(package / "pytest.ini"), f"--rootdir={package}", "--pyargs", "gpunetio_conformance"]
-    options += [f"--gpunetio-{name.replace('_', '-')}={value}" for name, value in chosen.items() if value]
-    if arguments.strict:
-        options.append("--gpunetio-strict")
-    if arguments.report:
-        options.append(f"--gpunetio-report={arguments.report}")
-    status = pytest.main([*options, *(argument for argument in arguments.extra if argument != "--")])
-    return 0 if status == pytest.ExitCode.OK else 2 if status == pytest.ExitCode.USAGE_ERROR else 1
+        reports.check_path(arguments.report)
+    if arguments.seed is None:
+        arguments.seed = random_seed()
+    extra = [argument for argument in arguments.extra if argument != "--"]
+    verdict = Verdict(family=arguments.family, strict=arguments.strict, seed=arguments.seed, soak=arguments.soak)
+    verdict.command = repeating_command(vars(arguments), extra)
+    chosen = {name: getattr(arguments, name) for name in (*SUBJECT, "test")}
+    options = [f"--gpunetio-{name.replace('_', '-')}={value}" for name, value in chosen.items() if value]
+    try:
+        if not supervise(verdict, [*options, *extra], doctor=bool(arguments.report)):
+            return 0
+    except KeyboardInterrupt:
+        conclude(verdict, arguments.report)
+        raise
+    return conclude(verdict, arguments.report)

@@ -1,6 +1,6 @@
 """What a run is to test, as its arguments name it."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 import gpunetio
 from gpunetio_conformance.eth import wires
@@ -46,9 +46,6 @@ class Subject:
     def _refuse_a_wire(self) -> None:
         if self.source or self.peer:
             raise gpunetio.UsageError("--source and --peer belong to the eth family. Add --family eth.")
-
-
-OPTIONS = tuple(option.name for option in fields(Subject))
 
 
 def _info(backend: str | None) -> gpunetio.DeviceInfo:

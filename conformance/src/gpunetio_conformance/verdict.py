@@ -1,10 +1,12 @@
-"""What each test showed, and what that says of the backend."""
+"""What each test showed, and what that says of the backend. These models may cross a wire as JSON."""
 
+import shlex
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Literal
 
-from gpunetio import DeviceInfo
+from pydantic import BaseModel, Field
+
+from gpunetio_conformance.facts import Facts, Family, settings
 
 Outcome = Literal["passed", "failed", "skipped"]
 OUTCOMES: tuple[Outcome, ...] = ("passed", "failed", "skipped")
@@ -38,15 +40,28 @@ DMA_GUARANTEES = GUARANTEES | {
 FAMILIES = {"rdma": GUARANTEES, "eth": ETH_GUARANTEES, "dma": DMA_GUARANTEES}
 
 
-@dataclass
-class Result:
-    name: str
-    guarantees: list[int]
-    capabilities: list[str]
-    applies: bool  # the device offers all that the test's markers ask for
+class Result(BaseModel):
+    name: str  # as in rdma/test_writes.py::test_x[host]
+    direction: str = ""  # empty on one host
+    guarantees: list[int] = []
+    capabilities: list[str] = []
+    applies: bool = True  # the device offers all that the test's markers ask for
     outcome: Outcome = "skipped"
+    finished: bool = False
     message: str = "the test did not run"
-    seconds: float = 0
+    seconds: float = Field(0, ge=0, allow_inf_nan=False)
+    known_failure: str | None = None  # the driver's reason, if it declares that this test fails
+    expected: str = ""  # these three are for a failure
+    actual: str = ""
+    command: str = ""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.direction})" if self.direction else self.name
+
+    @property
+    def failed_unexpectedly(self) -> bool:
+        return self.outcome == "failed" and self.known_failure is None
 
 
 def count(results: Iterable[Result]) -> dict[Outcome, int]:
@@ -54,61 +69,86 @@ def count(results: Iterable[Result]) -> dict[Outcome, int]:
     return {outcome: outcomes.count(outcome) for outcome in OUTCOMES}
 
 
-@dataclass
-class Verdict:
-    info: DeviceInfo
-    strict: bool
-    results: dict[str, Result] = field(default_factory=dict)
+class Verdict(BaseModel):
+    family: Family
+    strict: bool = False
+    seed: int = 0
+    soak: float | None = None  # seconds
+    command: list[str] = []  # the words that repeat the run, less its choice of tests
+    ends: dict[str, Facts] = {}  # on one host "near", and "far" if that is on a backend of its own
+    results: dict[str, Result] = {}  # by label
+    left_out: list[str] = []  # the files not collected, and the deselected tests of claimed capabilities
+    problems: list[str] = []  # failures that belong to no test, each a sentence
     cut_short: bool = False
-    peer: DeviceInfo | None = None  # if the far ends are on a backend of their own
+
+    def record(self, result: Result) -> None:
+        """Replaces any earlier result of that test and direction."""
+        if result.outcome == "failed" and not result.command and self.command:
+            variables = [f"{name}={shlex.quote(value)}" for name, value in settings().items()]
+            result.command = " ".join([*variables, shlex.join([*self.command, "--test", result.name])])
+        self.results[result.label] = result
 
     @property
     def guarantees(self) -> dict[int, str]:
-        return FAMILIES[self.info.family]
+        return FAMILIES[self.family]
 
-    def totals(self) -> dict[Outcome, int]:
-        return count(self.results.values())
+    @property
+    def directions(self) -> list[str]:
+        return list(dict.fromkeys(one.direction for one in self.results.values()))
 
-    def by_guarantee(self) -> dict[int, dict[Outcome, int]]:
-        return {n: count(one for one in self.results.values() if n in one.guarantees) for n in self.guarantees}
+    def totals(self, direction: str | None = None) -> dict[Outcome, int]:
+        return count(self._going(direction))
 
-    def by_capability(self) -> dict[str, dict[Outcome, int]]:
+    def by_guarantee(self, direction: str | None = None) -> dict[int, dict[Outcome, int]]:
+        return {n: count(one for one in self._going(direction) if n in one.guarantees) for n in self.guarantees}
+
+    def by_capability(self, direction: str | None = None) -> dict[str, dict[Outcome, int]]:
         names = sorted({name for one in self.results.values() for name in one.capabilities})
-        return {name: count(one for one in self.results.values() if name in one.capabilities) for name in names}
+        return {name: count(one for one in self._going(direction) if name in one.capabilities) for name in names}
 
     def objections(self) -> list[str]:
         """Why the run does not pass. Empty if it does."""
-        totals, found = self.totals(), []
-        if totals["failed"]:
-            found.append(f"{totals['failed']} of {len(self.results)} tests failed.")
-        elif not totals["passed"]:
-            found.append("No test ran.")
-        elif self.cut_short:
+        results, found = self.results.values(), list(dict.fromkeys(self.problems))
+        if failed := sum(one.failed_unexpectedly for one in results):
+            found.append(f"{failed} of {len(results)} tests failed.")
+        else:
+            for direction in self.directions or [""]:
+                if not (totals := self.totals(direction))["passed"]:
+                    words = "No test passed" if totals["failed"] else "No test ran"
+                    found.append(f"{words} ({direction})." if direction else f"{words}.")
+        if self.cut_short or not all(one.finished for one in results):
             found.append("The run was cut short.")
-        if self.strict and self.info.family == "dma":  # which never leaves its host
-            if self.info.executor != "cuda":
-                found.append("Strict: software stood in for a GPU, as the kernels ran on the CPU.")
-        elif self.strict and self.info.tier == "host_only":
-            found.append(f"Strict: software stood in for a card, as {self.info.driver} reaches only this host.")
+        found += [
+            f"{one.label} passed, though it is a known failure. Take it out of the driver's known_failures."
+            for one in results
+            if one.outcome == "passed" and one.known_failure is not None
+        ]
         if self.strict:
-            found += [
-                f"Strict: {one.name} was skipped, though the device claims {', '.join(one.capabilities)}."
-                for one in self.results.values()
-                if one.outcome == "skipped" and one.capabilities and one.applies
-            ]
+            found += [f"Strict: {objection}" for objection in (*self._stand_ins(), *self._untested_claims())]
         return found
 
-    def summary(self) -> Iterator[str]:
-        info = self.info
-        yield f"backend {info.backend}, driver {info.driver} ({info.tier}), NIC {info.nic or 'none'}"
-        if peer := self.peer:
-            yield f"far ends on backend {peer.backend}, driver {peer.driver} ({peer.tier}), NIC {peer.nic or 'none'}"
-        yield f"executor {info.executor}, on {info.hardware}"
-        yield f"family {info.family}"
-        rows = {f"guarantee {n}: {self.guarantees[n]}": counts for n, counts in self.by_guarantee().items()}
-        rows |= {f"capability {name}": counts for name, counts in self.by_capability().items()}
-        rows["all tests"] = self.totals()
-        width = max(map(len, rows))
-        yield " " * width + "".join(f"{outcome:>9}" for outcome in OUTCOMES)
-        for label, counts in rows.items():
-            yield label.ljust(width) + "".join(f"{counts[outcome]:>9}" for outcome in OUTCOMES)
+    def _going(self, direction: str | None) -> list[Result]:
+        return [one for one in self.results.values() if direction in (None, one.direction)]
+
+    def _stand_ins(self) -> Iterator[str]:
+        for name, end in self.ends.items():
+            where = f" at the {name} end" if len(self.ends) > 1 else ""
+            if self.family == "dma":  # which never leaves its host
+                if end.executor != "cuda":
+                    yield f"software stood in for a GPU{where}, as the kernels ran on the CPU."
+            elif end.tier == "host_only":
+                yield f"software stood in for a card{where}, as {end.driver} reaches only this host."
+
+    def _untested_claims(self) -> Iterator[str]:
+        claims = [one for one in self.results.values() if one.outcome == "skipped" and one.capabilities and one.applies]
+        for one in claims:
+            if one.finished:
+                yield f"{one.label} was skipped, though the device claims {', '.join(one.capabilities)}."
+        if unreached := [one.label for one in claims if not one.finished]:
+            yield f"tests of claimed capabilities never ran: {_some(unreached)}."
+        if self.left_out:
+            yield f"tests were left out, so not every claim was checked: {_some(self.left_out)}."
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

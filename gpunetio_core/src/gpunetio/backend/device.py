@@ -90,6 +90,7 @@ class BaseQueue(ABC):
 class BaseDevice(ABC):
     limits: Mapping[str, int]
     details: Mapping[str, str] = MappingProxyType({})  # choices that users may want to see
+    known_failures: Mapping[str, str] = MappingProxyType({})  # conformance tests that it fails: pattern to reason
 
     def allocate(self, nbytes: int, kind: MemoryKind) -> Memory | None:
         """Zeroed memory for `dev.alloc` and `dev.signals`, if the executor's will not do."""

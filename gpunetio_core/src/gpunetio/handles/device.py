@@ -73,6 +73,7 @@ class DeviceInfo:
     capabilities: frozenset[str]
     limits: Mapping[str, int]
     details: Mapping[str, str]
+    known_failures: Mapping[str, str]  # conformance tests that the driver says it fails: pattern to reason
     executor: str
     executor_reason: str  # why `auto` did not take cuda
     hardware: str  # what runs the kernels

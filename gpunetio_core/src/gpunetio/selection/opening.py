@@ -121,6 +121,7 @@ def open_family(family: str, settings: Settings) -> Device:
             capabilities=frozenset(first.candidate.capabilities),
             limits=MappingProxyType(dict(first.driver.limits)),
             details=MappingProxyType(first.driver.details),  # a driver may make a choice only when it must
+            known_failures=MappingProxyType(dict(first.driver.known_failures)),
             executor=chosen_executor.name,
             executor_reason=executor_reason,
             hardware=chosen_executor.hardware,

@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import asdict
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -42,23 +41,28 @@ def _unwritable(path: Path, error: OSError) -> gpunetio.UsageError:
 
 
 def _device(verdict: Verdict) -> dict[str, str | None]:
-    return {name: getattr(verdict.info, name) for name in ("backend", "driver", "tier", "nic", "executor", "hardware")}
+    return {
+        name: getattr(verdict.ends.get("near"), name, None)
+        for name in ("backend", "driver", "tier", "nic", "executor", "hardware")
+    }
 
 
 def _json(verdict: Verdict) -> str:
-    info, objections = verdict.info, verdict.objections()
+    objections = verdict.objections()
     document = {
         "version": VERSION,
         "gpunetio": gpunetio.__version__,
-        "family": info.family,
+        "family": verdict.family,
         "passed": not objections,
         "objections": objections,
         "strict": verdict.strict,
-        "device": {**_device(verdict), "capabilities": sorted(info.capabilities), "limits": dict(info.limits)},
+        "seed": verdict.seed,
+        "soak": verdict.soak,
+        "ends": {name: end.model_dump() for name, end in verdict.ends.items()},
         "totals": verdict.totals(),
         "guarantees": verdict.by_guarantee(),
         "capabilities": verdict.by_capability(),
-        "tests": [asdict(result) for result in verdict.results.values()],
+        "tests": [result.model_dump() for result in verdict.results.values()],
     }
     return json.dumps(document, indent=2)
 
@@ -67,7 +71,7 @@ def _junit(verdict: Verdict) -> str:
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name="gpunetio conformance")
     properties = ElementTree.SubElement(suite, "properties")
-    about = {"version": VERSION, "gpunetio": gpunetio.__version__, "family": verdict.info.family, **_device(verdict)}
+    about = {"version": VERSION, "gpunetio": gpunetio.__version__, "family": verdict.family, **_device(verdict)}
     for name, value in about.items():
         ElementTree.SubElement(properties, "property", name=name, value=str(value or ""))
 

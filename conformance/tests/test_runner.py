@@ -1,0 +1,161 @@
+"""The supervisor: what a worker's crash, hang or interruption costs."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from gpunetio_conformance.runner import supervise
+from gpunetio_conformance.script import eventually
+from gpunetio_conformance.verdict import Verdict
+
+# A plugin that puts test_it.py in the suite's place.
+INSTEAD = """
+import pytest
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection(session):
+    session.config.args = ["test_it.py"]
+"""
+HEAD = "import ctypes, os, pathlib, subprocess, time, pytest, gpunetio\n"
+MISHAPS = """
+def test_first(): assert 1 + 1 == 3
+
+def test_segfault(): ctypes.string_at(0)
+
+def test_exit(): os._exit(0)
+
+@pytest.mark.timeout(0.5)
+def test_holds_the_gil():
+    pathlib.Path("child").write_text(str(subprocess.Popen(["sleep", "60"]).pid))
+    ctypes.PyDLL(None).sleep(60)
+
+def test_spoils():
+    gpunetio.open = None
+    raise RuntimeError("a dead context\\x1b[2J")
+
+def test_last(dev): assert dev.info.driver == "soft"
+"""
+COMMAND = [sys.executable, "-m", "gpunetio_conformance", "-p", "instead", "--report", "out.json"]
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("GPUNETIO_EXECUTOR", "cpu")
+    monkeypatch.setenv("GPUNETIO_BACKENDS__VERBS_OPEN__DRIVER", "soft")
+
+    def write(tests, plugin=""):
+        Path("instead.py").write_text(HEAD + INSTEAD + plugin)
+        Path("test_it.py").write_text(HEAD + tests)
+
+    return write
+
+
+def run(*arguments):
+    done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, timeout=120)
+    assert Path("out.json").exists(), done.stdout + done.stderr
+    return done, json.loads(Path("out.json").read_text())
+
+
+def by_name(report):
+    return {test["name"].partition("::test_")[2]: test for test in report["tests"]}
+
+
+def gone(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] == "Z"
+    except OSError:
+        return True
+
+
+def test_each_mishap_fails_its_own_test_and_the_run_goes_on(write):
+    write(MISHAPS)
+    done, report = run()
+    tests = by_name(report)
+    assert (done.returncode, report["objections"]) == (1, ["5 of 6 tests failed."]), done.stdout + done.stderr
+    assert (tests["first"]["expected"], tests["first"]["actual"], tests["last"]["outcome"]) == ("3", "2", "passed")
+    assert "Segmentation fault" in tests["segfault"]["actual"]
+    assert "exited with status 0" in tests["exit"]["actual"]
+    assert "hung for 0.5 s" in tests["holds_the_gil"]["actual"]
+    assert "in test_holds_the_gil" in tests["holds_the_gil"]["message"]
+    assert "no longer opens" in tests["spoils"]["message"]
+    assert gone(Path("child").read_text())
+    assert ("assert (1 + 1) == 3" in done.stdout, "\x1b" in done.stdout + done.stderr) == (True, False)
+
+
+def test_xdist_survives_a_crash_and_a_hang(write):
+    pytest.importorskip("xdist")
+    write(MISHAPS)
+    done, report = run("-n1", "-k", "segfault or gil or last")
+    assert [test["outcome"] for test in report["tests"]] == ["failed", "failed", "passed"], done.stdout + done.stderr
+    assert report["objections"] == ["2 of 3 tests failed."]
+
+
+def test_x_stops_at_a_crash(write):
+    write(MISHAPS)
+    _, report = run("-x", "-k", "test_exit or last")
+    assert [(test["outcome"], test["finished"]) for test in report["tests"]] == [("failed", True), ("skipped", False)]
+
+
+@pytest.mark.parametrize(
+    ("plugin", "words"),
+    [
+        ("gpunetio.open = lambda *_, **__: os.abort()", "opening the device: the process was killed by signal 6"),
+        ("gpunetio.open = lambda *_, **__: ctypes.PyDLL(None).sleep(60)", "opening the device: it hung for 1 s"),
+        ("import atexit; atexit.register(os.abort)", "as it ended: the process was killed"),
+    ],
+    ids=["crash_in_open", "hang_in_open", "crash_at_exit"],
+)
+def test_a_mishap_outside_the_tests_fails_the_run(write, plugin, words):
+    write("def test_it(): assert True", plugin)
+    done, report = run(*(["--timeout=1"] if "hung" in words else []))
+    assert (done.returncode, words in report["objections"][0]) == (1, True), report["objections"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl_c", "terminate"])
+def test_an_interrupted_run_ends_and_writes_the_report_so_far(write, number):
+    write("""
+def test_first(): assert True
+def test_stuck():
+    pathlib.Path("new").write_text(str(os.getpid()))
+    os.rename("new", "worker")
+    while True: ctypes.PyDLL(None).system(b"sleep 60")
+""")
+    with subprocess.Popen(COMMAND, stdout=subprocess.DEVNULL) as command:
+        eventually(Path("worker").exists)
+        time.sleep(0.3)
+        command.send_signal(number)
+        assert command.wait(20) == 130
+    report = json.loads(Path("out.json").read_text())
+    assert (report["objections"], report["totals"]["passed"]) == (["The run was cut short."], 1)
+    assert gone(Path("worker").read_text())
+
+
+def test_two_directions_share_a_verdict_and_the_soak_has_its_own_tests(write):
+    write("""
+def test_plain(): os.write(int(os.environ["PIPE"]), b"plain ")
+
+@pytest.mark.soak
+def test_soak(request):
+    options, limit = request.config.option, request.node.get_closest_marker("timeout").args[0]
+    os.write(int(os.environ["PIPE"]), f"{options.gpunetio_soak} {options.gpunetio_seed} {limit}".encode())
+""")
+    verdict, calls, (read_end, write_end) = Verdict(family="rdma", seed=5), [], os.pipe()
+    hooks = {"before_worker": lambda: calls.append("worker"), "on_result": lambda one: calls.append(one.label)}
+    with pytest.MonkeyPatch.context() as patch, open(read_end) as pipe:
+        patch.setenv("PIPE", str(write_end))
+        supervise(verdict, ["-p", "instead"], direction="out", near="a", pass_fds=[write_end], **hooks)
+        verdict.soak = 900
+        supervise(verdict, ["-p", "instead"], direction="back", near="b", pass_fds=[write_end], **hooks)
+        os.close(write_end)
+        assert pipe.read() == "plain 900.0 5 1020.0"
+    assert calls == ["worker", "test_it.py::test_plain (out)", "worker", "test_it.py::test_soak (back)"]
+    assert (list(verdict.ends), verdict.objections()) == (["a", "b"], [])
+    assert Verdict.model_validate_json(verdict.model_dump_json()) == verdict
