@@ -176,4 +176,5 @@ def test_an_add_on_that_raises_stops_no_built_in_command(run, add_on):
     with pytest.warns(gpunetio.FallbackWarning, match="ZeroDivisionError"):
         result = run("doctor", "--json")
     levels = {finding["check"]: finding["level"] for finding in json.loads(result.out)["findings"]}
-    assert (levels["add-ons"], levels["transfer"]) == ("failure", "ok")
+    assert [level for check, level in levels.items() if check.startswith("add-on ")] == ["failure"]
+    assert levels["transfer"] == "ok"

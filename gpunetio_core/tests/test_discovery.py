@@ -95,9 +95,10 @@ def test_a_device_with_no_depth_limit_is_refused(stub):
 
 
 def test_two_packages_that_claim_a_name_are_both_named(install):
-    install(backends={"tiny": "tiny_backend:Tiny"})
-    install(backends={"tiny": "rival:Tiny"})
-    assert "rival:Tiny and tiny_backend:Tiny" in why_out("tiny")
+    first, second = install(backends={"tiny": "tiny_backend:Tiny"}), install(backends={"tiny": "rival:Tiny"})
+    reason = why_out("tiny")
+    assert f"{first.name} 1.0 (tiny_backend:Tiny)" in reason
+    assert f"{second.name} 1.0 (rival:Tiny)" in reason
 
 
 def test_one_package_seen_twice_is_no_clash(install):

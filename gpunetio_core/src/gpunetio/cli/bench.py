@@ -55,14 +55,30 @@ def _extend(parser: argparse.ArgumentParser) -> None:
     for name, backend in registry.load()[0].items():
         try:
             backend.extend_bench(parser)
-        except Exception as error:  # whatever a third party's code raises
+        except (Exception, SystemExit) as error:  # whatever a third party's code raises
             message = f"The backend {name} raised {error!r} while adding its options. Mend or uninstall it."
             warnings.warn(message, gpunetio.FallbackWarning, stacklevel=1)
 
 
+def _from_backends() -> list[Benchmark]:
+    backends, failures = registry.load()
+    found = []
+    for name, backend in backends.items():
+        try:
+            own = list(backend.benchmarks())
+            if strays := [one for one in own if not isinstance(one, Benchmark)]:
+                raise TypeError(f"{strays[0]!r} is no gpunetio.bench.Benchmark")
+            found += own
+        except (Exception, SystemExit) as error:  # whatever a third party's code raises
+            failures[name] = f"its benchmarks() raised {error!r}"
+    for name, reason in failures.items():
+        message = f"The backend {name} adds no benchmarks: {reason}. Mend or uninstall it."
+        warnings.warn(message, gpunetio.FallbackWarning, stacklevel=1)
+    return found
+
+
 def run(arguments: argparse.Namespace) -> int:
-    from_backends = (one for backend in registry.load()[0].values() for one in backend.benchmarks())
-    known = {one.name: one for one in (*transfers.BENCHMARKS, *from_backends, *costs.BENCHMARKS)}
+    known = {one.name: one for one in (*transfers.BENCHMARKS, *_from_backends(), *costs.BENCHMARKS)}
     names = _chosen(arguments, list(known))
     flags, endpoint = _flags(arguments, names), _endpoint(arguments, names)
     if not names:

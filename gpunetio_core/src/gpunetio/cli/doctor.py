@@ -1,9 +1,11 @@
 """gpunetio doctor."""
 
 import argparse
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
+from typing import Any
 
 import gpunetio
 from gpunetio import hooks
@@ -32,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
         check_names(family, settings)
     findings = [
         *_guarded("machine", lambda: _machine(settings)),
-        *_guarded("add-ons", lambda: (one for found in hooks.manager().hook.gpunetio_doctor_checks() for one in found)),
+        *_add_ons(),
         *_guarded("transfer", lambda: [_transfer(min(settings.config.timeout, LONGEST_WAIT))]),
     ]
     healthy = all(finding.level != "failure" for finding in findings)
@@ -47,13 +49,26 @@ def run(arguments: argparse.Namespace) -> int:
 def _guarded(check: str, find: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
     """A check that raises is a failed one, and the rest still run."""
     try:
-        yield from find()
+        for found in find():
+            if not isinstance(found, Finding):
+                raise TypeError(f"{found!r} is no gpunetio.backend.Finding")
+            yield found
     except gpunetio.ConfigError:
         raise
     except gpunetio.Error as error:
         yield Finding(check, "failure", str(error), "`gpunetio info` lists the alternatives.")
-    except Exception as error:  # whatever a third party's code raises
+    except (Exception, SystemExit) as error:  # whatever a third party's code raises
         yield Finding(check, "failure", f"It raised {error!r}.", "Report this to the authors of the plugin.")
+
+
+def _add_ons() -> Iterator[Finding]:
+    """One at a time, so that one which raises is named and hides no other's findings."""
+    for add_on in hooks.manager().hook.gpunetio_doctor_checks.get_hookimpls():
+        yield from _guarded(f"add-on {add_on.plugin_name}", functools.partial(_findings_of, add_on.function))
+
+
+def _findings_of(check: Callable[[], Any]) -> Iterable[Finding]:
+    return check() or ()
 
 
 def _machine(settings: Settings) -> Iterator[Finding]:
@@ -70,7 +85,7 @@ def _machine(settings: Settings) -> Iterator[Finding]:
                 said.add((one.label, one.reason))
                 yield Finding(one.label, "warning", f"Unusable: {one.reason}.", one.remedy)
         for name, backend in survey.backends.items():
-            yield from backend.diagnose(survey.requests[name])
+            yield from _guarded(name, functools.partial(backend.diagnose, survey.requests[name]))
 
 
 def _transfer(timeout: float) -> Finding:

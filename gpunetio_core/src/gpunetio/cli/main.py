@@ -25,7 +25,7 @@ def build_parser() -> argparse.ArgumentParser:
         module.add_command(commands)
     try:
         hooks.manager().hook.gpunetio_add_commands(commands=commands)
-    except Exception as error:  # whatever a third party's code raises
+    except (Exception, SystemExit) as error:  # whatever a third party's code raises
         message = f"An add-on raised {error!r} while adding its commands, so some are missing. Mend or uninstall it."
         warnings.warn(message, gpunetio.FallbackWarning, stacklevel=1)
     return parser

@@ -27,12 +27,17 @@ def _reraise(_manager: object, _entry_point: EntryPoint, error: BaseException) -
     raise error
 
 
-def installed(group: str) -> dict[str, set[str]]:
-    """Each name in the group, with what it points to. Nothing is imported."""
-    targets = collections.defaultdict(set)
+def installed(group: str) -> dict[str, list[EntryPoint]]:
+    """Each name in the group, with the entry points that claim it. Nothing is imported."""
+    targets = collections.defaultdict(list)
     for entry_point in _entry_points(group, tuple(sys.path)):
-        targets[entry_point.name].add(entry_point.value)
+        targets[entry_point.name].append(entry_point)
     return dict(sorted(targets.items()))
+
+
+def _origin(entry_point: EntryPoint) -> str:
+    package = entry_point.dist
+    return f"{package.name} {package.version} ({entry_point.value})" if package else entry_point.value
 
 
 def load_group(group: str, names: Collection[str] | None = None) -> tuple[dict[str, Any], dict[str, str]]:
@@ -42,7 +47,7 @@ def load_group(group: str, names: Collection[str] | None = None) -> tuple[dict[s
         if names is not None and name not in names:
             continue
         if len(targets) > 1:
-            failures[name] = f"two packages claim this name ({' and '.join(sorted(targets))}); uninstall one"
+            failures[name] = f"this name is claimed by {' and by '.join(sorted(map(_origin, targets)))}; keep one"
             continue
         try:
             loaded[name] = _Loader(group, [name], on_load_failure_callback=_reraise)[name].plugin

@@ -18,6 +18,7 @@ from gpunetio.executors import choice
 from gpunetio.families import FAMILIES
 from gpunetio.handles.device import Device, DeviceInfo, Port
 from gpunetio.kernels.headers import backend_tag
+from gpunetio.selection import unfinished
 from gpunetio.selection.survey import Survey, check_names
 
 
@@ -146,7 +147,7 @@ def _open_best(family: str, survey: Survey, slot: int) -> tuple[Port, list[Candi
             driver = _checked(family, backend.open(candidate, survey.requests[candidate.backend]))
         except ConfigError:
             raise
-        except Exception as error:  # whatever a third party's code raises
+        except (Exception, SystemExit) as error:  # whatever a third party's code raises
             cause = str(error) if isinstance(error, Unavailable) else f"{type(error).__name__}: {error}"
             failed = candidates[place].unavailable(f"it did not open: {cause.rstrip('.')}")
             candidates[place] = replace(failed, hardware_present=candidate.hardware_present or bool(candidate.nic))
@@ -169,6 +170,9 @@ def _checked(family: str, driver: object) -> BaseDevice:
     if missing:
         driver.close()
         raise Unavailable(f"{type(driver).__name__} has no {' and no '.join(missing)}")
+    if words := unfinished.in_package_of(type(driver).__module__):
+        driver.close()
+        raise Unavailable(words)
     return driver
 
 

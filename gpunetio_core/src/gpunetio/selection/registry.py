@@ -5,7 +5,8 @@ from collections.abc import Collection
 from typing import Any
 
 from gpunetio.backend import CONTRACT, Backend, DeviceCode, Section
-from gpunetio.selection import entry_points
+from gpunetio.families import FAMILIES
+from gpunetio.selection import entry_points, unfinished
 
 GROUP = "gpunetio.backends"
 
@@ -21,7 +22,7 @@ def load(wanted: Collection[str] | None = None) -> tuple[dict[str, Backend], dic
     for name, loaded in sorted(classes.items()):
         try:
             backends[name] = _instantiate(name, loaded)
-        except Exception as error:  # whatever a third party's code raises
+        except (Exception, SystemExit) as error:  # whatever a third party's code raises
             failures[name] = str(error) if isinstance(error, _Malformed) else f"{type(error).__name__}: {error}"
     return backends, failures
 
@@ -38,7 +39,7 @@ def _instantiate(name: str, loaded: Any) -> Backend:
             raise _Malformed(f"{loaded.__name__} has no attribute '{attribute}'")
     if loaded.contract not in range(1, CONTRACT + 1):
         raise _Malformed(
-            f"it was written for contract version {loaded.contract}, and this gpunetio has version {CONTRACT}"
+            f"it was written for contract version {loaded.contract!r}, and this gpunetio has version {CONTRACT}"
         )
     if loaded.name != name or not re.fullmatch(r"(?!auto$)[a-z][a-z0-9_]*", name):
         raise _Malformed(f"it calls itself '{loaded.name}'; that must be its entry point's name, in [a-z0-9_]")
@@ -46,8 +47,14 @@ def _instantiate(name: str, loaded: Any) -> Backend:
         raise _Malformed("its config_model is no subclass of gpunetio.backend.Section")
     if not isinstance(loaded.priority, int):
         raise _Malformed(f"its priority is {loaded.priority!r}, which is no integer")
-    for code in loaded.families.values():
+    for family, code in loaded.families.items():
+        if family not in FAMILIES:
+            raise _Malformed(f"it serves the family {family!r}, and this gpunetio has {', '.join(FAMILIES)}")
         _check_code(code)
+    if missing := sorted(loaded.__abstractmethods__):
+        raise _Malformed(f"its class {loaded.__name__} has no method {' and no '.join(map(repr, missing))}")
+    if words := unfinished.in_module(loaded.__module__):
+        raise _Malformed(words)
     return loaded()
 
 

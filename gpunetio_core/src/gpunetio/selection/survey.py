@@ -92,7 +92,7 @@ class Survey:
             ]
         except ConfigError:
             raise
-        except Exception as error:  # whatever a third party's code raises
+        except (Exception, SystemExit) as error:  # whatever a third party's code raises
             return [_absent(name, f"its probe raised {type(error).__name__}: {error}", "Report this to its authors.")]
         return found or [_absent(name, "its probe found nothing", "")]
 
@@ -124,7 +124,7 @@ class Survey:
         ranked = list(found)
         try:
             hooks.manager().hook.gpunetio_rank_candidates(family=self._family, candidates=ranked)
-        except Exception as error:  # it may be there to veto, so going on without it is not safe
+        except (Exception, SystemExit) as error:  # it may be there to veto, so going on without it is not safe
             raise Error(f"An add-on raised {error!r} while ranking candidates. Mend or uninstall it.") from error
         # An add-on can reorder and veto, but can neither invent a candidate nor revive one.
         kept, left = [], list(found)
