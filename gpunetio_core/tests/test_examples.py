@@ -30,10 +30,10 @@ def test_an_example_runs_and_checks_its_own_result(example, tmp_path):
 
 @pytest.mark.parametrize("block", blocks("python"))
 def test_python_in_the_manual_is_part_of_an_example(block):
-    assert any(block in example.read_text() for example in EXAMPLES)
+    assert any(block in example.read_text() for example in (ROOT / "docs/examples").rglob("*.py"))
 
 
-@pytest.mark.parametrize("block", blocks("toml"))
+@pytest.mark.parametrize("block", [one for one in blocks("toml") if "[project" not in one.values[0]])
 def test_config_in_the_manual_opens(block, tmp_path, monkeypatch):
     (tmp_path / "gpunetio.toml").write_text(block)
     monkeypatch.chdir(tmp_path)

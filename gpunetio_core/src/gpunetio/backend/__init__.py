@@ -1,9 +1,10 @@
-"""The backend contract: all that a backend may import. docs/architecture.md walks through it."""
+"""The backend contract: all that a backend may import. docs/backends.md walks through it."""
 
 from gpunetio.backend import dma, eth
 from gpunetio.backend.contract import CONTRACT, Backend, Candidate, DeviceCode, Finding, Request, Tier
 from gpunetio.backend.device import Access, BaseBuffer, BaseDevice, BaseQueue, Fault, QueueRequest
 from gpunetio.backend.host_thread import Drain, HostThread, Poller
+from gpunetio.backend.permit import Permit
 from gpunetio.backend.rdma import Buffer, Device, Queue, Route, Wire
 from gpunetio.backend.ring import Doorbell, HostDoorbell, Ring
 from gpunetio.config import Section
@@ -32,6 +33,7 @@ __all__ = [
     "HostThread",
     "Memory",
     "MemoryKind",
+    "Permit",
     "Poller",
     "Queue",
     "QueueRequest",

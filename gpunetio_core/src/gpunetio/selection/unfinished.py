@@ -27,7 +27,7 @@ def _missing(belongs: Callable[[str], bool]) -> str:
     return ""
 
 
-def _descendants(base: type) -> Iterator[type]:
+def _descendants(base: type[object]) -> Iterator[type[object]]:
     for child in base.__subclasses__():
         yield child
         yield from _descendants(child)

@@ -1,0 +1,1 @@
+"""A site's own add-ons: one for each hook."""

@@ -1,0 +1,119 @@
+"""The manual's packages: written out from their pages alone, installed by pip, and used as their pages say."""
+
+import importlib.util
+import json
+import os
+import re
+import site
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+import gpunetio
+from gpunetio.kernels.compile import make_program
+
+DOCS = Path(__file__).parents[2] / "docs"
+TINY = DOCS / "examples/tiny_backend"
+SHOWN = re.compile(r"^\[`([^`]+)`\]\(examples/[^)]+\):\n\n```\w+\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def shown_on(page):
+    return dict(SHOWN.findall((DOCS / page).read_text()))
+
+
+def files_in(folder):
+    paths = [path for path in folder.rglob("*") if path.suffix in (".toml", ".py", ".cuh")]
+    return {str(path.relative_to(folder)): path.read_text() for path in paths}
+
+
+def test_the_page_shows_every_file_of_the_tiny_backend_and_it_is_tiny():
+    files = files_in(TINY)
+    assert shown_on("backends.md") == files
+    assert sum(text.count("\n") for text in files.values()) < 150
+    assert re.findall(r"^(?:from|import) gpunetio.*", "".join(files.values()), re.MULTILINE) == [
+        "from gpunetio import backend"
+    ]
+
+
+def test_the_page_shows_every_add_on():
+    files = files_in(DOCS / "examples/add_ons")
+    del files["gpunetio_site/__init__.py"]  # a docstring
+    assert shown_on("add-ons.md") == files
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    """Runs a module in a throwaway environment, which sees this one's packages and has the manual's as well."""
+    folder = tmp_path_factory.mktemp("packages")
+    venv.create(folder / "venv", symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder / "venv"}))
+    (packages / "outer.pth").write_text(
+        "".join(f"import site; site.addsitedir({one!r})\n" for one in site.getsitepackages())
+    )
+
+    def run(*arguments, **variables):
+        ours = ("GPUNETIO_", "PYTEST_", "SITE_")
+        kept = {key: value for key, value in os.environ.items() if not key.startswith(ours) or "CACHE_DIR" in key}
+        command = [folder / "venv/bin/python", "-m", *arguments]
+        result = subprocess.run(command, cwd=folder, env=kept | variables, capture_output=True, text=True, check=False)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    for package, files in (("tiny", shown_on("backends.md")), ("add_ons", files_in(DOCS / "examples/add_ons"))):
+        for name, text in files.items():
+            (path := folder / package / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+    offline = ["--no-build-isolation"] if importlib.util.find_spec("hatchling") else []
+    run("pip", "install", "--quiet", "--no-deps", *offline, "./tiny", "./add_ons")
+    return run
+
+
+@pytest.mark.slow
+def test_the_backend_written_from_its_page_passes_the_suite(python):
+    out = python("gpunetio", "conformance", "--backend", "tiny")
+    assert "backend tiny, driver copy" in out
+    assert re.search("^PASS", out, re.MULTILINE)
+    counts = re.findall(r"^guarantee \d: .*? +(\d+) +(\d+) +\d+$", out, re.MULTILINE)
+    assert [(int(passed) > 10, failed) for passed, failed in counts] == [(True, "0")] * 8
+
+
+@pytest.mark.slow
+def test_the_ranking_add_on_vetoes_what_is_reserved(python):
+    rdma = json.loads(python("gpunetio", "info", "--json", SITE_RESERVED="mlx5,proxy,soft,p2p,tcp"))["rdma"]
+    assert rdma["chosen"]["backend"] == "tiny"
+    assert [one["reason"] for one in rdma["candidates"] if one["driver"] == "soft"] == ["this site has reserved it"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "level"), [("", "ok"), ("absent", "warning")])
+def test_the_doctor_add_on_checks_its_folder(python, tmp_path, name, level):
+    findings = json.loads(python("gpunetio", "doctor", "--json", SITE_SCRATCH=str(tmp_path / name)))["findings"]
+    assert [one["level"] for one in findings if one["check"] == "scratch"] == [level]
+
+
+@pytest.mark.slow
+def test_the_command_add_on_runs(python):
+    assert json.loads(python("gpunetio", "limits", "--backend", "tiny")) == {"max_depth": 4096, "max_processes": 1}
+
+
+@pytest.mark.slow
+def test_the_tiny_header_builds_for_a_gpu(install, monkeypatch, nvrtc):
+    monkeypatch.syspath_prepend(TINY)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    install(backends={"tiny": "gpunetio_tiny:Tiny"})
+    source = r"""
+        #include <gpunetio/rdma.cuh>
+        using namespace gpunetio;
+        extern "C" __global__ void post(tiny::Queue* direct, rdma::Queue q, rdma::Remote dst, Buffer src,
+                                        rdma::RemoteSignal done) {
+            q.put_signal(dst, src, direct->peer_key, done);
+            q.flush();
+        }
+    """
+    assert b"gpunetio-kernel post(" in nvrtc.build(
+        make_program(source, tuple(map(Path, gpunetio.include_dirs())), {}, [])
+    )
