@@ -30,6 +30,7 @@ def no_config(monkeypatch, tmp_path):
 def install(monkeypatch, tmp_path_factory):
     """Installs a package as pip would: files, and a dist-info folder with its entry points."""
     monkeypatch.syspath_prepend(PLUGINS)
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "docs/examples/tiny_backend")
     written = []
 
     def install_package(*, backends=(), add_ons=(), files=()):
@@ -56,14 +57,14 @@ def install(monkeypatch, tmp_path_factory):
 
 @pytest.fixture
 def stub(install):
-    """Installs the tiny backend under another name, with other candidates or attributes."""
-    tiny = importlib.import_module("tiny_backend").Tiny
+    """Installs the lax backend under another name, with other candidates or attributes."""
+    lax = importlib.import_module("lax_backend").Lax
 
     def install_stub(name, /, *candidates, **attributes):
         if candidates:
             attributes["probe"] = lambda self, request: candidates
         install(backends={name: f"stub_{name}:Stub"}, files={f"stub_{name}.py": ""})
-        importlib.import_module(f"stub_{name}").Stub = type("Stub", (tiny,), {"name": name} | attributes)
+        importlib.import_module(f"stub_{name}").Stub = type("Stub", (lax,), {"name": name} | attributes)
 
     return install_stub
 

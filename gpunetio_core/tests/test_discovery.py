@@ -88,23 +88,23 @@ def test_a_missing_method_is_named(install):
 
 
 def test_a_device_with_no_depth_limit_is_refused(stub):
-    import tiny_backend
+    import lax_backend
 
-    stub("broken", open=lambda *_: type("Deep", (tiny_backend.Device,), {"limits": {}})(), priority=99)
+    stub("broken", open=lambda *_: type("Deep", (lax_backend.Device,), {"limits": {}})(), priority=99)
     assert "Deep has no limits['max_depth']" in why_out("broken")
 
 
 def test_two_packages_that_claim_a_name_are_both_named(install):
-    first, second = install(backends={"tiny": "tiny_backend:Tiny"}), install(backends={"tiny": "rival:Tiny"})
-    reason = why_out("tiny")
-    assert f"{first.name} 1.0 (tiny_backend:Tiny)" in reason
-    assert f"{second.name} 1.0 (rival:Tiny)" in reason
+    first, second = install(backends={"lax": "lax_backend:Lax"}), install(backends={"lax": "rival:Lax"})
+    reason = why_out("lax")
+    assert f"{first.name} 1.0 (lax_backend:Lax)" in reason
+    assert f"{second.name} 1.0 (rival:Lax)" in reason
 
 
 def test_one_package_seen_twice_is_no_clash(install):
-    install(backends={"tiny": "tiny_backend:Tiny"})
-    install(backends={"tiny": "tiny_backend:Tiny"})
-    assert info(backend="tiny").backend == "tiny"
+    install(backends={"lax": "lax_backend:Lax"})
+    install(backends={"lax": "lax_backend:Lax"})
+    assert info(backend="lax").backend == "lax"
 
 
 def test_a_backend_that_needs_a_setting_stops_no_other(stub):

@@ -6,15 +6,11 @@ import os
 import re
 import site
 import subprocess
-import sys
 import sysconfig
 import venv
 from pathlib import Path
 
 import pytest
-
-import gpunetio
-from gpunetio.kernels.compile import make_program
 
 DOCS = Path(__file__).parents[2] / "docs"
 TINY = DOCS / "examples/tiny_backend"
@@ -98,22 +94,3 @@ def test_the_doctor_add_on_checks_its_folder(python, tmp_path, name, level):
 @pytest.mark.slow
 def test_the_command_add_on_runs(python):
     assert json.loads(python("gpunetio", "limits", "--backend", "tiny")) == {"max_depth": 4096, "max_processes": 1}
-
-
-@pytest.mark.slow
-def test_the_tiny_header_builds_for_a_gpu(install, monkeypatch, nvrtc):
-    monkeypatch.syspath_prepend(TINY)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    install(backends={"tiny": "gpunetio_tiny:Tiny"})
-    source = r"""
-        #include <gpunetio/rdma.cuh>
-        using namespace gpunetio;
-        extern "C" __global__ void post(tiny::Queue* direct, rdma::Queue q, rdma::Remote dst, Buffer src,
-                                        rdma::RemoteSignal done) {
-            q.put_signal(dst, src, direct->peer_key, done);
-            q.flush();
-        }
-    """
-    assert b"gpunetio-kernel post(" in nvrtc.build(
-        make_program(source, tuple(map(Path, gpunetio.include_dirs())), {}, [])
-    )

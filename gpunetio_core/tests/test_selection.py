@@ -96,7 +96,7 @@ def test_an_added_backend_works_or_raises(stub):
 def test_added_backends_are_few_and_speak_different_protocols(stub):
     for name in ("aa", "bb", "cc"):
         stub(name)
-    with pytest.raises(gpunetio.ConfigError, match="second backend that speaks 'tiny'"):
+    with pytest.raises(gpunetio.ConfigError, match="second backend that speaks 'lax'"):
         info(also=["aa", "bb"])
     with pytest.raises(gpunetio.ConfigError, match="at most 2"):
         info(also=["aa", "bb", "cc"])
@@ -155,10 +155,10 @@ def test_candidates_with_one_label_are_all_kept(stub):
 
 
 def test_a_warning_made_an_error_leaves_no_driver_open(stub):
-    import tiny_backend
+    import lax_backend
 
     closed = []
-    device = type("Watched", (tiny_backend.Device,), {"close": lambda self: closed.append(self)})()
+    device = type("Watched", (lax_backend.Device,), {"close": lambda self: closed.append(self)})()
     unusable = Candidate("card", Tier.DIRECT, reason="no library", hardware_present=True)
     stub("best", unusable, Candidate("slow", Tier.PROXY), open=lambda *_: device)
     with warnings.catch_warnings(action="error"), pytest.raises(gpunetio.FallbackWarning):

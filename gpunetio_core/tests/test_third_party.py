@@ -1,4 +1,4 @@
-"""The backend contract, as the two backends in plugins/ use it."""
+"""The backend contract, as the manual's tiny backend and the ringed one in plugins/ use it."""
 
 import os
 import shlex
@@ -13,6 +13,7 @@ from gpunetio.backend import DeviceCode
 from gpunetio.kernels.compile import make_program
 
 PLUGINS = Path(__file__).parent / "plugins"
+TINY = Path(__file__).parents[2] / "docs/examples/tiny_backend/gpunetio_tiny"
 SOURCE = r"""
 #include <gpunetio/rdma.cuh>
 using namespace gpunetio;
@@ -48,7 +49,7 @@ def library(tmp_path_factory):
 
 @pytest.fixture
 def open_with(install, library):
-    install(backends={"tiny": "tiny_backend:Tiny", "ringed": "ringed_backend:Ringed"})
+    install(backends={"tiny": "gpunetio_tiny:Tiny", "ringed": "ringed_backend:Ringed"})
     tables = {"ringed": {"library": library}, "verbs_open": {"driver": "soft"}}
     return lambda backend, **keywords: gpunetio.open("rdma", backend=backend, backends=tables, **keywords)
 
@@ -99,7 +100,7 @@ def test_a_call_that_the_backend_lacks_fails_the_queue(dev, number, verb):
 
 def test_a_backends_own_error_is_put_in_its_own_words_and_reset_clears_it(dev):
     queue, dst = looped(dev), dev.alloc(4, access="read")
-    with pytest.raises(gpunetio.QueueError, match=r"not writable \(code 13\)"):
+    with pytest.raises(gpunetio.QueueError, match="not writable"):
         gpunetio.compile(SOURCE, dev).values(1, 1, (queue, dev.attach(dst.descriptor))).wait()
     assert not dst.read().any()
     queue.reset()
@@ -161,7 +162,7 @@ def test_a_queue_whose_backend_was_not_compiled_in_is_refused_at_launch(open_wit
 
 @pytest.mark.parametrize("call", ["put", "signal", "last", "test"])
 def test_a_missing_required_call_is_a_sentence(stub, tmp_path, call):
-    (tmp_path / "lacking.cuh").write_text((PLUGINS / "tiny_backend.cuh").read_text().replace(f" {call}(", " other("))
+    (tmp_path / "lacking.cuh").write_text((TINY / "tiny.cuh").read_text().replace(f" {call}(", " other("))
     stub("lacking", families={"rdma": DeviceCode("lacking.cuh", "tiny::Queue", (tmp_path,))})
     with gpunetio.open("rdma", backend="lacking") as dev, pytest.raises(gpunetio.CompileError) as caught:
         gpunetio.compile(SOURCE, dev)
@@ -171,5 +172,5 @@ def test_a_missing_required_call_is_a_sentence(stub, tmp_path, call):
 @pytest.mark.slow
 def test_both_backends_build_for_a_gpu(open_with, nvrtc):
     program = make_program(SOURCE, tuple(map(Path, gpunetio.include_dirs())), {}, [])
-    assert PLUGINS in program.include_dirs
+    assert {PLUGINS, TINY} <= set(program.include_dirs)
     assert b"gpunetio-kernel scatter(" in nvrtc.build(program)

@@ -9,10 +9,10 @@ import gpunetio
 from gpunetio.handles import wire
 
 # As version 1 wrote them. Later versions must go on reading these very bytes.
-ADDRESS = b'{"gpunetio":"address","version":1,"device":"ae8aad0fee2f3c44","protocol":"tiny","queue":{"number":1}}'
+ADDRESS = b'{"gpunetio":"address","version":1,"device":"ae8aad0fee2f3c44","protocol":"lax","queue":{"number":1}}'
 BUFFER = (
     b'{"gpunetio":"buffer","version":1,"device":"ae8aad0fee2f3c44","nbytes":24,'
-    b'"routes":{"soft":{"address":140630881562624,"key":258},"tiny":{"address":4096,"writable":true}}}'
+    b'"routes":{"soft":{"address":140630881562624,"key":258},"lax":{"address":4096,"writable":true}}}'
 )
 SIGNALS = (
     b'{"gpunetio":"signals","version":1,"device":"ae8aad0fee2f3c44","nbytes":16,'
@@ -22,10 +22,10 @@ SIGNALS = (
 
 @pytest.fixture
 def dev(install):
-    """The tiny backend's connect reaches nothing, whatever a damaged address has come to say."""
-    install(backends={"tiny": "tiny_backend:Tiny"})
+    """The lax backend's connect reaches nothing, whatever a damaged address has come to say."""
+    install(backends={"lax": "lax_backend:Lax"})
     tables = {"verbs_open": {"driver": "soft"}}
-    with gpunetio.open("rdma", executor="cpu", backend="tiny", also="verbs_open", backends=tables) as device:
+    with gpunetio.open("rdma", executor="cpu", backend="lax", also="verbs_open", backends=tables) as device:
         yield device
 
 
@@ -127,7 +127,7 @@ def test_a_refused_address_leaves_the_queue_usable(dev):
 
 def test_mutations_are_read_or_refused_and_nothing_else(read, sample):
     chance, refused = random.Random(1), 0
-    sample = sample.replace(b'"tiny":', b'"else":')  # the tiny backend checks no ranges
+    sample = sample.replace(b'"lax":', b'"else":')  # the lax backend checks no ranges
     pieces = [b"", b"-", b"0", b"9" * 30, b"1e999", b"NaN", b"null", b'"', b"{}", b"[", b"\\ud800", b"\xff", b","]
     for _ in range(3000):
         data = bytearray(sample)

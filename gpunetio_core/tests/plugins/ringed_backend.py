@@ -5,7 +5,7 @@ import struct
 from pathlib import Path
 from types import MappingProxyType
 
-import tiny_backend
+import lax_backend
 
 from gpunetio import backend
 
@@ -16,7 +16,7 @@ class Config(backend.Section):
     library: str  # built from ringed_backend.cpp
 
 
-class Queue(tiny_backend.Queue):
+class Queue(lax_backend.Queue):
     def __init__(self, request, thread, functions):
         self._request, self._thread, self._functions = request, thread, functions
         self._ring = backend.Ring(request)
@@ -44,7 +44,7 @@ class Queue(tiny_backend.Queue):
         self._drain.close()
 
 
-class Device(tiny_backend.Device):
+class Device(lax_backend.Device):
     protocol = "ringed"
 
     def __init__(self, library):

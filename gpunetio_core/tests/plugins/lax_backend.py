@@ -1,9 +1,12 @@
-"""The least that a third party's backend can be. It reaches only its own process."""
+"""A backend's Python half that checks nothing, for tests of choice and of wire formats. It borrows the header of the
+manual's tiny backend, and its queues refuse every post."""
 
 from pathlib import Path
 from types import MappingProxyType
 
 from gpunetio import backend
+
+TINY = Path(__file__).parents[3] / "docs/examples/tiny_backend/gpunetio_tiny"
 
 
 class Address(backend.Wire):
@@ -33,7 +36,7 @@ class Queue(backend.Queue):
         self.depth = request.depth
 
     def state(self):
-        return bytes(16)
+        return bytes(8)
 
     def address(self):
         return Address()
@@ -52,7 +55,7 @@ class Queue(backend.Queue):
 
 
 class Device(backend.Device):
-    protocol = "tiny"
+    protocol = "lax"
     address_model = Address
     descriptor_model = Descriptor
     limits = MappingProxyType({"max_depth": 4096})
@@ -70,12 +73,10 @@ class Device(backend.Device):
         pass
 
 
-class Tiny(backend.Backend):
-    name = "tiny"
+class Lax(backend.Backend):
+    name = "lax"
     contract = 1
-    families = MappingProxyType(
-        {"rdma": backend.DeviceCode("tiny_backend.cuh", "tiny::Queue", (Path(__file__).parent,))}
-    )
+    families = MappingProxyType({"rdma": backend.DeviceCode("tiny.cuh", "tiny::Queue", (TINY,))})
 
     def probe(self, request):
         yield backend.Candidate("copy", backend.Tier.HOST_ONLY)
