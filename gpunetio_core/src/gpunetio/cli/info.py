@@ -62,6 +62,7 @@ def _family_as_json(info: gpunetio.DeviceInfo | None, candidates: list[Candidate
         "capabilities": sorted(info.capabilities),
         "limits": dict(info.limits),
         "details": dict(info.details),
+        "known_failures": dict(info.known_failures),
         "also": [_as_json(candidate) for candidate in info.also],
     }
     if chosen:
