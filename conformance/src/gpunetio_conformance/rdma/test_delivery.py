@@ -21,8 +21,8 @@ def test_no_signal_follows_a_put_that_failed(link: Link, fused: bool) -> None:
     link.far.expect_signals()
 
 
-def complete_only_once_landed(link: Link, wait: Call, puts: int, **queue_options: int) -> None:
-    near, far = link.near.dev.queue(**queue_options), link.far.dev.queue(**queue_options)
+def complete_only_once_landed(link: Link, wait: Call, puts: int, first_index: int = 0) -> None:
+    near, far = link.near.dev.queue(first_index=first_index), link.far.dev.queue(first_index=first_index)
     near.connect(far.address)
     at, sent = 8 * numpy.arange(puts)[:, None], link.near.before[: 8 * puts]
     steps = Call.put(remote=at, local=at, bytes=8), wait(timeout=50), Call.mark(), Call.wait()
