@@ -110,8 +110,8 @@ def test_junit_is_well_formed_whatever_a_failure_says(run, pytester):
     run(MIXED, "--gpunetio-report=out.xml")
     suite = ElementTree.parse(pytester.path / "out.xml").find("testsuite")
     assert [suite.get(name) for name in ("tests", "failures", "skipped")] == ["4", "2", "1"]
-    assert "expected <1>, got \ufffd & more" in suite.find("testcase[@name='test_fails']/failure").text
-    assert suite.find("properties/property[@name='driver']").get("value") == "soft"
+    assert "expected <1>, got \\x01 & more" in suite.find("testcase[@name='test_fails']/failure").text
+    assert suite.find("properties/property[@name='near.driver']").get("value") == "soft"
 
 
 def test_skips_pass_unless_strict(run):
@@ -172,3 +172,38 @@ def test_a_guarantee_that_does_not_exist_is_refused(run):
     result = run("import pytest\n@pytest.mark.guarantee(9)\ndef test_it(): assert True")
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stderr.fnmatch_lines(["*test_it names a guarantee that does not exist*"])
+
+
+KNOWN = """
+import pytest
+
+def test_passes(): assert True
+
+@pytest.mark.guarantee(5)
+@pytest.mark.parametrize("bits", [16, 32])
+def test_wraps(bits): assert bits == 16
+"""
+
+
+def declare(pytester, known):
+    pytester.makeconftest(f"from gpunetio.backend import BaseDevice\nBaseDevice.known_failures = {known!r}")
+
+
+def test_a_known_failure_is_listed_with_its_reason_and_the_run_passes(run, pytester):
+    declare(pytester, {"test_wraps[32]": "the counter has 24 bits"})
+    result = run(KNOWN, "-x")
+    assert result.ret == 0
+    result.stdout.re_match_lines([r"guarantee 5: .* 1 +1 +0$", r"known failure .*32.: the counter has 24 bits", "PASS"])
+
+
+def test_a_known_failure_that_passes_or_names_no_test_fails_the_run(run, pytester):
+    declare(pytester, {"test_it.py::test_wr*": "the counter has 24 bits", "test_gone": "it was slow"})
+    whole = "--pyargs", "gpunetio_conformance", "test_it.py", "-k", "test_it.py"
+    result = run(KNOWN, *whole)
+    assert (result.ret, [line.partition(". ")[0] for line in result.outlines if line.startswith("FAIL")]) == (
+        1,
+        [
+            "FAIL: The known failure 'test_gone' names no test",
+            "FAIL: test_it.py::test_wraps[16] passed, though it is a known failure",
+        ],
+    )

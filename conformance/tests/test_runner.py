@@ -159,3 +159,20 @@ def test_soak(request):
     assert calls == ["worker", "test_it.py::test_plain (out)", "worker", "test_it.py::test_soak (back)"]
     assert (list(verdict.ends), verdict.objections()) == (["a", "b"], [])
     assert Verdict.model_validate_json(verdict.model_dump_json()) == verdict
+
+
+def test_the_reported_command_repeats_that_failure_alone(write, monkeypatch):
+    write("""
+@pytest.mark.parametrize("word", ["it's $HOME", "it's $HOME too"])
+def test_it(word, dev, request):
+    assert (word, dev.timeout and os.environ["GPUNETIO_TIMEOUT"], request.config.option.gpunetio_seed) == ()
+""")
+    monkeypatch.setenv("GPUNETIO_TIMEOUT", "7")
+    _, report = run("--backend", "verbs_open")
+    failure = report["tests"][0]
+    bare = {name: value for name, value in os.environ.items() if not name.startswith("GPUNETIO_")}
+    bare["PATH"] = f"{Path(sys.executable).parent}:{bare['PATH']}"
+    done = subprocess.run(failure["command"], shell=True, env=bare, capture_output=True, text=True, timeout=120)
+    assert failure["actual"] == repr(("it's $HOME", "7", report["seed"]))
+    assert (done.returncode, failure["actual"] in done.stdout, "1 of 1 tests failed" in done.stdout) == (1, True, True)
+    assert {"executor", "transfer"} <= {finding["check"] for finding in report["ends"]["near"]["findings"]}

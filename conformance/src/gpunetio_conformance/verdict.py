@@ -49,7 +49,7 @@ class Result(BaseModel):
     outcome: Outcome = "skipped"
     finished: bool = False
     message: str = "the test did not run"
-    seconds: float = Field(0, ge=0, allow_inf_nan=False)
+    seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
     known_failure: str | None = None  # the driver's reason, if it declares that this test fails
     expected: str = ""  # these three are for a failure
     actual: str = ""
@@ -103,7 +103,8 @@ class Verdict(BaseModel):
         return {n: count(one for one in self._going(direction) if n in one.guarantees) for n in self.guarantees}
 
     def by_capability(self, direction: str | None = None) -> dict[str, dict[Outcome, int]]:
-        names = sorted({name for one in self.results.values() for name in one.capabilities})
+        lists = [one.capabilities for one in self.results.values()] + [end.capabilities for end in self.ends.values()]
+        names = sorted({name for capabilities in lists for name in capabilities})
         return {name: count(one for one in self._going(direction) if name in one.capabilities) for name in names}
 
     def objections(self) -> list[str]:

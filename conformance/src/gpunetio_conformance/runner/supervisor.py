@@ -160,7 +160,9 @@ class _Run:
         cause = f"the process exited with status {status}"
         if status < 0:
             cause = f"the process was killed by signal {-status} ({signal.strsignal(-status)})"
-        for started, _ in list(watch.busy.values()) or [(None, 0)]:
+        if not watch.busy:
+            self._blame(None, watch, "", cause)
+        for started, _ in list(watch.busy.values()):
             self._blame(started, watch, "it ends", cause)
 
     def _overdue(self, watch: _Watch) -> bool:

@@ -17,6 +17,7 @@ from gpunetio_conformance import planning
 from gpunetio_conformance.events import Ended, Event, Finished, Lost, Problem, Started
 from gpunetio_conformance.recorder import Recorder
 from gpunetio_conformance.runner.process import DONE, EVENTS, STACK_SIGNAL
+from gpunetio_conformance.text import printable
 
 _PR_SET_PDEATHSIG = 1
 
@@ -37,7 +38,8 @@ def pytest_configure(config: pytest.Config) -> None:
     try:
         worker.recorder.open()
     except gpunetio.Error as error:
-        worker.emit(Problem(message=str(error), usage=isinstance(error, gpunetio.ConfigError | gpunetio.UsageError)))
+        usage = isinstance(error, gpunetio.ConfigError | gpunetio.UsageError)
+        worker.emit(Problem(message=printable(str(error)), usage=usage))
         worker.emit(Ended(status=pytest.ExitCode.TESTS_FAILED, limit=0))
         os._exit(pytest.ExitCode.TESTS_FAILED)  # pytest would print it a second time
     config.pluginmanager.register(worker.recorder)
