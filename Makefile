@@ -30,7 +30,8 @@ RUN := $(VENV)/bin/python -m
 INSTALL := $(RUN) pip install --quiet --disable-pip-version-check
 PACKAGE := $(VENV)/.package$(EXTRA:%=-%)
 # Folders are listed too: their times change when a source is removed.
-NATIVE := $(shell find gpunetio_core backends -name tests -prune -o \( -path '*/csrc*' -o -name '*.h' \) -print)
+NATIVE := $(shell find gpunetio_core backends \( -name tests -o -name libfabric \) -prune -o \
+                       \( -path '*/csrc*' -o -name '*.h' \) -print)
 
 .PHONY: demo test lint test-slow test-all lab-double lab-guest tools clean
 .NOTPARALLEL:

@@ -1,0 +1,132 @@
+#include "link.hpp"
+
+namespace gpunetio::ofi {
+
+Link::Link(gpunetio_ofi_domain& domain, uint64_t token) : domain_(domain), endpoint_(domain.provider), token_(token) {
+    if (domain.provider.needs(FI_MR_LOCAL | FI_MR_HMEM))
+        registration_ =
+            domain.provider.enrol(memory_.get(), sizeof(Memory), FI_SEND | FI_RECV | FI_WRITE, -1, endpoint_.ep.get());
+    for (Letter& letter : memory_->outgoing) letter.type = Operation::sending, free_.push_back(&letter);
+    for (Letter& letter : memory_->incoming) letter.type = Operation::receiving, to_post_.push_back(&letter);
+    hand_over();
+    check(-long(broken_ >> 8), "fi_recv");
+}
+
+void Link::connect(const char* name, uint64_t token) {
+    if (endpoint_.ep) endpoint_.connect(name);
+    peer_token_ = token;
+}
+
+void Link::cut(uint32_t why) {
+    note_break(why);
+    bound_.clear();  // fi_mr(3): before the endpoint that they are bound to
+    if (domain_.provider.needs(FI_MR_ENDPOINT)) registration_.reset();
+    endpoint_.ep.reset();
+    registration_.reset();
+    inbox_.clear();
+}
+
+const Message* Link::peek() {
+    return !inbox_.empty() && inbox_.begin()->first == received_ ? &inbox_.begin()->second->message : nullptr;
+}
+
+void Link::release() {
+    to_post_.push_back(inbox_.begin()->second);
+    inbox_.erase(inbox_.begin());
+    ++received_;
+}
+
+Message* Link::draft() {
+    if (free_.empty()) return nullptr;
+    free_.back()->message.header = {};
+    return &free_.back()->message;
+}
+
+void Link::send(const Standing& standing) {
+    Header& header = free_.back()->message.header;
+    header.to = peer_token_;
+    header.from = token_;
+    header.sequence = sent_++;
+    header.standing = standing;
+    to_send_.push_back(free_.back());
+    free_.pop_back();
+    hand_over();
+}
+
+bool Link::transfer(Operation& operation, fi_msg_rma& description) {
+    description.addr = endpoint_.peer;
+    description.context = &operation;
+    fid_ep* ep = endpoint_.ep.get();
+    return attempt([&] {
+        return operation.type == Operation::write ? fi_writemsg(ep, &description, FI_COMPLETION | FI_DELIVERY_COMPLETE)
+                                                  : fi_readmsg(ep, &description, FI_COMPLETION);
+    });
+}
+
+fid_mr* Link::registration(uint64_t number, const Region& region) try {
+    if (region.registration || broken_) return region.registration.get();
+    Owned<fid_mr>& bound = bound_[number];
+    if (!bound) bound = region.enrol(domain_.provider, endpoint_.ep.get());
+    return bound.get();
+} catch (const std::exception&) {
+    note_break(GPUNETIO_OFI_REGISTRATION);
+    return nullptr;
+}
+
+// A provider that cannot reach the peer may say "try again" for ever, and dials anew each time.
+template <class Call>
+bool Link::attempt(Call call) {
+    if (broken_ || (refused_since_ && Clock::now() < next_attempt_)) return false;
+    const ssize_t result = call();
+    if (!result) {
+        ++with_provider_;
+        refused_since_.reset();
+    } else if (result != -FI_EAGAIN) {
+        note_break(GPUNETIO_OFI_PROVIDER | uint32_t(-result) << 8);
+    } else if (!with_provider_) {
+        const Clock::time_point now = Clock::now();
+        if (!refused_since_) refused_since_ = now;
+        next_attempt_ = now + (now - *refused_since_) / 8;
+        if (now - *refused_since_ > domain_.connect_timeout) note_break(GPUNETIO_OFI_UNREACHABLE);
+    }
+    return !result;
+}
+
+void Link::hand_over() {
+    for (; !to_post_.empty() && !broken_; to_post_.pop_back()) {
+        Letter* letter = to_post_.back();
+        const ssize_t result = fi_recv(endpoint_.ep.get(), &letter->message, sizeof(Message), own_descriptor(),
+                                       FI_ADDR_UNSPEC, static_cast<Operation*>(letter));
+        if (result == -FI_EAGAIN) break;
+        if (result) note_break(GPUNETIO_OFI_PROVIDER | uint32_t(-result) << 8);
+    }
+    for (; !to_send_.empty(); to_send_.pop_front()) {
+        Letter* letter = to_send_.front();
+        iovec bytes{&letter->message, sizeof(Header) + letter->message.header.payload_bytes};
+        void* descriptor = own_descriptor();
+        fi_msg description{&bytes, &descriptor, 1, endpoint_.peer, static_cast<Operation*>(letter), 0};
+        // The peer's own count says when a request has run, so the cheapest completion will do.
+        if (!attempt([&] { return fi_sendmsg(endpoint_.ep.get(), &description, FI_COMPLETION | FI_INJECT_COMPLETE); }))
+            break;
+    }
+}
+
+void Link::sort_arrivals() {
+    for (Letter* letter : arrived_) {
+        const Header& header = letter->message.header;
+        if (letter->bytes < sizeof(Header) || header.to != token_ || header.from != peer_token_)
+            to_post_.push_back(letter);  // not from this queue's peer
+        else if (letter->bytes != sizeof(Header) + header.payload_bytes || header.sequence < received_ ||
+                 !inbox_.emplace(header.sequence, letter).second)
+            note_break(GPUNETIO_OFI_GARBLED);
+    }
+    arrived_.clear();
+}
+
+void Link::take_error() {
+    fi_cq_err_entry error{};
+    fi_cq_readerr(endpoint_.cq.get(), &error, 0);
+    note_break(GPUNETIO_OFI_PROVIDER | uint32_t(error.err < 0 ? -error.err : error.err) << 8);
+}
+
+}  // namespace gpunetio::ofi

@@ -1,0 +1,125 @@
+// A queue's endpoint: numbered messages to and from one peer, and the completions of writes and reads.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+
+#include "domain.hpp"
+#include "messages.hpp"
+
+namespace gpunetio::ofi {
+
+constexpr unsigned kRequests = 32;  // unanswered at one time
+
+// Whatever is handed to the provider starts with this.
+struct Operation {
+    fi_context2 scratch;  // the provider's, under FI_CONTEXT and FI_CONTEXT2
+    enum Type : uint8_t { sending, receiving, write, read, request } type;
+    bool done;
+};
+
+class Link {
+public:
+    Link(gpunetio_ofi_domain& domain, uint64_t token);
+    ~Link() { cut(GPUNETIO_OFI_PEER_CLOSED); }
+
+    const Endpoint& endpoint() const { return endpoint_; }
+    void connect(const char* name, uint64_t token);
+    bool connected() const { return peer_token_; }
+    bool has_talked() const { return sent_ || received_; }
+
+    // Why nothing more can cross, or 0.
+    uint32_t broken() const { return broken_; }
+    // Closes the endpoint, after which the provider touches no memory for it.
+    void cut(uint32_t why);
+    void note_break(uint32_t why) { broken_ = broken_ ? broken_ : why; }
+
+    // Calls `finished` with each write or read that is complete. True if anything happened.
+    template <class Finished>
+    bool progress(Finished finished);
+
+    // The peer's next message in sequence, until it is released.
+    const Message* peek();
+    void release();
+
+    // A blank message, if one is free. It is taken only by send().
+    Message* draft();
+    void send(const Standing& standing);
+    bool all_sent() const { return free_.size() == kLetters; }
+
+    // False if the provider did not take it.
+    bool transfer(Operation& operation, fi_msg_rma& description);
+    // The word that a put_value of this piece is written from, and its descriptor.
+    uint64_t* value_word(uint64_t piece) { return &memory_->values[piece % GPUNETIO_OFI_WINDOW]; }
+    void* own_descriptor() const { return registration_ ? fi_mr_desc(registration_.get()) : nullptr; }
+
+    // The region's registration for this endpoint; null, with the link broken, if the provider refuses it.
+    fid_mr* registration(uint64_t number, const Region& region);
+    void forget(uint64_t number) { bound_.erase(number); }
+
+private:
+    // Room for one side's requests, its answers to the other's, and news.
+    static constexpr unsigned kLetters = 2 * kRequests + 8;
+
+    struct Letter : Operation {
+        uint64_t bytes;
+        Message message;
+    };
+    struct Memory {
+        Letter outgoing[kLetters], incoming[kLetters];
+        uint64_t values[GPUNETIO_OFI_WINDOW];
+    };
+
+    template <class Call>
+    bool attempt(Call call);
+    void hand_over();
+    void sort_arrivals();
+    void take_error();
+
+    gpunetio_ofi_domain& domain_;
+    std::unique_ptr<Memory> memory_{new Memory};  // not zeroed, so that unused pages cost nothing
+    Endpoint endpoint_;
+    Owned<fid_mr> registration_;
+    std::unordered_map<uint64_t, Owned<fid_mr>> bound_;
+    std::vector<Letter*> free_, to_post_, arrived_;
+    std::deque<Letter*> to_send_;
+    std::map<uint64_t, Letter*> inbox_;  // by sequence: completions may come in any order
+    uint64_t token_, peer_token_ = 0, sent_ = 0, received_ = 0;
+    unsigned with_provider_ = 0;  // sends, writes and reads
+    uint32_t broken_ = 0;
+    std::optional<Clock::time_point> refused_since_;
+    Clock::time_point next_attempt_;
+};
+
+template <class Finished>
+bool Link::progress(Finished finished) {
+    if (!endpoint_.ep) return false;
+    constexpr int kAtOnce = 64;
+    fi_cq_msg_entry entries[kAtOnce];
+    ssize_t count;
+    bool any = false;
+    do {
+        count = fi_cq_read(endpoint_.cq.get(), entries, kAtOnce);
+        for (ssize_t i = 0; i < count; ++i) {
+            auto* operation = static_cast<Operation*>(entries[i].op_context);
+            if (!operation) continue;
+            any = true;
+            if (operation->type == Operation::receiving) {
+                arrived_.push_back(static_cast<Letter*>(operation));
+                arrived_.back()->bytes = entries[i].len;
+                continue;
+            }
+            --with_provider_;
+            if (operation->type == Operation::sending) free_.push_back(static_cast<Letter*>(operation));
+            else finished(*operation);
+        }
+        if (count == -FI_EAVAIL) take_error();
+        else if (count < 0 && count != -FI_EAGAIN) note_break(GPUNETIO_OFI_PROVIDER | uint32_t(-count) << 8);
+    } while (count == kAtOnce || count == -FI_EAVAIL || (count > 0 && broken_));
+    if (connected()) sort_arrivals();
+    hand_over();
+    return any;
+}
+
+}  // namespace gpunetio::ofi

@@ -1,0 +1,62 @@
+"""Loads libfabric, and lists the ports of a provider."""
+
+import threading
+from dataclasses import dataclass, field
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from typing import Any
+
+from gpunetio import Unavailable
+from gpunetio_libfabric._native import ffi, lib
+from gpunetio_libfabric.config import Config
+
+INSTALL = "Install it (apt install libfabric1), or set backends.libfabric.library to its path."
+
+_lock = threading.Lock()
+_versions: dict[str, str] = {}  # of the one library that is loaded, by its path
+
+
+@dataclass(frozen=True)
+class Port:
+    provider: str  # with its layers, as in "tcp;ofi_rxm"
+    domain: str
+    ip: IPv4Address | IPv6Address | None
+    ordered: bool  # a message never passes an earlier write
+    info: Any = field(repr=False)  # its fi_info
+    answers: Any = field(repr=False)  # the list that owns `info`
+
+
+def last_error() -> str:
+    return text(lib.gpunetio_ofi_error())
+
+
+def text(string: Any) -> str:
+    return str(ffi.string(string).decode(errors="replace")) if string else ""
+
+
+def load(path: str) -> str:
+    """Returns its version."""
+    with _lock:
+        if path not in _versions:
+            if _versions:
+                raise Unavailable(f"this process has already loaded {next(iter(_versions))}")
+            if (version := lib.gpunetio_ofi_load(path.encode())) < 0:
+                raise Unavailable(f"libfabric did not load: {last_error()}")
+            _versions[path] = f"{version >> 16}.{version & 0xFFFF}"
+        return _versions[path]
+
+
+def ports(provider: str, config: Config) -> list[Port]:
+    """Those that can serve the backend, the provider's favourite first. Listing them sends nothing."""
+    for with_order in (True, False) if config.ordering == "auto" else (False,):
+        if first := lib.gpunetio_ofi_list(provider.encode(), with_order, config.hmem):
+            break
+    else:
+        return []
+    answers, found = ffi.gc(first, lib.gpunetio_ofi_free_list), []
+    info, port = first, ffi.new("gpunetio_ofi_port*")
+    while info:
+        lib.gpunetio_ofi_describe(info, port)
+        ip = ip_address(text(port.ip)) if text(port.ip) else None
+        found.append(Port(text(port.provider), text(port.domain), ip, with_order and bool(port.ordered), info, answers))
+        info = port.next
+    return found
