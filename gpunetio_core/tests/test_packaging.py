@@ -65,6 +65,7 @@ def assert_installs_and_works(requirement, folder):
 @pytest.mark.timeout(900)
 def test_the_wheel_holds_every_file_of_the_packages_and_nothing_else(source, wheel):
     trees = [*source.glob("*/src"), *source.glob("backends/*/src")]
+    trees = [tree for tree in trees if not tree.with_name("pyproject.toml").exists()]  # distributions of their own
     expected = {str(path.relative_to(tree)) for tree in trees for path in tree.rglob("*") if path.is_file()}
     expected |= {name.replace(".pyi", ".abi3.so") for name in expected if name.endswith("/_native.pyi")}
     with zipfile.ZipFile(wheel) as archive:

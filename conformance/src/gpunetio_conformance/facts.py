@@ -28,6 +28,7 @@ class Facts(BaseModel):
     backend: str
     driver: str
     tier: str
+    software: bool = False
     nic: str | None = None
     protocol: str = ""
     executor: str
@@ -53,6 +54,7 @@ class Facts(BaseModel):
             backend=info.backend,
             driver=printable(info.driver),
             tier=info.tier,
+            software=info.software,
             nic=info.nic and printable(info.nic),
             protocol=info.protocol,
             executor=info.executor,

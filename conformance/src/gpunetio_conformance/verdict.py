@@ -139,6 +139,8 @@ class Verdict(BaseModel):
                     yield f"software stood in for a GPU{where}, as the kernels ran on the CPU."
             elif end.tier == "host_only":
                 yield f"software stood in for a card{where}, as {end.driver} reaches only this host."
+            elif end.software:
+                yield f"software stood in for a card{where}, as {end.driver} on {end.nic} uses none."
 
     def _untested_claims(self) -> Iterator[str]:
         claims = [one for one in self.results.values() if one.outcome == "skipped" and one.capabilities and one.applies]

@@ -20,7 +20,7 @@ from gpunetio.backend import (
     Route,
     Tier,
 )
-from gpunetio_libfabric import library, probe, wire
+from gpunetio_libfabric import library, wire
 from gpunetio_libfabric._native import lib
 from gpunetio_libfabric.queue import Domain, FabricQueue
 
@@ -67,7 +67,7 @@ class FabricDevice(Device):
         self._executor = request.executor
         self._copier: Copier | None = None
         self.details = {
-            "card": port.domain if candidate.driver in probe.CARDS else "none: the provider is software",
+            "card": "none: the provider is software" if candidate.software else port.domain,
             "libfabric": library.load(request.config.library),
             "provider": port.provider,
             **({"address": str(port.ip)} if port.ip else {}),

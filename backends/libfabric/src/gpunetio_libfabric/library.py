@@ -1,5 +1,6 @@
 """Loads libfabric, and lists the ports of a provider."""
 
+import os
 import threading
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv6Address, ip_address
@@ -11,6 +12,7 @@ from gpunetio_libfabric.config import Config
 
 INSTALL = "Install it (apt install libfabric1), or set backends.libfabric.library to its path."
 
+_RXM_BUFFERS = "FI_OFI_RXM_MSG_RX_SIZE"
 _lock = threading.Lock()
 _versions: dict[str, str] = {}  # of the one library that is loaded, by its path
 
@@ -41,8 +43,21 @@ def load(path: str) -> str:
                 raise Unavailable(f"this process has already loaded {next(iter(_versions))}")
             if (version := lib.gpunetio_ofi_load(path.encode())) < 0:
                 raise Unavailable(f"libfabric did not load: {last_error()}")
+            _start_providers()
             _versions[path] = f"{version >> 16}.{version & 0xFFFF}"
         return _versions[path]
+
+
+def _start_providers() -> None:
+    """They read their variables once, on the first fi_getinfo. Left alone, rxm would post 64 MiB of buffers for each
+    endpoint, which suits one with thousands of peers. Ours have one."""
+    if ours := _RXM_BUFFERS not in os.environ:
+        os.environ[_RXM_BUFFERS] = "128"
+    try:
+        lib.gpunetio_ofi_free_list(lib.gpunetio_ofi_list(b"tcp", False, False))
+    finally:
+        if ours:
+            del os.environ[_RXM_BUFFERS]
 
 
 def ports(provider: str, config: Config) -> list[Port]:

@@ -1,6 +1,7 @@
 """One candidate for each provider and interface."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from gpunetio import Unavailable
 from gpunetio.backend import Candidate, Request, Tier
@@ -47,7 +48,8 @@ def _of_provider(provider: str, config: Config, interface: str | None) -> Iterat
 
 
 def _candidate(provider: str, port: Port, named: bool) -> Candidate:
-    is_card = provider in CARDS
+    # Soft-RoCE and siw are verbs devices with no bus behind them.
+    is_card = provider in CARDS and "virtual" not in Path("/sys/class/infiniband", port.domain).resolve().parts
     stays_here = provider in ONE_HOST or bool(port.ip and port.ip.is_loopback)
     candidate = Candidate(
         provider,
@@ -56,6 +58,7 @@ def _candidate(provider: str, port: Port, named: bool) -> Candidate:
         nic=port.domain,
         distance=0 if is_card else 1,
         hardware_present=is_card,
+        software=not is_card,
         data=port,
     )
     if stays_here or is_card or named:

@@ -41,6 +41,7 @@ class Candidate:
     reason: str = ""
     remedy: str = ""
     hardware_present: bool = False  # an automatic choice that passes it over then warns
+    software: bool = False  # it reaches other hosts with no card behind it, so `conformance --strict` fails it
     backend: str = ""  # the core fills this in
     data: Any = field(default=None, compare=False, repr=False)  # from the backend's probe to its open
 

@@ -68,6 +68,7 @@ class DeviceInfo:
     backend: str
     driver: str
     tier: Tier
+    software: bool  # the driver says that no card is behind it
     nic: str | None
     protocol: str
     capabilities: frozenset[str]

@@ -117,6 +117,7 @@ def open_family(family: str, settings: Settings) -> Device:
             backend=first.candidate.backend,
             driver=first.candidate.driver,
             tier=first.candidate.tier,
+            software=first.candidate.software,
             nic=first.candidate.nic,
             protocol=first.protocol,
             capabilities=frozenset(first.candidate.capabilities),
