@@ -102,6 +102,7 @@ def test_x_stops_at_a_crash(write):
     write(MISHAPS)
     _, report = run("-x", "-k", "test_exit or last")
     assert [(test["outcome"], test["finished"]) for test in report["tests"]] == [("failed", True), ("skipped", False)]
+    assert report["deselected"] == 4
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ class Planned(BaseModel):
     kind: Literal["planned"] = "planned"
     tests: list[Result]
     left_out: list[str]
+    deselected: int
     maxfail: int
 
 
@@ -72,6 +73,7 @@ def apply(event: Event, verdict: Verdict, direction: str = "", near: str = "near
                 test.direction = direction
                 verdict.results.setdefault(test.label, test)
             verdict.left_out = list(dict.fromkeys([*verdict.left_out, *event.left_out]))
+            verdict.deselected = max(verdict.deselected, event.deselected)
         case Finished():
             event.result.direction = direction
             verdict.record(event.result)

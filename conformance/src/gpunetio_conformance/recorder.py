@@ -88,7 +88,8 @@ class Recorder:
             self._check_patterns(near)
         claims = [one.name for item, one in plans.items() if item not in chosen and one.capabilities and one.applies]
         left_out = claims + (uncollected if any(path.parent == folder for path in self._files) else [])
-        self._emit(Planned(tests=list(self._results.values()), left_out=left_out, maxfail=config.option.maxfail or 0))
+        tests, maxfail = list(self._results.values()), config.option.maxfail or 0
+        self._emit(Planned(tests=tests, left_out=left_out, deselected=len(wanted) - len(tests), maxfail=maxfail))
 
     def pytest_assertrepr_compare(self, op: str, left: object, right: object) -> None:
         self._comparison = op, left, right

@@ -78,6 +78,7 @@ class Verdict(BaseModel):
     ends: dict[str, Facts] = {}  # on one host "near", and "far" if that is on a backend of its own
     results: dict[str, Result] = {}  # by label
     left_out: list[str] = []  # the files not collected, and the deselected tests of claimed capabilities
+    deselected: int = 0  # tests of any kind, in the direction that lost most
     problems: list[str] = []  # failures that belong to no test, each a sentence
     cut_short: bool = False
 

@@ -38,6 +38,7 @@ def render(verdict: Verdict) -> str:
             "capabilities": {name: outcome_of(counts) for name, counts in verdict.by_capability().items()},
         },
         "directions": {way: _counts(verdict, way) for way in verdict.directions if way},
+        "deselected": verdict.deselected,
         "left_out": verdict.left_out,
         "tests": [result.model_dump() for result in verdict.results.values()],
     }

@@ -32,6 +32,7 @@ def render(verdict: Verdict) -> str:
 def _properties(verdict: Verdict) -> Iterator[tuple[str, object]]:
     yield from (("version", VERSION), ("gpunetio", gpunetio.__version__), ("family", verdict.family))
     yield from (("strict", str(verdict.strict).lower()), ("seed", verdict.seed), ("soak", verdict.soak))
+    yield "deselected", verdict.deselected
     for end, facts in verdict.ends.items():
         for name, value in facts.model_dump(exclude={"findings"}).items():
             if isinstance(value, dict):

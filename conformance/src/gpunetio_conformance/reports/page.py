@@ -53,9 +53,9 @@ def _header(verdict: Verdict, title: str, objections: list[str]) -> Element:
         for name, end in verdict.ends.items()
     ]
     known = sum(one.outcome == "failed" and not one.failed_unexpectedly for one in verdict.results.values())
-    notes.append(f"Tests: {_in_words(verdict.totals())}." + (f" Known failures: {known}." if known else ""))
-    if verdict.left_out:
-        notes.append("This was not the whole suite.")
+    notes.append(f"Tests: {_in_words(verdict.totals())}." + (f" Of the failures, {known} known." if known else ""))
+    if verdict.left_out or verdict.deselected:
+        notes.append(f"This was not the whole suite. Tests deselected: {verdict.deselected}.")
     return _tag(
         "header",
         _tag("h1", _tag("b", word, kind=kind), f" {title}"),
@@ -70,6 +70,7 @@ def _claims(verdict: Verdict) -> Iterator[Element]:
     ways = verdict.directions or [""]
     headings = [way or "Result" for way in ways]
     guarantees, capabilities = [verdict.by_guarantee(way) for way in ways], [verdict.by_capability(way) for way in ways]
+    rows: list[list[Content]]
     rows = [[f"{n}. {words}", *(_cell(way[n]) for way in guarantees)] for n, words in verdict.guarantees.items()]
     yield _table(["Guarantee", *headings], rows, "counts")
     if rows := [[name, *(_cell(way[name]) for way in capabilities)] for name in capabilities[0]]:

@@ -63,6 +63,7 @@ class _Watch:
     process: Process
     busy: dict[int, tuple[Started, float]] = field(default_factory=dict)  # by process, with the time of starting
     heard: float = field(default_factory=time.monotonic)
+    unheard: list[Event] = field(default_factory=list)
     ended: Ended | None = None
     unfit: bool = False
     failures: list[Result] = field(default_factory=list)
@@ -93,6 +94,7 @@ class _Run:
                 try:
                     self._watch(watch)
                 except KeyboardInterrupt:
+                    self._salvage(watch)
                     process.interrupt()
                     raise
         if watch.ended:
@@ -101,14 +103,20 @@ class _Run:
             show(f"\n{f' {one_line(one.label)} '.center(80, '_')}\n{one.message}\n")
         return before < len(self.done) < len(self.planned) and not 0 < self.maxfail <= self._failed()
 
+    def _salvage(self, watch: _Watch) -> None:
+        """Keeps what the worker has already said, as it goes on while the doctor or a callback is busy."""
+        for event in (*watch.unheard, *watch.process.read(0)):
+            apply(event, self.verdict, self.direction, self.near)
+
     def _failed(self) -> int:
         return sum(one.failed_unexpectedly for one in self.done.values())
 
     def _watch(self, watch: _Watch) -> None:
         while True:
             status = watch.process.status()  # first, so that the read has all that a dead worker wrote
-            for event in watch.process.read(0.05 if status is None else 0):
-                self._hear(event, watch)
+            watch.unheard += watch.process.read(0.05 if status is None else 0)
+            while watch.unheard:
+                self._hear(watch.unheard.pop(0), watch)
             if watch.unfit:
                 return
             if status is not None:
@@ -135,7 +143,7 @@ class _Run:
             case Lost():
                 for started, _ in list(watch.busy.values()):
                     if started.name and started.name.endswith(event.name):
-                        self._blame(started, watch, "it ends", "its process died")
+                        self._blame(started, watch, "the test ends", "its process died")
                 watch.unfit = True
             case Planned():
                 self.planned = {test.name: test for test in event.tests}
@@ -163,14 +171,14 @@ class _Run:
         if not watch.busy:
             self._blame(None, watch, "", cause)
         for started, _ in list(watch.busy.values()):
-            self._blame(started, watch, "it ends", cause)
+            self._blame(started, watch, "the test ends", cause)
 
     def _overdue(self, watch: _Watch) -> bool:
         now = time.monotonic()
         for started, since in watch.busy.values():
             if started.limit and now - since > started.limit:
                 watch.process.ask_for_stacks(started.pid)
-                self._blame(started, watch, f"it ends within {started.limit:g} s", f"it hung for {started.limit:g} s")
+                self._blame(started, watch, f"an end within {started.limit:g} s", f"it hung for {started.limit:g} s")
                 return True
         limit = (watch.ended.limit or math.inf) if watch.ended else SILENCE
         if not watch.busy and now - watch.heard > limit:

@@ -43,6 +43,7 @@ class Mlx5Device(Card, eth.Device):
         }
         choices = {
             "port": port.name,
+            "firmware": port.firmware,
             "clock": f"the PTP hardware clock of {interface.name}",
             "timing": "card" if self.card_keeps_time else "host",
         }
