@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -130,10 +129,12 @@ def test_stuck():
     while True: ctypes.PyDLL(None).system(b"sleep 60")
 """)
     with subprocess.Popen(COMMAND, stdout=subprocess.DEVNULL) as command:
-        eventually(Path("worker").exists)
-        time.sleep(0.3)
-        command.send_signal(number)
-        assert command.wait(20) == 130
+        try:
+            eventually(Path("worker").exists, "the second test to start")
+            command.send_signal(number)
+            assert command.wait(20) == 130
+        finally:
+            command.kill()
     report = json.loads(Path("out.json").read_text())
     assert (report["objections"], report["totals"]["passed"]) == (["The run was cut short."], 1)
     assert gone(Path("worker").read_text())
