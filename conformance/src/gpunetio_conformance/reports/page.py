@@ -73,7 +73,8 @@ def _claims(verdict: Verdict) -> Iterator[Element]:
     rows: list[list[Content]]
     rows = [[f"{n}. {words}", *(_cell(way[n]) for way in guarantees)] for n, words in verdict.guarantees.items()]
     yield _table(["Guarantee", *headings], rows, "counts")
-    if rows := [[name, *(_cell(way[name]) for way in capabilities)] for name in capabilities[0]]:
+    rows = [[name, *(_cell(way[name]) for way in capabilities)] for name in capabilities[0]]
+    if rows:
         yield _table(["Capability", *headings], rows, "counts")
 
 
