@@ -12,6 +12,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from conformance.tests.two_hosts import CROSSING, covered, same_report
 
 from .guest import image, run
 
@@ -22,22 +23,27 @@ SECONDS = 3600 if WHOLE_SUITE else 1200
 
 # Parts of names, for pytest's -k: each guarantee and verb, and what depends most on the card's own behaviour.
 SUBSET = """
-    test_writes.py test_reads.py test_messages.py test_failures.py
-    closed_buffer_s_descriptor read_only_buffer private_buffer empty_buffer read_only_array
-    named_backend named_nic each_named_driver
-    default_deadline_fails abort_ends_endless
-    advertised_limit waits_for_the_other_end connect_to_itself
-    close_aborts_a_waiting midst_of_posting
-    overtake_a_long_put source_may_be_reused fetched_data_replaces
-    lanes_of_one_warp full_ring_starts
-    random_program
+    both_ends_put no_signal_is_lost each_thread_puts put_reaches_the_last add_in_64_bits
+    get_returns_what fetch_add_gives one_thread_wins
+    more_senders too_long_for_its late_receive reset_drops_posted
+    closed_buffer_s_descriptor read_only_buffer private_buffer empty_buffer
+    named_backend named_nic default_deadline_fails abort_ends_endless closed_peer same_handles_connect
+    waits_for_the_other_end connect_to_itself close_aborts_a_waiting midst_of_posting
+    overtake_a_long_put source_may_be_reused full_ring_starts make_different_calls
 """
-CHOSEN = "not pytorch" if WHOLE_SUITE else " or ".join(SUBSET.split())  # the guest takes minutes to import PyTorch
+WITH_PYVERBS = """
+    put_signal_moves each_thread_puts add_in_64_bits get_returns_what compare_swap_writes fetch_add_returns
+    receives_match too_long_for_its read_only_buffer never_lands_again closed_peer
+"""
+# The guest takes minutes to import PyTorch. Both directions of everything, twice over, would not fit the time.
+CHOSEN = "not pytorch" if WHOLE_SUITE else " or ".join(SUBSET.split())
+CHOSEN_WITH_PYVERBS = " or ".join((SUBSET * WHOLE_SUITE + WITH_PYVERBS).split())
 
 JOB = """
 export GPUNETIO_BACKENDS__VERBS_OPEN__DRIVER=proxy
 python -m pytest -p no:cacheprovider --junitxml "$RESULTS/checks.xml" {checks}
-python {suite} --report "$RESULTS/suite.json" -m "not large" -k {subset}
+python {suite} proxy -m "not large" -k {subset}
+python {suite} pyverbs -m "not large" -k {with_pyverbs}
 ls /sys/class/net >"$RESULTS/interfaces"
 exit 42
 """
@@ -54,6 +60,7 @@ class Boot:
             checks=shlex.join(map(str, CHECKS)),
             suite=shlex.quote(str(GUEST / "suite.py")),
             subset=shlex.quote(CHOSEN),
+            with_pyverbs=shlex.quote(CHOSEN_WITH_PYVERBS),
         )
         self._folder, output = folder, io.BytesIO()
         try:
@@ -90,14 +97,38 @@ def test_the_guest_has_only_its_own_cable_and_returns_the_status(boot):
     assert boot.status == 42
 
 
-@in_the_guest
-def test_the_proxy_driver_conforms(boot):
-    report = json.loads(boot.read("suite.json"))
+def passing_report(boot, peer):
+    report = same_report(*(json.loads(boot.read(f"{peer}/{end}.json")) for end in ("connector", "listener")))
     failures = [f"{test['name']}\n{test['message']}" for test in report["tests"] if test["outcome"] == "failed"]
     assert report["passed"], "\n\n".join([*report["objections"], *failures])
-    assert (report["ends"]["near"]["driver"], report["ends"]["near"]["nic"]) == ("proxy", "rxe0:1")
-    covered = report["guarantees"] | {name: report["capabilities"][name] for name in ("get", "atomics", "send")}
-    assert [name for name, counts in covered.items() if not counts["passed"]] == []
+    outcome = json.loads(boot.read(f"{peer}/outcome.json"))
+    assert outcome["statuses"] == [0, 0]
+    assert outcome["packets"] > 1000
+    return report
+
+
+@in_the_guest
+def test_the_proxy_driver_conforms_from_one_device_to_the_other_and_back(boot):
+    report = passing_report(boot, "proxy")
+    assert [(end["driver"], end["nic"]) for end in report["ends"].values()] == [
+        ("proxy", "rxe0:1"),
+        ("proxy", "rxe1:1"),
+    ]
+    for direction, alone in zip(CROSSING, ("connector alone", "listener alone"), strict=True):
+        assert covered(report, direction) >= {*range(1, 8), "get", "atomics", "send"}
+        assert 8 in covered(report, alone)
+    assert [test for test in report["tests"] if test["applies"] and test["outcome"] != "passed"] == []
+
+
+@in_the_guest
+def test_the_proxy_driver_conforms_with_pyverbs_as_either_end(boot):
+    report = passing_report(boot, "pyverbs")
+    assert (report["ends"]["listener"]["backend"], report["ends"]["listener"]["nic"]) == ("pyverbs", "rxe1:1")
+    assert report["ends"]["listener"]["software"]
+    for direction in CROSSING:
+        assert covered(report, direction) >= {"get", "atomics", "send", 3, 4, 6}
+    (skipped,) = (test for test in report["tests"] if "closed_peer" in test["name"] and test["outcome"] == "skipped")
+    assert (skipped["direction"], "pyverbs has only the verbs" in skipped["message"]) == (CROSSING[1], True)
 
 
 @in_the_guest

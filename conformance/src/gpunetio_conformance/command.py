@@ -37,6 +37,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--soak", metavar="SECONDS", type=seconds, help="run random operations in place of the tests")
     parser.add_argument("--seed", metavar="N", type=seed, help="for the soak's operations; random by default")
     parser.add_argument("--test", metavar="NAME", help="run only this test, named as in a report")
+
+    hosts = parser.add_argument_group("two hosts", "The rdma suite across a link, in both directions.")
+    role = hosts.add_mutually_exclusive_group()
+    role.add_argument("--listen", metavar="HOST:PORT", help="serve one peer at this address, then exit")
+    role.add_argument("--connect", metavar="HOST:PORT", help="test with the host that listens there")
+    hosts.add_argument("--pyverbs", metavar="NIC", help="with --listen: be a plain verbs peer on NIC, as in mlx5_0:1")
+    hosts.add_argument(
+        "--gid-index", metavar="N", type=int, help="for --pyverbs; by default, the first for RoCE v2 over IPv4, or 0"
+    )
     parser.set_defaults(run=run, extra=[])
 
 
@@ -48,9 +57,13 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.report:
         reports.check_path(arguments.report)
+    extra = [argument for argument in arguments.extra if argument != "--"]
+    if any(getattr(arguments, name) is not None for name in ("listen", "connect", "pyverbs", "gid_index")):
+        from gpunetio_conformance.hosts import start
+
+        return start.run(arguments, extra)
     if arguments.seed is None:
         arguments.seed = random_seed()
-    extra = [argument for argument in arguments.extra if argument != "--"]
     verdict = Verdict(family=arguments.family, strict=arguments.strict, seed=arguments.seed, soak=arguments.soak)
     verdict.command = repeating_command(vars(arguments), extra)
     chosen = {name: getattr(arguments, name) for name in (*SUBJECT, "test")}

@@ -1,18 +1,21 @@
 """Devices, links and child processes, all on the backend under test and all closed after each test."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import pytest
 
 import gpunetio
 from gpunetio.rdma import Device
+from gpunetio_conformance import planning
 from gpunetio_conformance.dma.rig import Rig
 from gpunetio_conformance.eth.wires import Wire, connect
+from gpunetio_conformance.hosts.remote import OtherHost, RemoteDevice
 from gpunetio_conformance.link import Link
 from gpunetio_conformance.script import PATIENCE
 
@@ -36,13 +39,28 @@ def dev(open_device: OpenDevice) -> Device:
 
 
 @pytest.fixture
-def make_link(open_device: OpenDevice, pytestconfig: pytest.Config) -> MakeLink:
+def other_host(request: pytest.FixtureRequest) -> Iterator[OtherHost | None]:
+    if turn := request.node.stash.get(planning.CROSSING, None):
+        on_lack = functools.partial(planning.does_not_apply, request.node)
+        with contextlib.closing(OtherHost(turn.socket, on_lack)) as host:
+            yield host
+    else:
+        yield None
+
+
+@pytest.fixture
+def make_link(open_device: OpenDevice, other_host: OtherHost | None, request: pytest.FixtureRequest) -> MakeLink:
     """Takes the keywords of `Link`, and a `timeout` and `seed` for its two devices."""
-    peer = _backend_for("peer", pytestconfig)
+    peer = _backend_for("peer", request.config)
 
     def make(timeout: float = PATIENCE, seed: int | None = None, **keywords: Any) -> Link:
-        near, far = open_device(timeout=timeout, seed=seed), open_device(timeout=timeout, seed=seed, backend=peer)
-        return Link(near, far, **keywords)
+        here = open_device(timeout=timeout, seed=seed)
+        if not other_host:
+            return Link(here, open_device(timeout=timeout, seed=seed, backend=peer), **keywords)
+        there = cast(Device, RemoteDevice(other_host, timeout, seed))
+        if request.node.stash[planning.CROSSING].far_is_here:
+            return Link(there, here, **keywords)
+        return Link(here, there, **keywords)
 
     return make
 

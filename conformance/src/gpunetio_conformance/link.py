@@ -1,6 +1,10 @@
-"""Two connected ends. Tests reach the far one only through `End`, which knows its peer only by bytes."""
+"""Two connected ends. Tests reach the far one only through `End`, which knows its peer only by bytes.
+
+Between two hosts an end's `dev` is a `RemoteDevice`, which has only what hosts/remote.py lists. A test that needs more
+of the far end is marked `one_host`."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
@@ -11,7 +15,9 @@ from numpy.typing import ArrayLike, NDArray
 
 import gpunetio
 from gpunetio.rdma import Device, Queue
-from gpunetio_conformance.script import PATIENCE, Run, kernels
+from gpunetio_conformance.hosts.remote import RemoteDevice, RemoteLauncher
+from gpunetio_conformance.launcher import Launcher
+from gpunetio_conformance.script import PATIENCE, Run
 from gpunetio_conformance.steps import Step
 
 Memory = Literal["auto", "gpu", "host"]
@@ -57,7 +63,7 @@ class End:
         self.signals = dev.signals(8, memory=memory)
         self.before = random_bytes(nbytes, seed)
         self.memory.write(self.before)
-        self._kernel = kernels("script", dev).run
+        self._launcher = RemoteLauncher(dev) if isinstance(dev, RemoteDevice) else Launcher(dev)
 
     @property
     def words(self) -> NDArray[numpy.uint64]:
@@ -85,8 +91,8 @@ class End:
         names = ("memory", "peer_memory", "signals", "peer_signals")
         handles = [instead.pop(name, getattr(self, name)) for name in names]
         assert not instead
-        table = self.dev.table(queues or [self.queue])
-        return Run(self.dev, self._kernel, [table, *handles], steps, blocks, threads, stream)
+        start = functools.partial(self._launcher.start, queues or [self.queue], handles, blocks, threads, stream)
+        return Run(steps, blocks * threads, start)
 
     def run(self, *steps: Step, **keywords: Any) -> Run:
         """Runs a script in which every call must be ok."""

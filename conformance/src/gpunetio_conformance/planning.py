@@ -8,16 +8,23 @@ from typing import Any
 import pytest
 
 from gpunetio_conformance.facts import Facts
+from gpunetio_conformance.hosts.turn import Turn
 from gpunetio_conformance.verdict import Result
 
 PACKAGE = Path(__file__).parent
 TEST_SECONDS = 120  # the first test to use a kernel file also compiles it
+CROSSING = pytest.StashKey[Turn]()  # on each test whose links reach another host
 _NOT_APPLICABLE = pytest.StashKey[str]()
 
 
 def does_not_apply(item: pytest.Item, reason: str) -> None:
     """For another plugin's `pytest_collection_modifyitems`: skips the test, and --strict does not object."""
     item.stash[_NOT_APPLICABLE] = reason
+
+
+def found_not_to_apply(item: pytest.Item) -> bool:
+    """A test may call `does_not_apply` itself, just before it skips."""
+    return _NOT_APPLICABLE in item.stash
 
 
 def in_suite(path: Path, config: pytest.Config) -> bool:
@@ -50,6 +57,7 @@ def plan(item: pytest.Item, near: Facts, lacks: dict[str, str]) -> Result:
         guarantees=_marked(item, "guarantee"),
         capabilities=_marked(item, "requires"),
         applies=not missing,
+        crosses=CROSSING in item.stash,
         message=missing or "the test did not run",
         known_failure=next((why for pattern, why in near.known_failures.items() if names(pattern, [name])), None),
     )

@@ -26,6 +26,8 @@ MARKERS = (
     "guarantee(*numbers): the guarantees that the test checks",
     "carries(*traits): skipped unless the eth source has them all: file, live, headers or groups",
     "gpu: needs the cuda executor",
+    "one_host: needs both ends in one process, so a run between two hosts runs it in loopback",
+    "any_near_end: its near end makes only plain verbs calls, so pyverbs can be that end",
     "large: needs gigabytes of memory",
     "soak: runs only with --soak, for that long",
 )

@@ -110,6 +110,8 @@ class Recorder:
             result.message = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
             if report.failed and call.excinfo:
                 result.expected, result.actual = expected_and_actual(call.excinfo.value, comparison)
+        if report.skipped and planning.found_not_to_apply(item):
+            result.applies = False
         if report.failed and result.known_failure is not None:
             report.outcome, report.wasxfail = "skipped", result.known_failure
         if report.when == "teardown":

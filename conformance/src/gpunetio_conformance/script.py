@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import numpy
@@ -10,6 +9,8 @@ import pytest
 from numpy.typing import NDArray
 
 import gpunetio
+from gpunetio_conformance.launcher import Started
+from gpunetio_conformance.launcher import kernels as kernels
 from gpunetio_conformance.steps import Call, Step
 
 PATIENCE = 20.0  # seconds for what should take milliseconds, on a machine that may be busy
@@ -17,11 +18,6 @@ PATIENCE = 20.0  # seconds for what should take milliseconds, on a machine that 
 STATUSES = ("not reached", "ok", "timeout", "aborted", "error", "closed")
 _GIVE_STATUS = (Call.poll, Call.wait, Call.flush, Call.poll_signal, Call.wait_signal, Call.status)
 _GIVE_VALUE = (Call.test, Call.read_signal, Call.load)
-
-
-def kernels(name: str, *devices: gpunetio.Device) -> gpunetio.Module:
-    """Call it before launching a kernel that waits: CUDA cannot load a module beside one."""
-    return gpunetio.compile(Path(__file__).parent / "kernels" / f"{name}.cu", *devices)
 
 
 def eventually(holds: Callable[[], object], what: str) -> None:
@@ -33,37 +29,20 @@ def eventually(holds: Callable[[], object], what: str) -> None:
 
 
 class Run:
-    def __init__(
-        self,
-        dev: gpunetio.Device,
-        kernel: gpunetio.Kernel,
-        handles: Sequence[object],
-        steps: Sequence[Step],
-        blocks: int,
-        threads: int,
-        stream: object,
-    ) -> None:
-        parts = [step.rows(blocks * threads) for step in steps]
+    def __init__(self, steps: Sequence[Step], threads: int, start: Callable[[NDArray[numpy.uint64]], Started]) -> None:
+        parts = [step.rows(threads) for step in steps]
         table = numpy.concatenate(parts)
         self._calls = table[..., 0]
         self._steps = numpy.repeat([id(step) for step in steps], [len(part) for part in parts])
-        # In host memory, so that watching a waiting kernel takes no CUDA call.
-        script, self._answers, self._marked, self._released = (
-            dev.alloc(shape, "uint64", memory="host") for shape in (table.shape, (*self._calls.shape, 4), 1, 1)
-        )
         self._script = steps  # keeps their ids distinct
-        script.write(table)
-        arguments = (*handles, script, self._answers, len(table), self._marked, self._released)
-        # Views, because answers must stay readable after the device has closed.
-        self._words = numpy.from_dlpack(self._answers)
-        self.launch = kernel(blocks, threads, arguments, stream=stream)
+        self.launch = start(table)
 
     def await_mark(self) -> Self:
-        eventually(lambda: self._marked.read()[0], "the kernel to reach its mark")
+        eventually(self.launch.marked, "the kernel to reach its mark")
         return self
 
     def release(self) -> Self:
-        self._released.write(1)
+        self.launch.release()
         return self
 
     def wait(self) -> Self:
@@ -94,7 +73,8 @@ class Run:
     def answers(self, thread: int = 0) -> list[object]:
         """For each call that returns one: a status, a value, or a receive's status and length."""
         found: list[object] = []
-        for call, (code, value) in zip(self._calls[:, thread], self._words[:, thread, :2].tolist(), strict=True):
+        words = self.launch.answers()[:, thread, :2].tolist()
+        for call, (code, value) in zip(self._calls[:, thread], words, strict=True):
             if call == Call.wait_receipt:
                 found.append((STATUSES[code], value))
             elif call in _GIVE_STATUS or call in _GIVE_VALUE:
@@ -102,4 +82,5 @@ class Run:
         return found
 
     def _of(self, step: Step | None) -> NDArray[Any]:
-        return self._words if step is None else self._words[self._steps == id(step)]
+        words = self.launch.answers()
+        return words if step is None else words[self._steps == id(step)]

@@ -47,6 +47,9 @@ class Call(enum.IntEnum):
         return Step(self, **values)
 
 
+NEEDS = {Call.get: "get", Call.fetch_add: "atomics", Call.compare_swap: "atomics", Call.send: "send", Call.recv: "send"}
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     call: Any

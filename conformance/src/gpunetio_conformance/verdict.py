@@ -43,6 +43,7 @@ FAMILIES = {"rdma": GUARANTEES, "eth": ETH_GUARANTEES, "dma": DMA_GUARANTEES}
 class Result(BaseModel):
     name: str  # as in rdma/test_writes.py::test_x[host]
     direction: str = ""  # empty on one host
+    crosses: bool = False  # its two ends are on two hosts
     guarantees: list[int] = []
     capabilities: list[str] = []
     applies: bool = True  # the device offers all that the test's markers ask for
@@ -114,7 +115,8 @@ class Verdict(BaseModel):
         if failed := sum(one.failed_unexpectedly for one in results):
             found.append(f"{failed} of {len(results)} tests failed.")
         else:
-            for direction in self.directions or [""]:
+            applicable = [way for way in self.directions if any(one.applies for one in self._going(way))]
+            for direction in applicable or self.directions or [""]:
                 if not (totals := self.totals(direction))["passed"]:
                     words = "No test passed" if totals["failed"] else "No test ran"
                     found.append(f"{words} ({direction})." if direction else f"{words}.")

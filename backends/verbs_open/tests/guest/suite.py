@@ -1,20 +1,32 @@
-"""`gpunetio conformance`, with the same arguments, but four times as fast under emulation."""
+"""`suite.py proxy|pyverbs ARGUMENTS...` runs the conformance suite from rxe0 to that listener on rxe1, and back.
 
-import functools
+$RESULTS/proxy or $RESULTS/pyverbs gets both ends' output and reports."""
+
+import json
+import os
+import runpy
 import sys
+import time
+from pathlib import Path
 
-from gpunetio.kernels import headers
-from gpunetio_conformance.__main__ import main
+from wires import packets_on_the_wire
 
-read_headers = headers.included_texts
+HERE = Path(__file__).absolute().parent
 
 
-@functools.cache
-def read_once(source, folders):
-    """compile() reads every header to find its cache key, twice in most tests. No header changes in a guest."""
-    return list(read_headers(source, folders))
+def main(peer, *arguments):
+    two_hosts = runpy.run_path(HERE.parents[3] / "conformance/tests/two_hosts.py")
+    command, folder = two_hosts["COMMAND"], Path(os.environ["RESULTS"], peer)
+    folder.mkdir()
+    listeners = {"proxy": ["env", "GPUNETIO_RDMA__NIC=rxe1:1", *command], "pyverbs": [*command, "--pyverbs", "rxe1"]}
+    connector = ["env", "GPUNETIO_RDMA__NIC=rxe0:1", *command, *arguments]
+    path = os.pathsep.join(filter(None, (str(HERE / "quicker"), os.environ.get("PYTHONPATH"))))
+    before, start = packets_on_the_wire(), time.monotonic()
+    ends = two_hosts["run_both"](listeners[peer], connector, folder, variables={"PYTHONPATH": path}, seconds=3000)
+    outcome = {"statuses": [end.process.returncode for end in ends], "packets": packets_on_the_wire() - before}
+    (folder / "outcome.json").write_text(json.dumps(outcome))
+    print(*(end.output for end in reversed(ends)), f"With {peer}: {time.monotonic() - start:.0f} s", sep="\n")
 
 
 if __name__ == "__main__":
-    headers.included_texts = lambda source, folders: read_once(source, tuple(folders))
-    sys.exit(main())
+    main(*sys.argv[1:])

@@ -24,14 +24,15 @@ def main():
             kernels(source.stem, dev)
         gpunetio.compile(runpy.run_path(EXAMPLE)["SOURCE"], dev)
         gpunetio.compile(ends.SOURCE, dev)
+        gpunetio.compile(Path(gpunetio.__file__).with_name("cli") / "demo.cu", dev)  # a report asks the doctor
 
     # Collecting leaves the bytecode of pytest, and of the tests with their assertions rewritten.
     options = ["--collect-only", "-qq", "-p", "no:cacheprovider"]
     pytest.main([*options, "--pyargs", "gpunetio_conformance", "-p", "gpunetio_conformance.plugin", "--noconftest"])
     pytest.main([*options, *map(str, HERE.glob("check_*.py"))])
-    for package in (gpunetio, gpunetio_verbs_open):
+    for package in (gpunetio, gpunetio_verbs_open, gpunetio_conformance):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            if not module.name.endswith("__main__") and ".cuda" not in module.name:
+            if not any(part in module.name for part in ("__main__", ".cuda", ".pyverbs_end.", ".test_")):
                 importlib.import_module(module.name)
     for name in ("numpy.random", "numpy.ma", "_pytest.junitxml"):
         importlib.import_module(name)

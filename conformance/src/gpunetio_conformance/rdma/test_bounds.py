@@ -7,12 +7,11 @@ import pytest
 
 from gpunetio_conformance.fixtures import OpenDevice
 from gpunetio_conformance.link import QUIET, Link, assert_same, connect
-from gpunetio_conformance.steps import Call, Step
+from gpunetio_conformance.steps import NEEDS, Call, Step
 
 pytestmark = pytest.mark.guarantee(6)
 
 SIZE = 1 << 16  # of each end's memory
-NEEDS = {Call.get: "get", Call.fetch_add: "atomics", Call.compare_swap: "atomics", Call.send: "send", Call.recv: "send"}
 
 
 def case(step: Step, name: str = "") -> Any:
@@ -68,6 +67,7 @@ def test_a_misaligned_atomic(link: Link, step: Step) -> None:
 @pytest.mark.parametrize(
     "step", [case(Call.put(bytes=8)), case(Call.put_value()), case(Call.get(bytes=8)), case(Call.fetch_add())]
 )
+@pytest.mark.any_near_end
 def test_a_closed_buffer_s_descriptor_never_reports_ok(link: Link, step: Step) -> None:
     array = link.far.before.copy()
     with link.far.dev.register(array) as closed:
@@ -78,6 +78,7 @@ def test_a_closed_buffer_s_descriptor_never_reports_ok(link: Link, step: Step) -
     assert_same(array, link.far.before, "The closed buffer")
 
 
+@pytest.mark.any_near_end
 def test_closed_signals_descriptor(link: Link) -> None:
     signals = link.far.dev.signals(1)
     stale = link.near.dev.attach(signals.descriptor)
@@ -86,6 +87,7 @@ def test_closed_signals_descriptor(link: Link) -> None:
 
 
 @pytest.mark.parametrize("step", [case(Call.put(bytes=8)), case(Call.put_value()), case(Call.fetch_add())])
+@pytest.mark.any_near_end
 def test_a_write_to_a_read_only_buffer(link: Link, step: Step) -> None:
     target = link.far.dev.alloc(64, access="read")
     refused(link, step, peer_memory=link.near.dev.attach(target.descriptor))
@@ -93,15 +95,18 @@ def test_a_write_to_a_read_only_buffer(link: Link, step: Step) -> None:
 
 
 @pytest.mark.requires("get")
+@pytest.mark.any_near_end
 def test_a_read_of_a_private_buffer(link: Link) -> None:
     private = link.far.dev.alloc(64, access="none")
     refused(link, Call.get(bytes=8), peer_memory=link.near.dev.attach(private.descriptor))
 
 
+@pytest.mark.one_host
 def test_another_device_s_buffer(link: Link) -> None:
     refused(link, Call.put(remote=8, bytes=8), "another device", memory=link.far.memory)
 
 
+@pytest.mark.one_host
 def test_another_device_s_signals(link: Link) -> None:
     refused(link, Call.wait_signal(), "another device", signals=link.far.signals)
 

@@ -39,6 +39,7 @@ def carry(link: Link, source: Any, target: Any) -> None:
 
 
 @each_direction
+@pytest.mark.any_near_end
 def test_writes_between(make_link: MakeLink, memory: tuple[Memory, Memory]) -> None:
     link, at = make_link(memory=memory, nbytes=LONG + 8192), 16 * numpy.arange(64)
     assert (link.near.memory.memory, link.far.memory.memory) == memory
@@ -50,6 +51,7 @@ def test_writes_between(make_link: MakeLink, memory: tuple[Memory, Memory]) -> N
 
 @pytest.mark.requires("get")
 @each_direction
+@pytest.mark.any_near_end
 def test_reads_between(make_link: MakeLink, memory: tuple[Memory, Memory]) -> None:
     link = make_link(memory=memory, nbytes=LONG + 8192)
     link.near.run(Call.get(bytes=7), Call.get(local=4099, remote=1, bytes=LONG), Call.wait())
@@ -58,6 +60,7 @@ def test_reads_between(make_link: MakeLink, memory: tuple[Memory, Memory]) -> No
 
 @pytest.mark.requires("atomics")
 @each_direction
+@pytest.mark.any_near_end
 def test_atomics_between(make_link: MakeLink, memory: tuple[Memory, Memory]) -> None:
     link = make_link(memory=memory)
     old = int(link.far.words[0])
@@ -69,6 +72,7 @@ def test_atomics_between(make_link: MakeLink, memory: tuple[Memory, Memory]) -> 
 
 @pytest.mark.requires("send")
 @each_direction
+@pytest.mark.any_near_end
 def test_messages_between(make_link: MakeLink, memory: tuple[Memory, Memory]) -> None:
     link = make_link(memory=memory)
     receiver = link.far.start(Call.recv(local=3, bytes=9000), Call.wait_receipt())
@@ -155,18 +159,19 @@ def test_an_empty_buffer_takes_an_empty_put(link: Link) -> None:
 
 @pytest.mark.parametrize("memory", MEMORIES)
 def test_zeroing_ends_before_a_peer_can_signal(link: Link, memory: Memory) -> None:
-    busy = link.far.start(Call.mark(), Call.hold()).await_mark()  # zeroing queued behind it would come too late
-    signals, buffer = link.far.dev.signals(1, memory=memory), link.far.dev.alloc(1 << 20, memory=memory)
-    attach = link.near.dev.attach
+    busy = link.near.start(Call.mark(), Call.hold()).await_mark()  # zeroing queued behind it would come too late
+    signals, buffer = link.near.dev.signals(1, memory=memory), link.near.dev.alloc(1 << 20, memory=memory)
+    attach = link.far.dev.attach
     post = Call.put_signal(remote=(1 << 20) - 8, bytes=8)
-    link.near.run(post, Call.wait(), peer_memory=attach(buffer.descriptor), peer_signals=attach(signals.descriptor))
+    link.far.run(post, Call.wait(), peer_memory=attach(buffer.descriptor), peer_signals=attach(signals.descriptor))
     busy.release().succeeds()
-    link.far.run(Call.status())
+    link.near.run(Call.status())
     assert signals.read().tolist() == [1]
-    assert_same(buffer.read()[-8:], link.near.before[:8], "The bytes put")
+    assert_same(buffer.read()[-8:], link.far.before[:8], "The bytes put")
 
 
 @pytest.mark.parametrize("wrap", [numpy.asarray, OnlyDLPack], ids=["NumPy", "DLPack"])
+@pytest.mark.one_host
 def test_a_slice_of_a_host_array_is_shared_in_place(link: Link, wrap: Any) -> None:
     source, whole = numpy.arange(1, 1001, dtype="int16"), numpy.zeros(3000, "int16")
     carry(link, wrap(source), wrap(whole[1001:2001]))
@@ -179,6 +184,7 @@ def test_a_read_only_array_is_a_source(link: Link) -> None:
     assert target.tobytes() == b"hello"
 
 
+@pytest.mark.one_host
 def test_an_array_of_the_executor_s_own_library_is_shared_in_place(link: Link) -> None:
     xp = link.near.dev.xp
     source, target = xp.arange(6000, dtype="float64").reshape(60, 100), xp.zeros((60, 100), "float64")
@@ -188,6 +194,7 @@ def test_an_array_of_the_executor_s_own_library_is_shared_in_place(link: Link) -
 
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.one_host
 def test_a_pytorch_tensor_is_shared_in_place(link: Link, place: str, dtype: str) -> None:
     torch = pytest.importorskip("torch", reason="needs PyTorch: pip install torch")
     if place == "cuda" and not torch.cuda.is_available():

@@ -37,9 +37,9 @@ def test_a_timeout_may_be_given_in_nanoseconds(link: Link) -> None:
 @pytest.mark.parametrize("timeout", [60_000, 2**62, NEVER], ids=["a minute", "beyond 64 bits of ns", "never"])
 def test_an_explicit_timeout_outlasts_the_default_deadline(make_link: MakeLink, timeout: int) -> None:
     link = make_link(timeout=QUIET)
-    waiter = link.far.start(Call.mark(), Call.wait_signal(timeout=timeout)).await_mark()
+    waiter = link.near.start(Call.mark(), Call.wait_signal(timeout=timeout)).await_mark()
     time.sleep(3 * QUIET)
-    link.near.run(Call.signal(), Call.wait(timeout=NEVER))
+    link.far.run(Call.signal(), Call.wait(timeout=NEVER))
     assert waiter.wait().answers() == ["ok"]
 
 
@@ -66,8 +66,8 @@ def test_the_deadline_ends_every_waiter_and_the_next_kernel_runs(make_link: Make
 
 def test_one_signal_wakes_every_waiter(link: Link) -> None:
     wait = Call.wait_signal(value=1 + numpy.arange(1024) % 3)
-    waiters = link.far.start(Call.mark(), wait, blocks=4, threads=256).await_mark()
-    link.near.run(Call.signal(value=3), Call.wait())
+    waiters = link.near.start(Call.mark(), wait, blocks=4, threads=256).await_mark()
+    link.far.run(Call.signal(value=3), Call.wait())
     assert waiters.wait().statuses(wait) == {"ok"}
 
 
@@ -90,6 +90,7 @@ def test_the_first_post_after_an_abort_is_refused(link: Link) -> None:
     link.far.expect()
 
 
+@pytest.mark.one_host
 def test_abort_leaves_another_device_alone(link: Link) -> None:
     waiter = link.far.start(Call.mark(), Call.wait_signal()).await_mark()
     link.near.dev.abort()
@@ -99,17 +100,17 @@ def test_abort_leaves_another_device_alone(link: Link) -> None:
 
 
 def test_a_launch_s_own_timeout_leaves_the_kernel_running(link: Link) -> None:
-    waiter = link.far.start(Call.wait_signal())
+    waiter = link.near.start(Call.wait_signal())
     with pytest.raises(gpunetio.WaitTimeout):
         waiter.launch.wait(timeout=QUIET)
-    link.near.run(Call.signal(), Call.wait())
+    link.far.run(Call.signal(), Call.wait())
     assert waiter.wait().answers() == ["ok"]
 
 
 def test_a_host_wait_ends_at_the_deadline(make_link: MakeLink) -> None:
-    far = make_link(timeout=SHORT).far
+    near = make_link(timeout=SHORT).near
     with promptly(), pytest.raises(gpunetio.QueueError) as raised:
-        far.signals.wait(0, 1)
+        near.signals.wait(0, 1)
     assert raised.value.status == "timeout"
 
 
@@ -118,13 +119,13 @@ def test_abort_from_another_thread_ends_a_host_wait(link: Link) -> None:
 
     def keep_aborting() -> None:  # one abort might come before the wait has begun
         while not over.wait(QUIET):
-            link.far.dev.abort()
+            link.near.dev.abort()
 
     aborter = threading.Thread(target=keep_aborting)
     aborter.start()
     try:
         with promptly(), pytest.raises(gpunetio.QueueError) as raised:
-            link.far.signals.wait(0, 1)
+            link.near.signals.wait(0, 1)
     finally:
         over.set()
         aborter.join()

@@ -48,6 +48,7 @@ def test_a_held_ticket_is_not_complete_across(link: Link, bits: int) -> None:
 
 
 @pytest.mark.guarantee(3)
+@pytest.mark.any_near_end
 def test_a_completed_put_never_lands_again(link: Link) -> None:
     """A second copy would be harmless, had the target's owner not written there since."""
     rounds = range(200)
@@ -77,6 +78,7 @@ def test_what_a_reset_dropped_stays_off_the_next_connection(link: Link) -> None:
 
 
 @pytest.mark.requires("send")
+@pytest.mark.any_near_end
 def test_sends_fill_the_receives_that_were_posted_first(link: Link) -> None:
     order = numpy.arange(8)[:, None]
     receives, waits = Call.recv(local=64 * order, bytes=64), Call.wait_receipt(of=order)

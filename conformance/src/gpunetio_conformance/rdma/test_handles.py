@@ -97,11 +97,11 @@ def test_lanes_fan_out_to_several_peers_through_tables_with_a_gap(dev: Device, o
 
 
 def test_a_table_entry_that_is_none_or_past_the_end_tests_false(link: Link) -> None:
-    link.near.run(Call.signal(value=7), Call.wait())
-    dev, values = link.far.dev, link.far.dev.alloc(4, "uint64")
+    link.far.run(Call.signal(value=7), Call.wait())
+    dev, values = link.near.dev, link.near.dev.alloc(4, "uint64")
     values.write(99)
-    table = dev.table([None, link.far.signals, dev.signals(1)])
-    kernels("direct", dev).count_in(1, 4, (link.far.queue, table, values)).wait()
+    table = dev.table([None, link.near.signals, dev.signals(1)])
+    kernels("direct", dev).count_in(1, 4, (link.near.queue, table, values)).wait()
     assert values.read().tolist() == [99, 7, 0, 99]
 
 
@@ -114,6 +114,7 @@ def test_an_absent_queue_does_nothing_and_reports_error(link: Link, entry: int) 
     link.far.expect()
 
 
+@pytest.mark.one_host
 def test_a_table_refuses_mixed_kinds_and_another_device_s_handles(link: Link) -> None:
     with pytest.raises(TypeError):
         link.near.dev.table([link.near.queue, link.near.memory])
@@ -121,6 +122,7 @@ def test_a_table_refuses_mixed_kinds_and_another_device_s_handles(link: Link) ->
         link.near.dev.table([link.far.queue])
 
 
+@pytest.mark.one_host
 def test_a_handle_of_the_wrong_kind_is_refused_at_the_launch(link: Link) -> None:
     with pytest.raises(TypeError, match="rdma::Remote"):
         link.near.start(Call.put(bytes=8), peer_memory=link.far.memory)

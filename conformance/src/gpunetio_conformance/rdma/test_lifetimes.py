@@ -22,9 +22,9 @@ def waiting(end: End) -> Run:
 
 
 def wake(link: Link, waiter: Run) -> None:
-    """Shows that a kernel on the far end was still waiting, unharmed."""
+    """Shows that a kernel on the near end was still waiting, unharmed."""
     assert not waiter.launch.done()
-    link.near.run(Call.signal(), Call.wait())
+    link.far.run(Call.signal(), Call.wait())
     waiter.succeeds()
 
 
@@ -59,10 +59,10 @@ def test_close_aborts_the_kernels_queued_behind_a_waiting_one(link: Link) -> Non
 
 @pytest.mark.parametrize("memory", ["host", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_a_free_beside_a_waiting_kernel_returns_at_once(link: Link, memory: str) -> None:
-    dev = link.far.dev
+    dev = link.near.dev
     others = dev.alloc(1 << 20, memory="gpu" if memory == "gpu" else "host"), dev.register(numpy.zeros(1 << 20))
     signals, queue = dev.signals(1), dev.queue()
-    waiter = waiting(link.far)
+    waiter = waiting(link.near)
     with promptly():
         for other in (*others, signals, queue):
             other.close()
@@ -70,11 +70,11 @@ def test_a_free_beside_a_waiting_kernel_returns_at_once(link: Link, memory: str)
 
 
 def test_a_finaliser_waits_for_no_kernel(link: Link) -> None:
-    dev = link.far.dev
+    dev = link.near.dev
     cycle: list[object] = [dev.alloc(1 << 20), dev.register(numpy.zeros(4096)), dev.signals(1), dev.stream()]
-    cycle += [dev.attach(link.near.memory.descriptor), dev.table([link.far.queue]), cycle]
+    cycle += [dev.attach(link.far.memory.descriptor), dev.table([link.near.queue]), cycle]
     buffer = weakref.ref(cycle[0])
-    waiter = waiting(link.far)
+    waiter = waiting(link.near)
     del cycle
     with promptly():
         gc.collect()
@@ -83,16 +83,16 @@ def test_a_finaliser_waits_for_no_kernel(link: Link) -> None:
 
 
 def test_the_control_path_works_beside_a_waiting_kernel(link: Link, open_device: OpenDevice) -> None:
-    waiter = waiting(link.far)
+    waiter = waiting(link.near)
     with promptly():
         with open_device() as other:
             buffer = other.alloc(4096, "uint8")
-            buffer.write(link.near.before[:4096])
+            buffer.write(link.far.before[:4096])
             connect(other.queue(), other.queue())
             other.table([other.attach(buffer.descriptor)])
             kernels("script", other)  # already loaded
-            assert_same(buffer.read(), link.near.before[:4096], "The buffer")
-        link.far.expect()
+            assert_same(buffer.read(), link.far.before[:4096], "The buffer")
+        link.near.expect()
     wake(link, waiter)
 
 

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.requires("send")
 
 @pytest.mark.parametrize("nbytes", [0, 1, 63, 4097, (2 << 20) + 1])
 @pytest.mark.parametrize("spare", [0, 100])
+@pytest.mark.any_near_end
 def test_a_receive_gets_the_message_and_its_length(make_link: MakeLink, nbytes: int, spare: int) -> None:
     link = make_link(nbytes=nbytes + 256)
     receiver = link.far.start(Call.recv(local=5, bytes=nbytes + spare), Call.wait_receipt())
@@ -21,6 +22,7 @@ def test_a_receive_gets_the_message_and_its_length(make_link: MakeLink, nbytes: 
     link.far.expect((5, link.near.before[3 : 3 + nbytes]))
 
 
+@pytest.mark.any_near_end
 def test_receives_match_sends_in_posting_order_however_they_are_awaited(link: Link) -> None:
     order = numpy.arange(20)[:, None]
     receiver = link.far.start(Call.recv(local=100 * order, bytes=100), Call.wait_receipt(of=order[::-1]))
@@ -47,12 +49,13 @@ def test_a_send_with_no_receive_waits_until_the_deadline(make_link: MakeLink) ->
 
 @pytest.mark.guarantee(4)
 def test_a_receive_with_no_send_waits_until_the_deadline(make_link: MakeLink) -> None:
-    run = make_link(timeout=SHORT).far.start(Call.recv(bytes=8), Call.wait_receipt())
+    run = make_link(timeout=SHORT).near.start(Call.recv(bytes=8), Call.wait_receipt())
     run.fails("timeout")
     assert run.answers() == [("timeout", 0)]
 
 
 @pytest.mark.guarantee(4)
+@pytest.mark.any_near_end
 def test_a_receive_stays_posted_after_an_explicit_timeout(link: Link) -> None:
     receiver = link.far.start(Call.recv(bytes=64), Call.wait_receipt(timeout=5), Call.mark(), Call.wait_receipt())
     receiver.await_mark()
@@ -61,12 +64,14 @@ def test_a_receive_stays_posted_after_an_explicit_timeout(link: Link) -> None:
     link.far.expect((0, link.near.before[:33]))
 
 
+@pytest.mark.any_near_end
 def test_a_receipt_gives_the_same_answer_twice(link: Link) -> None:
     receiver = link.far.start(Call.recv(bytes=64), Call.wait_receipt(), Call.wait_receipt())
     link.near.run(Call.send(bytes=5), Call.wait())
     assert receiver.wait().answers() == [("ok", 5), ("ok", 5)]
 
 
+@pytest.mark.any_near_end
 def test_a_receipt_whose_slot_was_reused_never_gives_another_s_length(make_link: MakeLink) -> None:
     link = make_link(depth=1)
     count = 2 * link.far.queue.depth + 1
@@ -76,6 +81,7 @@ def test_a_receipt_whose_slot_was_reused_never_gives_another_s_length(make_link:
     assert receiver.answers()[-1] in (("ok", 5), ("error", 0))
 
 
+@pytest.mark.any_near_end
 def test_a_receive_outlives_its_kernel(link: Link) -> None:
     link.far.run(Call.recv(local=7, bytes=64))
     link.near.run(Call.send(bytes=64), Call.wait())
@@ -88,6 +94,7 @@ def test_tickets_and_flush_leave_receives_out(link: Link) -> None:
 
 
 @pytest.mark.guarantee(4, 6)
+@pytest.mark.any_near_end
 def test_a_send_too_long_for_its_receive_fails_both_queues(link: Link) -> None:
     receiver = link.far.start(Call.recv(local=64, bytes=64), Call.wait_receipt())
     sender = link.near.start(Call.send(bytes=65), Call.wait())
@@ -100,6 +107,7 @@ def test_a_send_too_long_for_its_receive_fails_both_queues(link: Link) -> None:
 
 @pytest.mark.guarantee(1)
 @pytest.mark.parametrize(("blocks", "threads"), [(1, 256), (8, 33)])
+@pytest.mark.any_near_end
 def test_more_senders_and_receivers_than_slots(make_link: MakeLink, blocks: int, threads: int) -> None:
     link = make_link(depth=1)
     thread = numpy.arange(blocks * threads)
@@ -112,6 +120,7 @@ def test_more_senders_and_receivers_than_slots(make_link: MakeLink, blocks: int,
 
 
 @pytest.mark.guarantee(3)
+@pytest.mark.any_near_end
 def test_a_running_kernel_reads_each_message_where_it_read_the_last(make_link: MakeLink) -> None:
     link, load = make_link(depth=1), Call.load()
     receiver = link.far.start(load, *[Call.recv(bytes=8), Call.wait_receipt(), load] * 200)

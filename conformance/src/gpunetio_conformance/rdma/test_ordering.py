@@ -22,6 +22,7 @@ def stamps(threads: int) -> NDArray[numpy.uint64]:
 @pytest.mark.parametrize("memory", MEMORIES)
 @pytest.mark.parametrize("watch", [Call.wait_signal, Call.poll_signal], ids=lambda call: call.name)
 @pytest.mark.parametrize("putter", ["each thread", "one thread"])
+@pytest.mark.any_near_end
 def test_a_signal_after_a_barrier_shows_a_running_reader_the_whole_block_s_data(
     make_link: MakeLink, memory: Memory, watch: Call, putter: str
 ) -> None:
@@ -55,6 +56,7 @@ def test_a_post_releases_its_own_thread_s_writes(make_link: MakeLink, memory: Me
 @pytest.mark.guarantee(2)
 @pytest.mark.parametrize("memory", MEMORIES)
 @pytest.mark.parametrize("fused", [False, True], ids=["put, then signal", "put_signal"])
+@pytest.mark.any_near_end
 def test_a_signal_does_not_overtake_a_long_put(make_link: MakeLink, memory: Memory, fused: bool) -> None:
     size, count = 1 << 20, 8
     link, probes = (
@@ -76,6 +78,7 @@ def test_a_signal_does_not_overtake_a_long_put(make_link: MakeLink, memory: Memo
 
 @pytest.mark.guarantee(2)
 @pytest.mark.parametrize("memory", MEMORIES)
+@pytest.mark.any_near_end
 def test_the_host_that_sees_a_signal_sees_the_data(make_link: MakeLink, memory: Memory) -> None:
     link = make_link(nbytes=4 << 20, memory=("auto", memory))
     run = link.near.start(Call.put(bytes=4 << 20), Call.signal(index=1, value=3), Call.hold())

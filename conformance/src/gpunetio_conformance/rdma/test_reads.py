@@ -7,6 +7,8 @@ from gpunetio_conformance.fixtures import MakeLink
 from gpunetio_conformance.link import Link, assert_same, word
 from gpunetio_conformance.steps import Call
 
+pytestmark = pytest.mark.any_near_end
+
 
 @pytest.mark.requires("get")
 @pytest.mark.parametrize("nbytes", [0, 1, 7, 64, 4097, (5 << 20) + 3])

@@ -22,6 +22,7 @@ def test_a_kernel_scatters_between_two_queues_of_one_device(dev: Device) -> None
 @pytest.mark.parametrize("nbytes", [0, 1, 7, 8, 63, 64, 65, 4097, 65537, (5 << 20) + 3])
 @pytest.mark.parametrize(("local", "remote"), [(0, 0), (3, 4093)])
 @pytest.mark.guarantee(3)
+@pytest.mark.any_near_end
 def test_put_moves_exactly_its_bytes(make_link: MakeLink, nbytes: int, local: int, remote: int) -> None:
     link = make_link(nbytes=nbytes + 8192)
     link.near.run(Call.put(remote=remote, local=local, bytes=nbytes), Call.wait())
@@ -29,12 +30,14 @@ def test_put_moves_exactly_its_bytes(make_link: MakeLink, nbytes: int, local: in
     link.near.expect()
 
 
+@pytest.mark.any_near_end
 def test_put_reaches_the_last_byte_and_an_empty_one_the_end(link: Link) -> None:
     size = link.near.memory.nbytes
     link.near.run(Call.put(remote=size - 1, local=size - 1, bytes=1), Call.put(remote=size, local=size), Call.wait())
     link.far.expect((size - 1, link.near.before[-1:]))
 
 
+@pytest.mark.any_near_end
 def test_both_ends_put_at_once(link: Link) -> None:
     at, half = 64 * numpy.arange(512), 1 << 15
     runs = [
@@ -48,6 +51,7 @@ def test_both_ends_put_at_once(link: Link) -> None:
 
 
 @pytest.mark.parametrize("nbytes", [1, 4099])
+@pytest.mark.any_near_end
 def test_put_signal_moves_its_bytes_and_adds_to_one_signal(link: Link, nbytes: int) -> None:
     link.near.run(Call.put_signal(remote=5, local=9, bytes=nbytes, index=2, value=7), Call.wait())
     link.far.expect((5, link.near.before[9 : 9 + nbytes]))
@@ -55,6 +59,7 @@ def test_put_signal_moves_its_bytes_and_adds_to_one_signal(link: Link, nbytes: i
 
 
 @pytest.mark.guarantee(2)
+@pytest.mark.any_near_end
 def test_an_empty_put_still_signals(link: Link) -> None:
     link.near.run(Call.put_signal(bytes=0), Call.wait())
     link.far.expect()
@@ -62,6 +67,7 @@ def test_an_empty_put_still_signals(link: Link) -> None:
 
 
 @pytest.mark.guarantee(5)
+@pytest.mark.any_near_end
 def test_signals_add_in_64_bits(link: Link) -> None:
     amounts = [0, 2**32 - 1, 1, 2**63]
     link.near.run(*(Call.signal(index=1, value=amount) for amount in amounts), Call.wait())
@@ -85,6 +91,7 @@ def test_a_signal_adds_one_unless_told_otherwise(link: Link) -> None:
 
 
 @pytest.mark.guarantee(1)
+@pytest.mark.any_near_end
 def test_no_signal_is_lost_among_many_threads_and_queues(link: Link) -> None:
     thread = numpy.arange(512)
     queues = [link.near.queue, link.more_queues()[0]]
@@ -102,12 +109,14 @@ def test_put_value_writes_exactly_its_width(link: Link, width: int) -> None:
     link.far.expect(*((offset, near.before[:width]) for offset in offsets))
 
 
+@pytest.mark.any_near_end
 def test_each_thread_puts_a_value_of_its_own(link: Link) -> None:
     values = link.near.words[:256]
     link.near.run(Call.put_value(remote=8 * numpy.arange(256), value=values), Call.wait(), blocks=2, threads=128)
     link.far.expect((0, values))
 
 
+@pytest.mark.any_near_end
 def test_put_value_needs_no_wait_before_the_next(link: Link) -> None:
     link.near.run(Call.put_value(remote=0, value=11), Call.put_value(remote=8, value=22), Call.flush())
     link.far.expect((0, word(11)), (8, word(22)))

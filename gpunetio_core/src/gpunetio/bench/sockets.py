@@ -1,4 +1,4 @@
-"""The TCP connection over which two ends find each other. No measured byte crosses it."""
+"""The TCP connection over which two ends find each other. No byte that is measured or tested crosses it."""
 
 import contextlib
 import errno
@@ -59,6 +59,9 @@ class Connection:
     def __exit__(self, *exception: object) -> None:
         self._socket.close()
 
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
     def write(self, data: bytes) -> None:
         """A failure is left for the next read, which first gives what the peer said before it went."""
         with contextlib.suppress(OSError):
@@ -84,7 +87,7 @@ class Connection:
 
     def silence(self, seconds: float) -> PeerError:
         return PeerError(
-            f"The peer at {self.peer} was silent for {seconds:g} s. Check that it is the other end of this benchmark "
+            f"The peer at {self.peer} was silent for {seconds:g} s. Check that it is the other end of this run "
             "and is still running; if it is just slow, raise GPUNETIO_TIMEOUT."
         )
 

@@ -1,0 +1,1 @@
+"""The rdma suite between two hosts. session.py says how the parts fit."""
