@@ -18,7 +18,7 @@ SUBSET = """
     both_ends_put get_returns_what fetch_add_gives too_long_for_its receives_match add_in_64_bits
     closed_buffer_s_descriptor read_only_array another_device_s_buffer named_nic call_works_if_claimed
     same_handles_connect post_to_a_closed_peer a_receive_stays the_host_that_sees a_receipt_whose
-    make_different_calls close_aborts_a_waiting held_ticket
+    make_different_calls close_aborts_a_waiting held_ticket held_back_is_not
 """
 CHOSEN = [] if WHOLE_SUITE else ["-k", " or ".join([*SUBSET.split(), "(a_refused_group and closed and warp)"])]
 

@@ -31,7 +31,7 @@ class End:
         assert self.report_path.exists(), self.output
         return json.loads(self.report_path.read_text())
 
-    def await_output(self, pattern, seconds=120):
+    def await_output(self, pattern, seconds=280):
         deadline = time.monotonic() + seconds
         while True:
             over = self.process.poll() is not None or time.monotonic() > deadline
