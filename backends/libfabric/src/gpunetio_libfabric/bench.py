@@ -11,10 +11,11 @@ from gpunetio import rdma
 from gpunetio.bench import Benchmark, Row, Session, WrongResult
 from gpunetio_libfabric import library
 from gpunetio_libfabric._native import ffi, lib
+from gpunetio_libfabric.config import Config
 
 WINDOW: int = lib.GPUNETIO_OFI_WINDOW
 CASES = (("64 KiB", 2**16, 2**15), ("64 B", 64, 2**18))  # name, bytes, writes
-LOOPBACK = {"driver": "tcp", "interface": "lo", "address": "127.0.0.1", "hmem": False}
+LOOPBACK = {"driver": "tcp", "interface": "lo", "address": "127.0.0.1", "ordering": "auto", "hmem": False}
 THREADS = 32
 
 
@@ -25,7 +26,8 @@ def _open(session: Session) -> rdma.Device:
 
 def _measure(session: Session, near: rdma.Device, far: rdma.Device, nbytes: int, count: int) -> tuple[float, float]:
     """The median seconds of the kernel and of the plain loop. They take turns, on the same memory."""
-    port = next(one.data for one in near.info.candidates if one.available and one.backend == "libfabric")
+    chosen = near.info.details["provider"], near.info.details["address"]
+    port = next(one for one in library.ports("tcp", Config()) if (one.provider, str(one.ip)) == chosen)
     kernel = gpunetio.compile(Path(__file__).with_suffix(".cu"), near).write_all
     with (
         near.alloc(nbytes * WINDOW, "uint8", memory="host") as source,

@@ -1,0 +1,164 @@
+"""Checks that need the package installed. `python scenes.py NAME` runs one."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy
+import pytest
+
+import gpunetio
+
+SOURCE = r"""
+#include <gpunetio/rdma.cuh>
+using namespace gpunetio;
+
+extern "C" __global__ void write_all(rdma::Queue q, rdma::Remote dst, Buffer src, unsigned rounds) {
+    for (unsigned round = 0; round < rounds && q.status() == Status::ok; ++round) q.put(dst, src, src.size());
+    q.flush();
+}
+"""
+
+
+def device(**config):
+    return gpunetio.open("rdma", backend="libfabric", timeout=60, backends={"libfabric": {"driver": "tcp"} | config})
+
+
+def bad_settings():
+    for config, words in [
+        ({"driver": "nonesuch"}, "fi_info -p nonesuch"),
+        ({"interface": "nonesuch"}, r"no port 'nonesuch'(?s:.*)lo \(127.0.0.1\)"),
+        ({"address": "192.0.2.9"}, "no port '192.0.2.9'"),
+        ({"address": "somewhere"}, "address"),
+        ({"ordering": "loose"}, "ordering"),
+        ({"connect_timeout": 0}, "connect_timeout"),
+    ]:
+        with pytest.raises(gpunetio.Error, match=words):
+            device(**config)
+    with device(address="127.0.0.1", ordering="none") as dev:
+        assert dev.info.details["signals"] == "wait until writes are delivered"
+    assert "FI_OFI_RXM_MSG_RX_SIZE" not in os.environ
+
+
+def bad_addresses():
+    with device() as dev:
+        queue, good = dev.queue(), json.loads(dev.queue().address)
+        for change, words in [
+            ({"version": 2}, "version 2"),
+            ({"provider": "efa"}, "provider 'efa'"),
+            ({"loopback": "0123"}, "on loopback"),
+            ({"name": "00"}, "refused the peer's address"),
+            ({"name": "no hex"}, "name"),
+            ({"token": 0}, "token"),
+        ]:
+            with pytest.raises(gpunetio.WireError, match=words):
+                queue.connect(json.dumps(good | {"queue": good["queue"] | change}).encode())
+        queue.connect(json.dumps(good).encode())
+
+
+def named_interface():
+    with device() as dev:
+        (unnamed,) = (one for one in dev.info.candidates if one.nic == "near")
+        assert (dev.info.nic, unnamed.available) == ("lo", False)
+    with gpunetio.open("rdma", backends={"libfabric": {"interface": "near"}}) as dev:
+        assert (dev.info.backend, dev.info.tier, dev.info.software) == ("libfabric", "proxy", True)
+        assert "network" in dev.info.capabilities
+
+
+def peer():
+    with device() as dev:
+        queue, memory = dev.queue(), dev.alloc(4096, "uint8")
+        print(queue.address.decode(), memory.descriptor.decode(), sep="\n", flush=True)
+        queue.connect(input().encode())
+        input()
+
+
+def lost_peers():
+    """A killed peer fails its own queue, a frozen one holds up no close, and a third queue goes on."""
+    children = [
+        subprocess.Popen([sys.executable, __file__, "peer"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        for _ in range(2)
+    ]
+    try:
+        with device(connect_timeout=2) as dev:
+            write, source = gpunetio.compile(SOURCE, dev).write_all, dev.alloc(4096, "uint8")
+            source.write(7)
+            routes = []
+            for child in children:
+                queue = dev.queue()
+                queue.connect(child.stdout.readline().strip())
+                child.stdin.write(queue.address + b"\n")
+                child.stdin.flush()
+                routes.append((queue, dev.attach(child.stdout.readline().strip())))
+                write(1, 1, (*routes[-1], source, 1)).wait()
+
+            endless = write(1, 1, (*routes[0], source, 2**32 - 1))
+            children[0].kill()
+            with pytest.raises(gpunetio.QueueError, match="peer") as raised:
+                endless.wait()
+            assert (raised.value.queue, raised.value.status) == (routes[0][0], "error")
+            write(1, 1, (*routes[1], source, 1)).wait()
+
+            children[1].send_signal(signal.SIGSTOP)
+            os.waitpid(children[1].pid, os.WUNTRACED)
+            stuck = write(1, 1, (*routes[1], source, 1), stream=dev.stream())
+            near, far, target = dev.queue(), dev.queue(), dev.alloc(4096, "uint8")
+            near.connect(far.address)
+            far.connect(near.address)
+            write(1, 1, (near, dev.attach(target.descriptor), source, 1)).wait()
+            assert (target.read() == 7).all()
+            routes[1][0].close()
+            with pytest.raises(gpunetio.QueueError, match="closed"):
+                stuck.wait()
+    finally:
+        for child in children:
+            child.kill()
+
+
+def closing_under_fire():
+    """The provider is in the midst of long writes to a buffer when it closes."""
+    with device() as near, device() as far:
+        queue, other = near.queue(), far.queue()
+        queue.connect(other.address)
+        other.connect(queue.address)
+        source, array = near.alloc(8 << 20, "uint8"), numpy.zeros(8 << 20, "uint8")
+        source.write(7)
+        target = far.register(array)
+        endless = gpunetio.compile(SOURCE, near).write_all(1, 1, (queue, near.attach(target.descriptor), source, 10**9))
+        while not array[-1]:
+            assert not endless.done()
+            time.sleep(0.001)
+        target.close()
+        array[:] = 0
+        with pytest.raises(gpunetio.QueueError, match="the peer has closed that memory"):
+            endless.wait()
+        assert not array.any()
+        assert other.error is None
+
+
+def nvrtc():
+    from gpunetio.executors.program import read_signatures
+    from gpunetio.kernels.compile import make_program
+
+    try:
+        from gpunetio.executors.cuda.nvrtc import Nvrtc
+
+        compilers = Nvrtc("sm_75"), Nvrtc("sm_90")
+    except (ImportError, gpunetio.Unavailable):
+        sys.exit("NVRTC is missing")
+    sys.path.append(str(Path(__file__).parents[3]))
+    from gpunetio_core.tests.test_nvrtc import EVERY_CALL
+
+    # Naming the type fails the build unless the generated list has brought in its header.
+    source = EVERY_CALL + "static_assert(sizeof(gpunetio::libfabric::Queue) > 0);"
+    for compiler in compilers:
+        program = make_program(source, tuple(map(Path, gpunetio.include_dirs())), {}, ())
+        assert set(read_signatures(compiler.build(program))) == {"every_call"}
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

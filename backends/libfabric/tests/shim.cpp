@@ -1,0 +1,224 @@
+// Stands in for libfabric, over the real one, as a provider like EFA's or Slingshot's.
+//
+// It promises no order but that of sends, holds writes back so that later messages pass them, and lets them go last
+// first. With SHIM_LIES set it promises order all the same. It demands FI_MR_LOCAL, FI_MR_ENDPOINT and
+// FI_MR_PROV_KEY, and aborts the process when they are not honoured.
+#include <dlfcn.h>
+#include <rdma/fabric.h>
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+#include <rdma/fi_errno.h>
+#include <rdma/fi_rma.h>
+
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <mutex>
+#include <vector>
+
+namespace {
+
+using Clock = std::chrono::steady_clock;
+constexpr auto kHold = std::chrono::milliseconds(3);
+constexpr int kDemands = FI_MR_LOCAL | FI_MR_ENDPOINT | FI_MR_PROV_KEY;
+
+#define REAL(name) reinterpret_cast<decltype(&name)>(dlsym(real_library(), #name))
+#define LOCKED std::lock_guard lock(mutex)
+
+void* real_library() {
+    static void* handle = dlopen("libfabric.so.1", RTLD_NOW | RTLD_DEEPBIND);
+    return handle;
+}
+
+void demand(bool holds, const char* what) {
+    if (!holds) fprintf(stderr, "shim: %s\n", what), abort();
+}
+
+struct Registration {
+    const char* start;
+    size_t bytes;
+    fid* endpoint = nullptr;
+    bool enabled = false;
+};
+struct Write {
+    fi_msg_rma message;
+    uint64_t flags;
+    std::vector<iovec> local;
+    std::vector<fi_rma_iov> remote;
+};
+struct Held {
+    fid* cq;
+    Clock::time_point due;
+    std::vector<Write> writes;
+};
+
+std::recursive_mutex mutex;
+std::map<void*, Registration> registrations;  // by descriptor
+std::map<fid_ep*, Held> endpoints;
+uint64_t last_key = 1000;
+
+// One of the provider's tables of functions, and our changed copy.
+template <class Table>
+struct Patch {
+    Table real, ours;
+    Table& onto(Table*& table) {
+        if (!real.size) real = ours = *table;
+        table = &ours;
+        return ours;
+    }
+};
+Patch<fi_ops_fabric> fabric_calls;
+Patch<fi_ops_domain> domain_calls;
+Patch<fi_ops_mr> mr_calls;
+Patch<fi_ops> mr_basics, ep_basics;
+Patch<fi_ops_msg> msg_calls;
+Patch<fi_ops_rma> rma_calls;
+Patch<fi_ops_cq> cq_calls;
+
+void check_local(fid_ep* ep, const iovec* parts, void** descriptors, size_t count) {
+    LOCKED;
+    for (size_t i = 0; i < count; ++i) {
+        auto found = registrations.find(descriptors[i]);
+        demand(found != registrations.end(), "local memory is not registered");
+        const Registration& known = found->second;
+        demand(known.enabled && known.endpoint == &ep->fid, "local memory is not enabled on this endpoint");
+        auto* start = static_cast<const char*>(parts[i].iov_base);
+        demand(start >= known.start && start + parts[i].iov_len <= known.start + known.bytes, "outside its region");
+    }
+}
+
+void* descriptor_of(fid* region) { return fi_mr_desc(reinterpret_cast<fid_mr*>(region)); }
+
+int on_register(fid* domain, const fi_mr_attr* asked, uint64_t flags, fid_mr** region) {
+    LOCKED;
+    fi_mr_attr attributes = *asked;
+    attributes.requested_key = ++last_key;
+    if (int error = mr_calls.real.regattr(domain, &attributes, flags, region)) return error;
+    registrations[fi_mr_desc(*region)] = {static_cast<char*>(asked->mr_iov->iov_base), asked->mr_iov->iov_len};
+    fi_ops& basics = mr_basics.onto((*region)->fid.ops);
+    basics.bind = [](fid* self, fid* endpoint, uint64_t) {
+        LOCKED;
+        return registrations.at(descriptor_of(self)).endpoint = endpoint, 0;
+    };
+    basics.control = [](fid* self, int command, void*) {
+        LOCKED;
+        return registrations.at(descriptor_of(self)).enabled = command == FI_ENABLE, 0;
+    };
+    basics.close = [](fid* self) {
+        LOCKED;
+        registrations.erase(descriptor_of(self));
+        return mr_basics.real.close(self);
+    };
+    return 0;
+}
+
+ssize_t on_write(fid_ep* ep, const fi_msg_rma* message, uint64_t flags) {
+    check_local(ep, message->msg_iov, message->desc, message->iov_count);
+    demand(flags & FI_DELIVERY_COMPLETE, "a write's completion would not mean delivery");
+    LOCKED;
+    Held& held = endpoints.at(ep);
+    if (held.writes.empty()) held.due = Clock::now() + kHold;
+    held.writes.push_back({*message, flags, {message->msg_iov, message->msg_iov + message->iov_count},
+                           {message->rma_iov, message->rma_iov + message->rma_iov_count}});
+    return 0;
+}
+
+ssize_t on_cq_read(fid_cq* cq, void* entries, size_t count) {
+    {
+        LOCKED;
+        for (auto& [ep, held] : endpoints)
+            for (; held.cq == &cq->fid && !held.writes.empty() && Clock::now() > held.due; held.writes.pop_back()) {
+                Write& write = held.writes.back();
+                write.message.msg_iov = write.local.data();
+                write.message.rma_iov = write.remote.data();
+                write.message.desc = nullptr;
+                if (rma_calls.real.writemsg(ep, &write.message, write.flags)) break;
+            }
+    }
+    return cq_calls.real.read(cq, entries, count);
+}
+
+// The real provider is not to see our demands.
+template <class Call>
+int undemanding(fi_info* info, Call call) {
+    LOCKED;
+    info->domain_attr->mr_mode &= ~kDemands;
+    int result = call();
+    info->domain_attr->mr_mode |= kDemands;
+    return result;
+}
+
+int on_endpoint(fid_domain* domain, fi_info* info, fid_ep** made, void* context) {
+    LOCKED;
+    if (int error = undemanding(info, [&] { return domain_calls.real.endpoint(domain, info, made, context); }))
+        return error;
+    fi_ops& basics = ep_basics.onto((*made)->fid.ops);
+    basics.bind = [](fid* self, fid* other, uint64_t flags) {
+        LOCKED;
+        if (other->fclass == FI_CLASS_CQ) {
+            endpoints[reinterpret_cast<fid_ep*>(self)].cq = other;
+            cq_calls.onto(reinterpret_cast<fid_cq*>(other)->ops).read = on_cq_read;
+        }
+        return ep_basics.real.bind(self, other, flags);
+    };
+    basics.close = [](fid* self) {
+        LOCKED;
+        for (auto& [descriptor, known] : registrations) demand(known.endpoint != self, "a region outlives its endpoint");
+        endpoints.erase(reinterpret_cast<fid_ep*>(self));
+        return ep_basics.real.close(self);
+    };
+    fi_ops_msg& messages = msg_calls.onto((*made)->msg);
+    messages.sendmsg = [](fid_ep* ep, const fi_msg* message, uint64_t flags) {
+        check_local(ep, message->msg_iov, message->desc, message->iov_count);
+        return msg_calls.real.sendmsg(ep, message, flags);
+    };
+    messages.recv = [](fid_ep* ep, void* start, size_t bytes, void* descriptor, fi_addr_t from, void* context) {
+        iovec room{start, bytes};
+        check_local(ep, &room, &descriptor, 1);
+        return msg_calls.real.recv(ep, start, bytes, descriptor, from, context);
+    };
+    fi_ops_rma& transfers = rma_calls.onto((*made)->rma);
+    transfers.writemsg = on_write;
+    transfers.readmsg = [](fid_ep* ep, const fi_msg_rma* message, uint64_t flags) {
+        check_local(ep, message->msg_iov, message->desc, message->iov_count);
+        return rma_calls.real.readmsg(ep, message, flags);
+    };
+    return 0;
+}
+
+int on_domain(fid_fabric* fabric, fi_info* info, fid_domain** made, void* context) {
+    LOCKED;
+    if (int error = undemanding(info, [&] { return fabric_calls.real.domain(fabric, info, made, context); }))
+        return error;
+    domain_calls.onto((*made)->ops).endpoint = on_endpoint;
+    mr_calls.onto((*made)->mr).regattr = on_register;
+    return 0;
+}
+
+}  // namespace
+
+extern "C" {
+
+const char* fi_strerror(int number) { return REAL(fi_strerror)(number); }
+uint32_t fi_version() { return REAL(fi_version)(); }
+fi_info* fi_dupinfo(const fi_info* info) { return REAL(fi_dupinfo)(info); }
+void fi_freeinfo(fi_info* info) { REAL(fi_freeinfo)(info); }
+
+int fi_getinfo(uint32_t version, const char* node, const char* service, uint64_t flags, const fi_info* hints,
+               fi_info** found) {
+    if ((hints->domain_attr->mr_mode & kDemands) != kDemands) return -FI_ENODATA;
+    if (hints->tx_attr->msg_order != FI_ORDER_SAS && !getenv("SHIM_LIES")) return -FI_ENODATA;
+    if (int error = REAL(fi_getinfo)(version, node, service, flags, hints, found)) return error;
+    for (fi_info* info = *found; info; info = info->next) info->domain_attr->mr_mode |= kDemands;
+    return 0;
+}
+
+int fi_fabric(fi_fabric_attr* attributes, fid_fabric** made, void* context) {
+    LOCKED;
+    if (int error = REAL(fi_fabric)(attributes, made, context)) return error;
+    fabric_calls.onto((*made)->ops).domain = on_domain;
+    return 0;
+}
+
+}  // extern "C"
