@@ -31,6 +31,7 @@ def device(**config):
 def bad_settings():
     for config, words in [
         ({"driver": "nonesuch"}, "fi_info -p nonesuch"),
+        ({"driver": "shm"}, "not supported"),
         ({"interface": "nonesuch"}, r"no port 'nonesuch'(?s:.*)lo \(127.0.0.1\)"),
         ({"address": "192.0.2.9"}, "no port '192.0.2.9'"),
         ({"address": "somewhere"}, "address"),

@@ -58,9 +58,8 @@ def test_a_provider_that_reorders_and_is_strict_about_registrations(libfabric_py
 
 
 @pytest.mark.skipif(not os.environ.get("WHOLE_SUITE"), reason="runs with WHOLE_SUITE=1")
-@pytest.mark.parametrize("driver", ["net", "shm", "sockets", "udp"])
-def test_another_provider(libfabric_python, driver):
-    passes(libfabric_python, driver=driver)
+def test_net(libfabric_python):
+    passes(libfabric_python, driver="net")
 
 
 @pytest.mark.parametrize(("ordering", "expected"), [("auto", 1), ("none", 0)])

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import numpy
 
@@ -20,7 +21,7 @@ THREADS = 32
 
 
 def _open(session: Session) -> rdma.Device:
-    executor = session.device.info.executor
+    executor: Literal["cuda", "cpu"] = "cuda" if session.on_gpu else "cpu"
     return gpunetio.open("rdma", backend="libfabric", nic="lo", executor=executor, backends={"libfabric": LOOPBACK})
 
 
@@ -65,7 +66,7 @@ def run(session: Session) -> Iterator[Row]:
             count = max(writes // (64 if session.quick else 1), WINDOW)
             ours, loop = _measure(session, near, far, nbytes, count)
             amount, unit = (count * nbytes / 1e9, "GB/s") if nbytes > 64 else (count / 1e6, "M/s")
-            yield Row(name, amount / ours, unit, baseline=amount / loop, series=name, note=provider)
+            yield Row(name, amount / ours, unit, baseline=amount / loop, note=provider)
 
 
 WRITES = Benchmark(

@@ -60,7 +60,7 @@ class FabricDevice(Device):
     address_model = wire.Address
     descriptor_model = wire.Descriptor
     has_put_value = True
-    limits = MappingProxyType({"max_depth": 2**15, "max_send_bytes": 2**30})
+    limits = MappingProxyType({"max_depth": 2**15, "max_send_bytes": 2**26})  # both ends copy a send
 
     def __init__(self, candidate: Candidate, request: Request) -> None:
         port: library.Port = candidate.data

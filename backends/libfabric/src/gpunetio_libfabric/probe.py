@@ -11,7 +11,7 @@ from gpunetio_libfabric.library import Port
 
 AUTOMATIC = ("efa", "cxi", "tcp")  # any other provider must be named
 CARDS = frozenset({"efa", "cxi", "verbs", "opx", "psm2", "gni"})  # psm3 may run on sockets
-ONE_HOST = frozenset({"shm", "sm2"})
+SHARED_MEMORY = frozenset({"shm", "sm2"})  # shm, in 1.17, crashed the conformance suite while queues closed
 CAPABILITIES = frozenset({"get", "atomics", "send", "seeded_indices"})
 
 
@@ -29,6 +29,12 @@ def candidates(request: Request) -> Iterator[Candidate]:
 
 def _of_provider(provider: str, config: Config, interface: str | None) -> Iterator[Candidate]:
     absent = Candidate(provider, Tier.PROXY if provider in CARDS else Tier.HOST_ONLY)
+    if provider in SHARED_MEMORY:
+        yield absent.unavailable(
+            "libfabric's shared-memory providers are not supported",
+            "Within one host, use the backend verbs_open or dma, or the driver tcp.",
+        )
+        return
     if not (ports := library.ports(provider, config)):
         needs = "reliable messages and delivery-complete writes" + " to GPU memory" * config.hmem
         remedy = f"See what `fi_info -p {provider}` lists" + ", or turn hmem off" * config.hmem + "."
@@ -50,7 +56,7 @@ def _of_provider(provider: str, config: Config, interface: str | None) -> Iterat
 def _candidate(provider: str, port: Port, named: bool) -> Candidate:
     # Soft-RoCE and siw are verbs devices with no bus behind them.
     is_card = provider in CARDS and "virtual" not in Path("/sys/class/infiniband", port.domain).resolve().parts
-    stays_here = provider in ONE_HOST or bool(port.ip and port.ip.is_loopback)
+    stays_here = bool(port.ip and port.ip.is_loopback)
     candidate = Candidate(
         provider,
         Tier.HOST_ONLY if stays_here else Tier.PROXY,
