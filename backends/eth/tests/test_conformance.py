@@ -15,18 +15,21 @@ from gpunetio_eth.private_network import FAR, NEAR, ip
 
 pytestmark = pytest.mark.timeout(600)
 
+NO_CARD = ["Strict: software stood in for a card"]
+
 
 @pytest.fixture
 def suite(tmp_path):
     """Runs it, checks that every guarantee was tested on that driver, and returns the tests that passed."""
 
-    def run(driver, *arguments, **variables):
+    def run(driver, *arguments, objections=(), **variables):
         path = tmp_path / "report.json"
         command = [sys.executable, "-m", "gpunetio_conformance", "--family", "eth", "--report", path, *arguments]
         environment = os.environ | {"GPUNETIO_BACKENDS__ETH__DRIVER": driver} | variables
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=550)
-        assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
+        assert done.returncode == bool(objections), done.stdout[-20_000:] + done.stderr
         report = json.loads(path.read_text())
+        assert [one.partition(",")[0] for one in report["objections"]] == list(objections), done.stdout[-20_000:]
         assert (report["family"], report["ends"]["near"]["driver"]) == ("eth", driver)
         passed = [test for test in report["tests"] if test["outcome"] == "passed"]
         assert {number for test in passed for number in test["guarantees"]} == set(ETH_GUARANTEES)
@@ -44,7 +47,7 @@ def test_the_suite_passes_on_capture_files(suite):
 @pytest.mark.parametrize("url", ["udp://127.0.0.1", "udp://[::1]"])
 def test_the_suite_passes_on_sockets(suite, network, url):
     ip("route add 224.0.0.0/4 dev lo")
-    passed = suite("udp", "--strict", "--source", url)
+    passed = suite("udp", "--strict", "--source", url, objections=NO_CARD)
     assert ("test_each_group_on_a_port_has_its_receiver" in passed) == ("127" in url)
 
 
@@ -53,7 +56,7 @@ def test_the_suite_passes_on_sockets(suite, network, url):
 def test_the_suite_passes_on_af_xdp(suite, make_network, queues, mtu):
     make_network(queues=queues, mtu=mtu)
     assert "test_many_flows_all_arrive_and_each_keeps_its_order" in suite(
-        "xdp", "--strict", "--source", NEAR, "--peer", FAR
+        "xdp", "--strict", "--source", NEAR, "--peer", FAR, objections=NO_CARD
     )
 
 

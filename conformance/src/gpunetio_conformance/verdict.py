@@ -143,7 +143,8 @@ class Verdict(BaseModel):
             elif end.tier == "host_only":
                 yield f"software stood in for a card{where}, as {end.driver} reaches only this host."
             elif end.software:
-                yield f"software stood in for a card{where}, as {end.driver} on {end.nic} uses none."
+                port = f" on {end.nic}" if end.nic else ""
+                yield f"software stood in for a card{where}, as {end.driver}{port} uses none."
 
     def _untested_claims(self) -> Iterator[str]:
         claims = [one for one in self.results.values() if one.outcome == "skipped" and one.capabilities and one.applies]

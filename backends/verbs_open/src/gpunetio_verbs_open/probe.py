@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from gpunetio import FallbackWarning, Unavailable
 from gpunetio.backend import Candidate, Request, Tier
@@ -28,7 +29,8 @@ def card_candidates(request: Request) -> Iterator[Candidate]:
             yield Candidate(driver, tier, reason="Linux shows no RDMA device", remedy=remedy)
     for name in names:
         distance = int(topology.path(request.executor.pci_address, name))
-        found = [Candidate(driver, tier, nic=name, distance=distance) for driver, (tier, _) in DRIVERS.items()]
+        about: dict[str, Any] = {"nic": name, "distance": distance, "software": sysfs.is_software(name)}
+        found = [Candidate(driver, tier, **about) for driver, (tier, _) in DRIVERS.items()]
         # What the config rules out is left unopened. The core gives the reason.
         if request.config.driver == "soft" or (request.nic or name).partition(":")[0] != name:
             yield from found

@@ -15,6 +15,12 @@ def is_mlx5(device: str) -> bool:
     return device.startswith("mlx5") or driver.resolve().name.startswith("mlx5")
 
 
+def is_software(device: str) -> bool:
+    """Soft-RoCE and Soft-iWARP: Linux's own code, on top of the ordinary interface that is their `parent`."""
+    folder = _root() / "class/infiniband" / device
+    return (folder / "parent").exists() or folder.resolve().parent.parent.name == "virtual"
+
+
 def port_is_down(device: str, number: int) -> bool:
     try:
         return "DOWN" in (_root() / f"class/infiniband/{device}/ports/{number}/state").read_text()

@@ -19,7 +19,7 @@ def probe(blank: Candidate, source: Url | None, request: Request) -> Candidate:
         place = source and Place.resolve(source, request.config.udp.interface)
     except Unavailable as error:
         return blank.unavailable(str(error).rstrip("."))
-    return replace(blank, capabilities=CAPABILITIES, data=place)
+    return replace(blank, capabilities=CAPABILITIES, data=place, software=True)
 
 
 def open(source: Place, request: Request) -> UdpDevice:

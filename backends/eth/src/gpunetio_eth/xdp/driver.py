@@ -15,6 +15,7 @@ from gpunetio_eth.xdp.failures import PRIVILEGE
 from gpunetio_eth.xdp.sockets import XdpSocket
 
 CAPABILITIES = frozenset({"network", "timed_send", "seeded_indices"})
+VIRTUAL_DRIVERS = ("", "veth", "tun", "dummy", "netkit")  # the loopback names none
 
 Obstacle = tuple[str, str]  # a reason, and its remedy
 
@@ -22,7 +23,8 @@ Obstacle = tuple[str, str]  # a reason, and its remedy
 def probe(blank: Candidate, source: sources.Interface | None, request: Request) -> Candidate:
     if obstacle := _obstacle(source, request.config.xdp):
         return blank.unavailable(*obstacle)
-    return replace(blank, capabilities=CAPABILITIES)
+    software = source is not None and interfaces.facts(source).driver in VIRTUAL_DRIVERS
+    return replace(blank, capabilities=CAPABILITIES, software=software)
 
 
 def open(source: sources.Interface | None, request: Request) -> XdpDevice:

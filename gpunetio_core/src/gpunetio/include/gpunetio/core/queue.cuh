@@ -70,7 +70,8 @@ protected:
         Result result = Result::refused();
         visit(call, [&](auto* backend, Control control) {
             if constexpr (offers<has_snapshot, decltype(backend)>) {
-                auto snapshot = backend->snapshot();
+                // Of the backend's own type: a subclass that inherits its base's would silently lose its overrides.
+                typename Pointee<decltype(backend)>::Type snapshot = backend->snapshot();
                 FamilyChecks checks(raw, control);
                 result = body(&snapshot, control, checks);
             } else {
