@@ -32,13 +32,13 @@ class End:
         return json.loads(self.report_path.read_text())
 
     def await_output(self, pattern, seconds=280):
-        deadline = time.monotonic() + seconds
+        deadline, pause = time.monotonic() + seconds, 0.05
         while True:
             over = self.process.poll() is not None or time.monotonic() > deadline
             if found := re.search(pattern, self.output):
                 return found
             assert not over, self.output
-            time.sleep(0.05)
+            time.sleep(pause := min(1.1 * pause, 2))  # under emulation, each look is costly
 
     def address(self):
         return self.await_output(r"Listening at (\S+)\n")[1]

@@ -1,0 +1,76 @@
+"""The conformance suite over tcp, between two network namespaces on a veth pair. WHOLE_SUITE=1 runs all of it."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from conformance.tests.two_hosts import CROSSING, agreed_report, covered, run_both
+
+# Each guarantee and verb.
+SUBSET = """
+    make_different_calls overtake_a_long_put held_back_is_not post_to_a_closed_peer add_in_64_bits read_only_buffer
+    close_aborts_a_waiting call_works_if_claimed both_ends_put get_returns_what fetch_add_gives receives_match
+"""
+CHOSEN = [] if os.environ.get("WHOLE_SUITE") == "1" else ["-k", " or ".join(SUBSET.split())]
+HOLD = ["sh", "-c", "echo made; exec cat"]  # keeps a namespace until its input ends
+
+
+def inside(holder):
+    return ["nsenter", f"--target={holder.pid}", "--user", "--net", "--preserve-credentials"]
+
+
+@pytest.fixture
+def hosts(missing_tool):
+    """Two processes, each in a namespace whose only way out is a cable to the other's."""
+    if not all(map(shutil.which, ["ip", "nsenter", "unshare"])):
+        missing_tool("apt install iproute2 util-linux")
+    with contextlib.ExitStack() as stack:
+
+        def hold(*command):
+            holder = subprocess.Popen([*command, *HOLD], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            if not stack.enter_context(holder).stdout.readline():
+                missing_tool("This user may not make namespaces: sysctl kernel.unprivileged_userns_clone=1")
+            return holder
+
+        first = hold("unshare", "--map-root-user", "--net")
+        second = hold(*inside(first), "unshare", "--net")
+        cable = f"link add wire type veth peer name wire netns {second.pid}\n"
+        for number, holder in enumerate((first, second), 1):
+            setup = cable if holder is first else ""
+            setup += f"address add 192.0.2.{number}/24 dev wire\nlink set wire up\nlink set lo up\n"
+            subprocess.run([*inside(holder), "ip", "-batch", "-"], input=setup, text=True, check=True)
+        yield first, second
+
+
+def bytes_received(holder):
+    lines = Path(f"/proc/{holder.pid}/net/dev").read_text().splitlines()
+    return {name.strip(): int(counts.split()[0]) for name, _, counts in (line.partition(":") for line in lines[2:])}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_suite_passes_between_two_namespaces(libfabric_python, hosts, tmp_path):
+    command = [libfabric_python, "-m", "gpunetio", "conformance", "--backend", "libfabric"]
+    listener, connector = ([*inside(holder), *command] for holder in hosts)
+    variables = {"GPUNETIO_BACKENDS__LIBFABRIC__DRIVER": "tcp", "GPUNETIO_BACKENDS__LIBFABRIC__INTERFACE": "wire"}
+    ends = run_both(
+        listener,
+        [*connector, "-m", "not large", *CHOSEN],
+        tmp_path,
+        host="192.0.2.1",
+        variables=variables,
+        seconds=1700,
+    )
+    report = agreed_report(*ends)
+    assert [(end["driver"], end["nic"], end["tier"]) for end in report["ends"].values()] == [
+        ("tcp", "wire", "proxy")
+    ] * 2
+    for direction in CROSSING:
+        assert covered(report, direction) >= {*range(1, 9), "get", "atomics", "send"}
+    for holder in hosts:  # two long puts of 8 MiB, which a pair of queues on one host would send by lo
+        received = bytes_received(holder)
+        assert received["wire"] > 16 << 20
+        assert CHOSEN == [] or received["lo"] < 16 << 20
