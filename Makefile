@@ -50,7 +50,7 @@ lint: $(PACKAGE) $(VENV)/.group-lint
 	$(RUN) mypy
 
 test-slow: tools
-	$(RUN) pytest -m slow
+	$(RUN) pytest $(WORKERS) --dist loadfile -m slow
 	$(RUN) gpunetio_conformance -m large
 	$(RUN) gpunetio_conformance --family dma -m large
 

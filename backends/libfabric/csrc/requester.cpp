@@ -7,9 +7,8 @@ namespace gpunetio::ofi {
 
 namespace {
 
-// Small puts share one write, as far as the provider's iov limits allow.
+// Puts that are waiting together share one write, as far as the provider's limits allow.
 constexpr size_t kMostGathered = 4;
-constexpr uint64_t kSmallPut = 1024;
 
 bool has_local(uint64_t verb) { return verb != GPUNETIO_OFI_PUT_VALUE && verb != GPUNETIO_OFI_SIGNAL; }
 bool is_atomic(uint64_t verb) { return verb == GPUNETIO_OFI_FETCH_ADD || verb == GPUNETIO_OFI_COMPARE_SWAP; }
@@ -74,8 +73,8 @@ bool Queue::start_transfer(uint64_t& index, uint64_t end, Access access) {
     const fi_info& info = *domain.provider.info;
     const uint64_t longest = std::min<uint64_t>(kLongestPiece, info.ep_attr->max_msg_size);
     const size_t most = std::min({kMostGathered, info.tx_attr->iov_limit, info.tx_attr->rma_iov_limit});
-    auto gathers = [](const gpunetio_ofi_post& post, const Access& checked) {
-        return post.verb == GPUNETIO_OFI_PUT && post.bytes <= kSmallPut && checked.direct && !checked.local->copier &&
+    auto gathers = [=](const gpunetio_ofi_post& post, const Access& checked) {
+        return post.verb == GPUNETIO_OFI_PUT && post.bytes <= longest / most && checked.direct && !checked.local->copier &&
                !checked.remote->on_gpu;
     };
     // A provider's promise of order does not reach from host memory to a GPU's.

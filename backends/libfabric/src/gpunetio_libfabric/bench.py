@@ -72,7 +72,7 @@ def run(session: Session) -> Iterator[Row]:
 WRITES = Benchmark(
     "libfabric",
     f"Puts from one warp between two devices, over libfabric's tcp provider on loopback, in host memory: {WINDOW} "
-    "under way, each delivery-complete. The backend lets up to four small puts share one libfabric write.",
+    "under way, each delivery-complete. The backend lets up to four puts share one libfabric write.",
     "a C loop of fi_writemsg with the same provider, memory, window and completion level, and no kernel",
     run,
     runs_on="libfabric/tcp",
