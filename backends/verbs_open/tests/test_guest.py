@@ -114,6 +114,7 @@ def test_the_proxy_driver_conforms_from_one_device_to_the_other_and_back(boot):
         ("proxy", "rxe0:1"),
         ("proxy", "rxe1:1"),
     ]
+    assert [end["software"] for end in report["ends"].values()] == [True, True]  # so --strict would fail it
     for direction, alone in zip(CROSSING, ("connector alone", "listener alone"), strict=True):
         assert covered(report, direction) >= {*range(1, 8), "get", "atomics", "send"}
         assert 8 in covered(report, alone)

@@ -70,7 +70,8 @@ def test_the_choice_has_a_reason_for_each_candidate_passed_over(open_device: Ope
 
 @pytest.mark.parametrize(("call", "capability"), [(Call.get, "get"), (Call.fetch_add, "atomics"), (Call.send, "send")])
 def test_a_call_works_if_claimed_and_is_an_error_if_not(link: Link, call: Call, capability: str) -> None:
-    run = link.near.start(call(bytes=8), Call.status())
+    outcome = Call.status() if call == Call.send else Call.flush()  # a send would wait for a receive
+    run = link.near.start(call(bytes=8), outcome)
     if capability in link.near.dev.info.capabilities:
         run.succeeds()
     else:
