@@ -4,6 +4,7 @@ MODULE = "gpunetio._native"
 HEADERS = [
     "../src/gpunetio/include/gpunetio/core/abi.h",
     "../src/gpunetio/include/gpunetio/eth/abi.h",
+    "../src/gpunetio/include/gpunetio/team/abi.h",
     "../src/gpunetio/include/gpunetio/host.h",
     "native.h",
 ]

@@ -25,6 +25,11 @@ void gpunetio_copy_messages(char* dst, const char* src, size_t bytes, size_t cou
 int gpunetio_time_launches(void* launch, void* synchronize, void* function, void* stream, int synchronize_each,
                            uint64_t* nanoseconds, size_t count);
 
+/* A thread that adds 1 to a word at intervals, whatever Python is doing. Null, with errno set, if it cannot start. */
+typedef struct gpunetio_pulse gpunetio_pulse;
+gpunetio_pulse* gpunetio_pulse_start(uint64_t* word, uint64_t interval_ns);
+void gpunetio_pulse_stop(gpunetio_pulse*);
+
 /* The CUDA driver's functions arrive as addresses, so that nothing here links against it. */
 typedef struct gpunetio_cuda_copier {
     gpunetio_copier copier;

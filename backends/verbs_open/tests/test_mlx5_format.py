@@ -71,7 +71,7 @@ def post(device, module, monkeypatch):
 
     def post(verb, bytes, index, threads=1):
         queues.append(queue := device.queue(DEPTH, first_index=index))
-        doorbell = {"doorbell": register._resources().address, "doorbell_kind": lib.GPUNETIO_MLX5_DOORBELL_REGISTER}
+        doorbell = {"doorbell": register._memory.address, "doorbell_kind": lib.GPUNETIO_MLX5_DOORBELL_REGISTER}
         queue._driver._constants |= doorbell
         queue.connect(queue.address)
         theirs, tell = (device.attach(edited(memory.descriptor, **REMOTE)) for memory in (buffer, signals))

@@ -8,6 +8,7 @@ from gpunetio.errors import (
     FileError,
     KernelError,
     QueueError,
+    TeamError,
     Unavailable,
     UsageError,
     WaitTimeout,
@@ -24,6 +25,7 @@ from gpunetio.kernels.headers import get_include, include_dirs
 from gpunetio.kernels.launch import Launch
 from gpunetio.kernels.module import Kernel, Module
 from gpunetio.selection.opening import open
+from gpunetio.team import Shared, SharedSignals, Team
 
 __version__ = "0.1.0"
 
@@ -42,9 +44,13 @@ __all__ = [
     "Module",
     "Queue",
     "QueueError",
+    "Shared",
+    "SharedSignals",
     "Signals",
     "Stream",
     "Table",
+    "Team",
+    "TeamError",
     "Unavailable",
     "UsageError",
     "WaitTimeout",

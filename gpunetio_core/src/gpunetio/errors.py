@@ -68,6 +68,17 @@ class WaitTimeout(QueueError, TimeoutError):
         super().__init__(message, status)
 
 
+class TeamError(QueueError):
+    """A team's call failed. `ranks` are those that were lost, late or in disagreement, if any were."""
+
+    def __init__(self, message: str, status: QueueStatus = "error", ranks: Iterable[int] = ()) -> None:
+        super().__init__(message, status)
+        self.ranks = tuple(sorted(ranks))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.status, self.ranks)
+
+
 class FallbackWarning(UserWarning):
     """An automatic choice passed over hardware that is present but unusable, or an add-on did not load."""
 

@@ -77,4 +77,4 @@ class Session:
         candidate = backend.Candidate("stand-in", backend.Tier.HOST_ONLY, backend=name)
         info = replace(self.device.info, backend=name, driver=candidate.driver, candidates=(candidate,), also=())
         port = Port(candidate, driver, code, backend_tag(name), 0)
-        return rdma.Device(info, [port], self.device._executor, self.device._config)
+        return rdma.Device(info, [port], self.device._executor, self.device._settings)

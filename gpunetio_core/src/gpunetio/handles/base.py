@@ -8,6 +8,7 @@ from gpunetio._native import ffi
 
 if TYPE_CHECKING:
     from gpunetio.handles.device import Device
+    from gpunetio.handles.failures import Failure
     from gpunetio.handles.queue import Queue
 
 
@@ -22,9 +23,17 @@ class Handle(ABC):
     def handle(self) -> bytes:
         """The kernel's argument, for launchers of your own. Its layout is private."""
 
+    def _handle_as(self, kernel_type: str) -> bytes | None:
+        """None if a parameter of that type cannot take it."""
+        return self.handle if kernel_type == self._kernel_type else None
+
     def _queues(self) -> Sequence[Queue]:
-        """Those whose failures a launch with this argument raises."""
+        """Those that a kernel with this argument can use."""
         return ()
+
+    def _failures(self) -> Sequence[Failure]:
+        """What a launch with this argument raises."""
+        return [queue._failure for queue in self._queues()]
 
     def _resources(self) -> object:
         """What must stay allocated while a kernel can see the handle, even if the handle is closed."""
@@ -32,8 +41,15 @@ class Handle(ABC):
 
 
 def pack(struct: str, **fields: Any) -> bytes:
-    """A struct of gpunetio/core/abi.h."""
+    """A struct of an abi.h."""
     return bytes(ffi.buffer(ffi.new(f"{struct}*", fields)))
+
+
+def unpack(struct: str, data: bytes) -> Any:
+    """A handle's bytes as a field for `pack`."""
+    copy = ffi.new(f"{struct}*")
+    ffi.memmove(copy, data, ffi.sizeof(struct))
+    return copy[0]
 
 
 def whole_number(value: Any, name: str) -> int:

@@ -38,20 +38,22 @@ class Buffer(Handle):
         self.dtype = dtype  # unsigned integers of the same width, for a type that NumPy lacks
         self.nbytes = memory.nbytes
         self.memory: MemoryKind = memory.kind
-        self._foreign = foreign  # that type's name, and the array that has it
+        self._foreign = foreign  # that type's name, and the array that has it, if one was registered
         self._registration = Registration(device, memory, access, "buffer")
-        self._handle = pack(
-            "gpunetio_buffer", base=memory.address, bytes=memory.nbytes, device=device._id, keys=self._registration.keys
-        )
+        self._handles: dict[tuple[int, ...], bytes] = {}  # by keys, since a device may gain a backend
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"in {self.memory} memory"
-        return f"<gpunetio.Buffer {self.shape} {self._foreign[0] if self._foreign else self.dtype}, {state}>"
+        return f"<gpunetio.{type(self).__name__} {self.shape} {self._type_name}, {state}>"
 
     @property
     def handle(self) -> bytes:
-        self._resources()
-        return self._handle
+        base, keys = self._memory.address, self._registration.keys
+        if keys not in self._handles:
+            self._handles[keys] = pack(
+                "gpunetio_buffer", base=base, bytes=self.nbytes, device=self.device._id, keys=keys
+            )
+        return self._handles[keys]
 
     @property
     def descriptor(self) -> bytes:
@@ -65,17 +67,17 @@ class Buffer(Handle):
     @property
     def array(self) -> Any:
         """A `dev.xp` view. It stays valid after `close()`."""
-        return self.device._executor.view(self._resources(), self.shape, self.dtype)
+        return self.device._executor.view(self._memory, self.shape, self.dtype)
 
     def read(self) -> NDArray[Any]:
         """A NumPy copy, taken after the work on your current CuPy or PyTorch stream. It waits for no launch."""
-        memory = self._resources()
+        memory = self._memory
         self.device._await_caller()
         return memory.read().view(self.dtype).reshape(self.shape)
 
     def write(self, values: Any) -> None:
         """Fills the whole buffer from an array or list of its size, from raw bytes, or with one scalar."""
-        memory = self._resources()
+        memory = self._memory
         if memory.readonly:
             raise UsageError("The buffer's array is read-only. Register a writable one.")
         self.device._await_caller()
@@ -100,17 +102,24 @@ class Buffer(Handle):
         return self._exporter().__dlpack_device__()
 
     def _exporter(self) -> Any:
-        memory = self._resources()
-        if self._foreign:
-            array = self._foreign[1]
+        memory = self._memory
+        if self._foreign and (array := self._foreign[1]) is not None:
             return array.detach() if getattr(array, "requires_grad", False) else array
         return self.array if memory.kind == "gpu" else memory.host_bytes().view(self.dtype).reshape(self.shape)
 
-    def _resources(self) -> Memory:
+    @property
+    def _memory(self) -> Memory:
         return self._registration.memory
 
+    @property
+    def _type_name(self) -> str:
+        return self._foreign[0] if self._foreign else str(self.dtype)
+
+    def _resources(self) -> object:
+        return self._memory
+
     def _view(self) -> arrays.ArrayView:
-        memory = self._resources()
+        memory = self._memory
         if not memory.mapped:
             raise TypeError(
                 f"it is on GPU {memory.gpu}, which this one cannot load from; take it as a Buffer, and copy"

@@ -20,7 +20,7 @@ from numpy.typing import DTypeLike
 
 from gpunetio._native import lib
 from gpunetio.backend import Access, Candidate, DeviceCode, Tier
-from gpunetio.config import Config
+from gpunetio.config import Settings
 from gpunetio.errors import Unavailable, UsageError, suggest
 from gpunetio.executors import arrays
 from gpunetio.executors.activity import ACTIVITY, stop
@@ -31,6 +31,7 @@ from gpunetio.handles.queue import Queue
 from gpunetio.handles.table import Table
 
 MemoryChoice = Literal["auto", "gpu", "host"]
+AnyBuffer = TypeVar("AnyBuffer", bound=Buffer)
 AnyQueue = TypeVar("AnyQueue", bound=Queue)
 
 
@@ -90,10 +91,10 @@ class _Closeable(Protocol):
 class Device:
     """From `gpunetio.open`. Close it, or use it in a `with` block; otherwise it stays open until exit."""
 
-    def __init__(self, info: DeviceInfo, ports: Sequence[Port], executor: Executor, config: Config) -> None:
+    def __init__(self, info: DeviceInfo, ports: Sequence[Port], executor: Executor, settings: Settings) -> None:
         self.info = info
-        self.timeout = config.timeout
-        self._config = config
+        self.timeout = settings.config.timeout
+        self._settings, self._config = settings, settings.config
         self._ports = tuple(ports)
         self._executor = executor
         self._id = secrets.randbelow(2**64 - 1) + 1
@@ -104,6 +105,8 @@ class Device:
         self._queue_numbers = itertools.count()
         self._ailing: weakref.WeakSet[Queue] = weakref.WeakSet()  # failed from the host since the last launch
         self._closeables: weakref.WeakSet[_Closeable] = weakref.WeakSet()
+        self._tables: weakref.WeakSet[Table] = weakref.WeakSet()
+        self._checks: list[Callable[[], object]] = []  # what `check` runs besides its look at the queues
         self._releases: dict[object, Callable[[], object]] = {}
         self._stream: Stream | None = executor.stream()
         _OPEN.add(self)
@@ -130,29 +133,11 @@ class Device:
         access: Access = "write",
     ) -> Buffer:
         """Zeroed memory. `access` is what peers may do to it."""
-        sizes = tuple(whole_number(size, "shape") for size in (shape if isinstance(shape, Iterable) else [shape]))
-        element = numpy.dtype(dtype)
-        if element.hasobject or not element.itemsize or element.subdtype:
-            raise TypeError(f"A buffer cannot hold {element}. Use a plain type of fixed size.")
-        if any(size < 0 for size in sizes):
-            raise UsageError(f"The shape {sizes} has a negative size.")
-        check_choice("access", access, get_args(Access))
-        allocated = self._allocate(math.prod(sizes) * element.itemsize, memory)
-        return Buffer(self, allocated, sizes, element, access)
+        return self._alloc(Buffer, shape, dtype, memory, access)
 
     def register(self, array: Any, *, access: Access | None = None) -> Buffer:
         """Shares a contiguous array in place, and keeps it alive. Peers may write it unless it is read-only."""
-        self._check_open()
-        view = arrays.inspect(array)
-        access = access or ("read" if view.readonly else "write")
-        check_choice("access", access, get_args(Access))
-        if view.readonly and access == "write":
-            raise UsageError("The array is read-only, so peers cannot be allowed to write it. Pass access='read'.")
-        ACTIVITY.tidy()
-        self._await_caller()  # once the descriptor exists, nothing queued earlier may overwrite what peers put
-        foreign = (view.foreign_type, array) if view.foreign_type else None
-        adopted = next(filter(None, (port.driver.adopt(view) for port in self._ports)), None)
-        return Buffer(self, adopted or self._executor.adopt(view), view.shape, view.dtype, access, foreign)
+        return self._register(Buffer, array, access)
 
     def table(self, handles: Iterable[Handle | None]) -> Table:
         self._check_open()
@@ -165,8 +150,9 @@ class Device:
     def check(self) -> None:
         """Raises the first failure that any open queue keeps. It goes on doing so until that queue is reset."""
         for queue in list(self._queues):
-            if error := queue._failure.take() or queue.error:
-                raise error.with_traceback(None)
+            queue._raise_kept()
+        for check in list(self._checks):
+            check()
 
     def abort(self) -> None:
         """Ends every wait, and fails every queue until it is reset. Any thread may call it, at any time."""
@@ -198,6 +184,32 @@ class Device:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _alloc(
+        self, kind: type[AnyBuffer], shape: int | Sequence[int], dtype: DTypeLike, memory: MemoryChoice, access: Access
+    ) -> AnyBuffer:
+        sizes = tuple(whole_number(size, "shape") for size in (shape if isinstance(shape, Iterable) else [shape]))
+        foreign = ("bfloat16", None) if str(dtype) == "bfloat16" else None
+        element = numpy.dtype("uint16" if foreign else dtype)
+        if element.hasobject or not element.itemsize or element.subdtype:
+            raise TypeError(f"A buffer cannot hold {element}. Use a plain type of fixed size.")
+        if any(size < 0 for size in sizes):
+            raise UsageError(f"The shape {sizes} has a negative size.")
+        check_choice("access", access, get_args(Access))
+        return kind(self, self._allocate(math.prod(sizes) * element.itemsize, memory), sizes, element, access, foreign)
+
+    def _register(self, kind: type[AnyBuffer], array: Any, access: Access | None) -> AnyBuffer:
+        self._check_open()
+        view = arrays.inspect(array)
+        access = access or ("read" if view.readonly else "write")
+        check_choice("access", access, get_args(Access))
+        if view.readonly and access == "write":
+            raise UsageError("The array is read-only, so peers cannot be allowed to write it. Pass access='read'.")
+        ACTIVITY.tidy()
+        self._await_caller()  # once the descriptor exists, nothing queued earlier may overwrite what peers put
+        foreign = (view.foreign_type, array) if view.foreign_type else None
+        adopted = next(filter(None, (port.driver.adopt(view) for port in self._ports)), None)
+        return kind(self, adopted or self._executor.adopt(view), view.shape, view.dtype, access, foreign)
 
     def _new_queue(self, make: Callable[[], AnyQueue]) -> AnyQueue:
         ACTIVITY.tidy()

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from gpunetio._native import ffi, lib
 from gpunetio.errors import QueueError, QueueStatus
@@ -32,6 +33,8 @@ _CAUSES = {
     "FILE_RANGE": "{1} bytes at offset {0} are out of range of any file",
     "NOT_READABLE": "the file was opened only for writing. Open it with mode 'r', 'r+' or 'w+'",
     "NOT_WRITABLE": "the file was opened read-only. Open it with mode 'r+', which keeps its contents",
+    "PEER_SILENT": "the peer gives no sign of life. Its process may be stopped, or its host or link down",
+    "PEER_LOST": "another queue to the same peer has failed",
 }
 
 _CALLS = {
@@ -49,6 +52,16 @@ _AFTER_DEADLINE = {
 }
 
 
+class Failure(Protocol):
+    """Something that may go wrong while a kernel runs, for its launch to raise."""
+
+    @property
+    def pending(self) -> QueueError | None:
+        """What `take` would give, if it is known without any work."""
+
+    def take(self) -> QueueError | None: ...
+
+
 class KeptFailure:
     """A queue's first failure from one reset to the next. Launches hold on to it, so a reset hides none from them."""
 
@@ -63,6 +76,10 @@ class KeptFailure:
         with self._lock:
             self._error = self._error or self._read()
             return self._error
+
+    @property
+    def pending(self) -> QueueError | None:
+        return None if self.raised else self.error
 
     def take(self) -> QueueError | None:
         """The failure, if it has not been raised yet."""

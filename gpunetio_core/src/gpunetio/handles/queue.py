@@ -156,6 +156,7 @@ class Queue(Handle):
             device=self.device._id,
             peer=peer,
             timeout_ns=int(self.device.timeout * 1e9),
+            patience_ns=int(self.device.timeout * 1e9),
             report=self._report_memory.address,
             **self._header_fields(),
         )
@@ -191,6 +192,11 @@ class Queue(Handle):
             self._after_deadline,
         )
         return QueueError(f"{self._name} failed{words}.", status, self)
+
+    def _raise_kept(self) -> None:
+        """Its part of `dev.check()`."""
+        if error := self._failure.take() or self.error:
+            raise error.with_traceback(None)
 
     def _queues(self) -> Sequence[Queue]:
         return (self,)

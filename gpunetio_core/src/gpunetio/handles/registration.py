@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from gpunetio.backend.device import Access
 from gpunetio.errors import UsageError
@@ -13,32 +13,31 @@ from gpunetio.executors.base import Memory
 from gpunetio.handles import wire
 
 if TYPE_CHECKING:
-    from gpunetio.handles.device import Device
+    from gpunetio.handles.device import Device, Port
 
 
 class Registration:
     def __init__(self, device: Device, memory: Memory, access: Access, kind: Literal["buffer", "signals"]) -> None:
-        self._kind = kind
+        self._kind, self._access, self._device_id = kind, access, device._id
+        self.keys: tuple[int, ...] = ()
+        self._routes: dict[str, dict[str, Any]] = {}
         self._memory: Memory | None = memory
         with device._open(), contextlib.ExitStack() as undo:
             undo.callback(lambda: memory)  # it outlives its keys
-            buffers = [undo.enter_context(contextlib.closing(p.driver.register(memory, access))) for p in device._ports]
-            self.keys = [buffer.key for buffer in buffers]
-            routes = {
-                port.protocol: buffer.descriptor().model_dump(mode="json")
-                for port, buffer in zip(device._ports, buffers, strict=True)
-                if port.protocol
-            }
-            fields = {
-                "gpunetio": kind,
-                "version": wire.VERSION,
-                "device": f"{device._id:016x}",
-                "nbytes": memory.nbytes,
-            }
-            self._descriptor = wire.Descriptor.model_validate(fields | {"routes": routes}) if routes else None
-            self._deregister = device._until_closed(undo.pop_all().close)
+            self._undo = undo
+            for port in device._ports:
+                self.extend(port)
+            self._undo = undo.pop_all()
+            self._deregister = device._until_closed(self._undo.close)
             device._closeables.add(self)
         weakref.finalize(self, ACTIVITY.defer, self._deregister).atexit = False
+
+    def extend(self, port: Port) -> None:
+        """Registers it with the device's next backend."""
+        buffer = self._undo.enter_context(contextlib.closing(port.driver.register(self.memory, self._access)))
+        self.keys = (*self.keys, buffer.key)
+        if port.protocol:
+            self._routes[port.protocol] = buffer.descriptor().model_dump(mode="json")
 
     @property
     def closed(self) -> bool:
@@ -52,10 +51,11 @@ class Registration:
 
     @property
     def descriptor(self) -> bytes:
-        self.memory  # noqa: B018 - raises once closed
-        if self._descriptor is None:
+        nbytes, device = self.memory.nbytes, f"{self._device_id:016x}"
+        if not self._routes:
             raise UsageError("Only an rdma device's memory has a descriptor. Register the array with one.")
-        return wire.encode(self._descriptor)
+        fields = {"gpunetio": self._kind, "version": wire.VERSION, "device": device, "nbytes": nbytes}
+        return wire.encode(wire.Descriptor.model_validate(fields | {"routes": self._routes}))
 
     def close(self) -> None:
         self._deregister()

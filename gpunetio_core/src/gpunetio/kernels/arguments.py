@@ -38,12 +38,11 @@ def pack(parameter: Parameter, value: Any, executor: Executor, kept: list[object
     if isinstance(value, Handle) and value.device._executor is not executor:
         raise TypeError("its device has another executor or GPU than the kernel's")
     if kind in "@[":
-        # A table of only None is a Span of anything.
-        if not isinstance(value, Handle) or value._kernel_type not in (parameter.type, kind):
+        if not isinstance(value, Handle) or (handle := value._handle_as(parameter.type)) is None:
             is_local = isinstance(value, Handle) and value._kernel_type in ("@Buffer", "@Signal")
             advice = "; for a peer's memory, pass dev.attach(its descriptor)"
             raise TypeError(_got(value) + (advice if is_local and "Remote" in parameter.type else ""))
-        return value.handle
+        return handle
     if kind == "*":
         return _address(parameter.type[1:], value, executor, kept).to_bytes(8, "little")
     if kind == "x":

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from gpunetio.errors import KernelError, WaitTimeout
 from gpunetio.executors.activity import ACTIVITY, Running, stop, wait_for
 from gpunetio.handles.device import SLOW_WORK, Device
-from gpunetio.handles.queue import Queue
+from gpunetio.handles.failures import Failure
 
 FIRST_LOOK = 0.1  # seconds before a wait starts to watch for signs of life
 
 
 class Launch:
-    def __init__(self, name: str, running: Running, queues: Sequence[Queue], devices: Sequence[Device]) -> None:
+    def __init__(self, name: str, running: Running, failures: list[Failure], devices: Sequence[Device]) -> None:
         self._name = name
         self._running = running
-        self._failures = [queue._failure for queue in queues]
+        self._failures = failures
         self._devices = devices
 
     def __repr__(self) -> str:
@@ -66,7 +66,7 @@ class Launch:
     def _raise_failure(self) -> None:
         for kept in self._failures:
             if error := kept.take():
-                others = [other.error for other in self._failures if not other.raised and other.error]
+                others = [other.pending for other in self._failures if other.pending]
                 for other in others[:3]:
                     error.add_note(f"Also: {other}")
                 raise error

@@ -43,7 +43,8 @@ class Kernel:
         for queue in queues:
             if queue._port.tag not in self._tags:
                 raise TypeError(
-                    f"{self.name} was compiled without {queue.backend}. Pass that queue's device to compile()."
+                    f"{self.name} was compiled without {queue.backend}. Pass that queue's device to compile(), and "
+                    "call it after making a team or adding a backend."
                 )
         owners = [*(queue.device for queue in queues), *(handle.device for handle in handles)]
         devices = list(dict.fromkeys(owners or self._devices[:1]))
@@ -59,7 +60,8 @@ class Kernel:
             running.users, running.kept = frozenset((*devices, *queues)), kept
             return running
 
-        return Launch(self.name, ACTIVITY.start(start), queues, devices)
+        failures = list(dict.fromkeys(failure for handle in handles for failure in handle._failures()))
+        return Launch(self.name, ACTIVITY.start(start), failures, devices)
 
     def _pack(self, args: Sequence[Any], kept: list[object]) -> bytes:
         if not isinstance(args, tuple | list):

@@ -1,6 +1,10 @@
+import dataclasses
+
 from gpunetio.errors import UsageError, suggest
+from gpunetio.executors.base import Memory
 from gpunetio.handles import device, wire
 from gpunetio.handles.base import whole_number
+from gpunetio.handles.registration import Registration
 from gpunetio.handles.signals import WORD, Signals
 from gpunetio.rdma.queue import Queue
 from gpunetio.rdma.remote import Remote, RemoteSignals
@@ -17,20 +21,44 @@ class Device(device.Device):
         `backend` picks one from `also=`. `first_index` starts its counters there, to test their wraps; it
         needs the capability "seeded_indices".
         """
-        ports = {port.candidate.backend: port for port in self._ports}
-        port = ports.get(backend or self.info.backend)
-        if port is None:
-            raise UsageError(f"The device was not opened with also=['{backend}']. {suggest(str(backend), ports)}")
+        port = self._port(backend or self.info.backend)
         depth, first_index = port.check_ring(depth, DEFAULT_DEPTH, first_index, 2**63)
         return self._new_queue(lambda: Queue(self, port, depth, first_index))
 
     def signals(self, n: int = 1, *, memory: device.MemoryChoice = "auto") -> Signals:
-        if (count := whole_number(n, "n")) < 1:
-            raise UsageError(f"signals() needs a count of 1 or more, not {count}.")
-        return Signals(self, self._allocate(count * WORD, memory))
+        return Signals(self, self._allocate_signals(n, memory))
 
     def attach(self, descriptor: bytes) -> Remote:
         """A peer's buffer or signals. It serves every queue that is connected to that peer's device."""
         decoded = wire.decode(descriptor, wire.Descriptor)
         with self._open():
             return (RemoteSignals if decoded.gpunetio == "signals" else Remote)(self, decoded)
+
+    def add_backend(self, name: str) -> None:
+        """As `also=` does when the device opens. Its buffers gain the backend; modules must be compiled again, and
+        peers need descriptors from after this call."""
+        from gpunetio.selection import opening, registry  # which import this module
+
+        with self._open():
+            if any(port.candidate.backend == name for port in self._ports):
+                return
+            device.check_choice("name", name, list(registry.names()))
+            port = opening.open_beside(self._ports, name, "rdma", self._settings, self._executor)
+            self._ports += (port,)
+            self.info = dataclasses.replace(self.info, also=(*self.info.also, port.candidate))
+            for item in list(self._closeables):
+                if isinstance(item, Registration) and not item.closed:
+                    item.extend(port)
+            for table in list(self._tables):
+                table._refresh()
+
+    def _port(self, backend: str) -> device.Port:
+        ports = {port.candidate.backend: port for port in self._ports}
+        if backend not in ports:
+            raise UsageError(f"The device was not opened with also=['{backend}']. {suggest(str(backend), ports)}")
+        return ports[backend]
+
+    def _allocate_signals(self, n: int, memory: device.MemoryChoice) -> Memory:
+        if (count := whole_number(n, "n")) < 1:
+            raise UsageError(f"signals() needs a count of 1 or more, not {count}.")
+        return self._allocate(count * WORD, memory)

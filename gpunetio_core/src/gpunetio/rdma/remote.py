@@ -50,6 +50,9 @@ class Remote(Handle):
                     f"and this device, which speaks {[port.driver.protocol for port in device._ports]}, cannot reach "
                     "it by any. Name the same driver at both ends."
                 )
+            self.backends = tuple(
+                port.candidate.backend for port, route in zip(device._ports, routes, strict=True) if route
+            )
             self._handle = pack(
                 "gpunetio_remote",
                 bytes=descriptor.nbytes,

@@ -15,6 +15,7 @@ from gpunetio.backend import BaseDevice, Candidate
 from gpunetio.config import Settings
 from gpunetio.errors import ConfigError, FallbackWarning, Unavailable, suggest
 from gpunetio.executors import choice
+from gpunetio.executors.base import Executor
 from gpunetio.families import FAMILIES
 from gpunetio.handles.device import Device, DeviceInfo, Port
 from gpunetio.kernels.headers import backend_tag
@@ -103,14 +104,9 @@ def open_family(family: str, settings: Settings) -> Device:
         undo.callback(first.driver.close)
         ports = [first]
         extras = [name for name in dict.fromkeys(settings.also(family)) if name != first.candidate.backend]
-        if len(extras) >= lib.GPUNETIO_MAX_BACKENDS:
-            raise settings.error((family, "also"), f"can add at most {lib.GPUNETIO_MAX_BACKENDS - 1} backends.")
         for name in extras:
-            port, _ = _open_best(family, Survey(family, settings, chosen_executor, [name], extra=True), len(ports))
-            undo.callback(port.driver.close)
-            if any(port.protocol == other.protocol for other in ports):
-                raise settings.error((family, "also"), f"adds a second backend that speaks '{port.protocol}'.")
-            ports.append(port)
+            ports.append(open_beside(ports, name, family, settings, chosen_executor))
+            undo.callback(ports[-1].driver.close)
 
         info = DeviceInfo(
             family=family,
@@ -132,9 +128,20 @@ def open_family(family: str, settings: Settings) -> Device:
             also=tuple(port.candidate for port in ports[1:]),
         )
         _warn_of_unused_hardware(first.candidate, candidates)
-        device = _KINDS[family][0](info, ports, chosen_executor, settings.config)
+        device = _KINDS[family][0](info, ports, chosen_executor, settings)
         undo.pop_all()
     return device
+
+
+def open_beside(ports: Sequence[Port], name: str, family: str, settings: Settings, executor: Executor) -> Port:
+    """One more backend for a device that has these."""
+    if len(ports) == lib.GPUNETIO_MAX_BACKENDS:
+        raise settings.error((family, "also"), f"can add at most {lib.GPUNETIO_MAX_BACKENDS - 1} backends.")
+    port, _ = _open_best(family, Survey(family, settings, executor, [name], extra=True), len(ports))
+    if any(port.protocol == other.protocol for other in ports):
+        port.driver.close()
+        raise settings.error((family, "also"), f"adds a second backend that speaks '{port.protocol}'.")
+    return port
 
 
 def _open_best(family: str, survey: Survey, slot: int) -> tuple[Port, list[Candidate]]:

@@ -11,7 +11,8 @@ class Look {
 public:
     GPUNETIO_DEVICE explicit Look(uint64_t key) : key_(key) {
         constexpr uint64_t kAddress = (uint64_t(1) << GPUNETIO_DMA_GENERATION_SHIFT) - 1 - GPUNETIO_DMA_PLACE_BITS;
-        word_ = platform::load<platform::system>(platform::pointer<uint64_t>(key & kAddress));
+        // A handle from before its device gained this backend has no key.
+        word_ = key ? platform::load<platform::system>(platform::pointer<uint64_t>(key & kAddress)) : 0;
     }
 
     GPUNETIO_DEVICE bool is_open() const { return allows(GPUNETIO_DMA_OPEN); }

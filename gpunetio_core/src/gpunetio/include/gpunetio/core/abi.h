@@ -34,7 +34,9 @@ enum gpunetio_cause {
     GPUNETIO_CAUSE_OVERLAP,
     GPUNETIO_CAUSE_FILE_RANGE,
     GPUNETIO_CAUSE_NOT_READABLE,
-    GPUNETIO_CAUSE_NOT_WRITABLE
+    GPUNETIO_CAUSE_NOT_WRITABLE,
+    GPUNETIO_CAUSE_PEER_SILENT,
+    GPUNETIO_CAUSE_PEER_LOST
 };
 
 /* What the kernel was doing when it failed. */
@@ -70,7 +72,8 @@ typedef struct gpunetio_report {
     uint64_t unused[6];
     uint64_t kernel_failure; /* stored after its details */
     uint64_t details[3];
-    uint64_t pulse; /* changes while kernels are making calls on the queue */
+    uint64_t pulse;   /* changes while kernels are making calls on the queue */
+    uint64_t expired; /* set when a lenient queue gives up on its peer's kernel; the host clears it */
 } gpunetio_report;
 
 /* In the executor's memory; the backend's own state follows at GPUNETIO_STATE_BYTES. Kernels load its first four
@@ -86,6 +89,8 @@ typedef struct gpunetio_state {
     uint64_t scratch; /* a registered word that stands in for a missing put_value */
     uint64_t scratch_key;
     uint32_t scratch_lock;
+    uint32_t lenient;     /* a team's: it outlives a wait for a peer's kernel, which may itself be waiting */
+    uint64_t patience_ns; /* the default deadline of such a wait; 0 once one has expired on a lenient queue */
 } gpunetio_state;
 
 typedef struct gpunetio_queue {

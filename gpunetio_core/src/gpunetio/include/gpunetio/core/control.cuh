@@ -67,7 +67,8 @@ public:
     }
 
     GPUNETIO_DEVICE uint64_t nanoseconds(Timeout timeout) const {
-        return timeout.is_explicit ? timeout.nanoseconds : state_->timeout_ns;
+        if (timeout.is_explicit) return timeout.nanoseconds;
+        return awaits_kernel() ? platform::load<platform::gpu>(&state_->patience_ns) : state_->timeout_ns;
     }
 
     // Fails the queue with the backend's own code, which its Python queue puts into words.
@@ -94,7 +95,7 @@ public:
         // `done` gets one more look after a verdict: what has happened is reported as ok.
         Status verdict = Status::ok;
         while (!done()) {
-            if (verdict == Status::timeout && !timeout.is_explicit) return refuse(GPUNETIO_CAUSE_DEADLINE);
+            if (verdict == Status::timeout && !timeout.is_explicit) return expire();
             if (verdict != Status::ok) return verdict;
             uint64_t limit = nanoseconds(timeout);
             verdict = status();
@@ -107,6 +108,18 @@ public:
     }
 
 private:
+    GPUNETIO_DEVICE bool awaits_kernel() const {
+        return call_ == GPUNETIO_CALL_WAIT_SIGNAL || call_ == GPUNETIO_CALL_WAIT_RECEIPT;
+    }
+
+    GPUNETIO_DEVICE Status expire() const {
+        const bool lenient = state_->lenient;
+        if (!lenient || !awaits_kernel()) return refuse(lenient ? GPUNETIO_CAUSE_PEER_SILENT : GPUNETIO_CAUSE_DEADLINE);
+        platform::store<platform::gpu>(&state_->patience_ns, uint64_t(0));  // a loop of waits takes one deadline in all
+        platform::store<platform::system>(&platform::pointer<gpunetio_report>(state_->report)->expired, uint64_t(1));
+        return Status::timeout;
+    }
+
     GPUNETIO_DEVICE uint64_t failure() const {
         const auto [kept, due] = platform::load_pair(&state_->failure);
         const uint64_t now = platform::now_ns();  // while the load is on its way

@@ -1,0 +1,44 @@
+// The barrier. Each queue carries a signal of its own, since nothing orders two queues. Each rank waits for every
+// other directly, so none is ever blamed for a third.
+#pragma once
+
+#include <gpunetio/team/waiting.cuh>
+
+namespace gpunetio::teams {
+
+GPUNETIO_DEVICE void arrive(Peers peers) {
+    const Share share = block_share();
+    const unsigned queues = peers.queues();
+    __syncthreads();  // the signals below come after every thread's puts
+    for (unsigned each = share.rank; each < peers.size() * queues; each += share.members) {
+        const rdma::RemoteSignal signals{{peers.link(each / queues).signals}};
+        peers.line(0, each).signal(signals[peers.rank() * queues + each % queues]);
+    }
+    if (share.rank == share.members - 1) ++peers.state().barriers;
+}
+
+GPUNETIO_DEVICE Status await_arrivals(Peers peers, Timeout timeout) {
+    const Share share = block_share();
+    const Deadline deadline{timeout};
+    bool aborted = false, late = false, lost = false;
+    __syncthreads();  // arrive() has counted
+    const uint64_t arrivals = peers.state().barriers;
+    for (unsigned each = share.rank; each < unsigned(peers.size() * peers.queues()); each += share.members) {
+        const int peer = each / peers.queues();
+        const Line line = peers.line(0, each);
+        const bool flushed = line.flush(Timeout::ns(0)) == Status::ok;  // while the peer's signal is on its way
+        Status status = await(peers, peer, line, each, arrivals, deadline);
+        // A peer that arrived may have left since, which spoils nothing.
+        if (status == Status::ok && !flushed)
+            if (const Status sent = line.flush(timeout); sent != Status::error) status = sent;
+        if (status == Status::ok) line.renew_patience();
+        aborted |= status == Status::aborted;
+        late |= status == Status::timeout;
+        if (status == Status::error && !peers.link(peer).mourned) lost = true, peers.link(peer).mourned = 1;
+    }
+    if (!__syncthreads_or(aborted | late | lost)) return Status::ok;  // also passes on what each thread acquired
+    if (leads_block()) peers.state().grieving = 0;
+    return __syncthreads_or(aborted) ? Status::aborted : __syncthreads_or(late) ? Status::timeout : Status::error;
+}
+
+}  // namespace gpunetio::teams

@@ -1,0 +1,209 @@
+// One collective call, as a series of rounds in which every member signals every other.
+//
+// The first round compares the calls, so ranks that disagree change no byte. The last is a vote: a rank that lacks
+// something says so, and a dead rank's missing vote is overlooked. So one death fails the call everywhere or nowhere.
+#pragma once
+
+#include <gpunetio/team/crew.cuh>
+#include <gpunetio/team/waiting.cuh>
+
+namespace gpunetio::teams {
+
+// A signal's value is a call's number and then its round, so ranks fall back in step whatever round they left at.
+constexpr unsigned kRoundBits = 20;
+constexpr uint64_t kVote = (1 << kRoundBits) - 1;
+
+GPUNETIO_DEVICE uint64_t mix(uint64_t digest, uint64_t value) {
+    digest = (digest ^ value) * 0x9e3779b97f4a7c15;
+    return digest ^ digest >> 29;
+}
+
+// The ranks that take part: all but those whose loss a collective has already reported.
+struct Members {
+    const uint32_t* ranks;
+    unsigned count;
+
+    GPUNETIO_DEVICE explicit Members(Peers peers)
+        : ranks(platform::pointer<const uint32_t>(peers.state().members)), count(unsigned(peers.state().member_count)) {}
+
+    // The block's threads divide them.
+    template <class Act>
+    GPUNETIO_DEVICE void each(Act act) const {
+        const Share share = block_share();
+#pragma unroll 1
+        for (unsigned place = share.rank; place < count; place += share.members) act(int(ranks[place]));
+    }
+
+    // `count` for a rank that is no member.
+    GPUNETIO_DEVICE unsigned place_of(int rank) const {
+        unsigned place = unsigned(rank) < count ? rank : count - 1;
+        while (place && ranks[place] > unsigned(rank)) --place;
+        return ranks[place] == unsigned(rank) ? place : count;
+    }
+};
+
+GPUNETIO_DEVICE gpunetio_team_note& note_from(Peers peers, int rank) {
+    return Buffer{peers.state().notes}.ptr<gpunetio_team_note>()[rank];
+}
+GPUNETIO_DEVICE uint64_t heard(const uint64_t& field) { return platform::load<platform::system>(&field); }
+
+// Writes the peer's copy of `field`, which is part of the note from this rank. The next round delivers it.
+inline GPUNETIO_OUTLINED void tell(Peers peers, int peer, const uint64_t& field, uint64_t value) {
+    const size_t offset = reinterpret_cast<uint64_t>(&field) - peers.state().notes.base;
+    peers.line(peer).put_value(rdma::Remote{peers.link(peer).notes} + offset, value, Post::defer);
+}
+
+// A run of failed calls. A rank that is ahead of another has failed every call since, so one run says all.
+struct Refusal {
+    uint64_t word;
+
+    GPUNETIO_DEVICE uint64_t last() const { return word >> kRoundBits; }
+    GPUNETIO_DEVICE uint64_t length() const { return word & kVote; }
+    GPUNETIO_DEVICE bool covers(uint64_t call) const { return call <= last() && (last() - call < length() || length() == kVote); }
+    GPUNETIO_DEVICE Refusal with(uint64_t call) const {
+        return {call << kRoundBits | (last() + 1 == call ? length() + (length() < kVote) : 1)};
+    }
+};
+
+GPUNETIO_DEVICE bool has_fault(Peers peers) {
+    return __syncthreads_or(platform::load<platform::gpu>(&peers.state().fault) != 0);
+}
+
+GPUNETIO_DEVICE gpunetio_team_fault judge(Status status, const gpunetio_team_note& note, uint64_t call, uint64_t round,
+                                          uint64_t signature) {
+    if (status == Status::aborted) return GPUNETIO_TEAM_FAULT_ABORTED;
+    if (status == Status::timeout) return GPUNETIO_TEAM_FAULT_LATE;
+    const Refusal refusal{heard(note.refusal)};
+    if (status == Status::error && round != kVote) return GPUNETIO_TEAM_FAULT_LOST;
+    const bool has_moved_on = refusal.last() > call;
+    if (round == 1 && !has_moved_on && heard(note.signature[call % 2]) != signature) return GPUNETIO_TEAM_FAULT_DIFFERS;
+    return refusal.covers(call) ? GPUNETIO_TEAM_FAULT_REFUSED : GPUNETIO_TEAM_FAULT_NONE;
+}
+
+// By one whole block, after a barrier.
+inline GPUNETIO_OUTLINED void play_round(Peers peers, uint64_t round, uint64_t signature, Timeout timeout) {
+    gpunetio_team_state& state = peers.state();
+    const Members members(peers);
+    const uint64_t call = state.calls + 1, position = call << kRoundBits | round;
+    const size_t first_word = peers.size() * peers.queues();
+    const bool refuses = has_fault(peers);
+    members.each([&](int peer) {
+        gpunetio_team_link& link = peers.link(peer);
+        const gpunetio_team_note& own = note_from(peers, peers.rank());
+        if (round == 1) tell(peers, peer, own.signature[call % 2], signature);
+        if (refuses) tell(peers, peer, own.refusal, Refusal{state.refusal}.with(call).word);
+        peers.line(peer).signal(rdma::RemoteSignal{{link.signals}}[first_word + peers.rank()], position - link.position);
+        link.position = position;
+    });
+    const Deadline deadline{timeout};
+    members.each([&](int peer) {
+        gpunetio_team_link& link = peers.link(peer);
+        if (link.late_in == call) return;
+        const Line line = peers.line(peer);
+        // The vote must arrive even if this rank then exits.
+        const bool flushed = round != kVote || line.flush(Timeout::ns(0)) == Status::ok;
+        const Status status = await(peers, peer, line, first_word + peer, position, deadline);
+        if (!flushed && status == Status::ok) line.flush(timeout);
+        const gpunetio_team_fault fault = judge(status, note_from(peers, peer), call, round, signature);
+        if (fault == GPUNETIO_TEAM_FAULT_LATE) link.late_in = call;
+        if (!fault || (refuses && fault == GPUNETIO_TEAM_FAULT_REFUSED)) return;
+        platform::raise_to(&state.fault, fault);
+        peers.blame(peer, fault);
+    });
+    __syncthreads();
+}
+
+// Tells the peers and the host, and takes the dead out of later calls.
+inline GPUNETIO_OUTLINED void give_up(Peers peers, uint64_t python_call, Timeout timeout) {
+    gpunetio_team_state& state = peers.state();
+    const Members members(peers);
+    const Refusal refusal = Refusal{state.refusal}.with(state.calls + 1);
+    members.each([&](int peer) {
+        // A late peer must learn of this before the next call overwrites what it is reading.
+        tell(peers, peer, note_from(peers, peers.rank()).refusal, refusal.word);
+        peers.line(peer).flush(timeout);
+    });
+    __syncthreads();
+    if (!leads_block()) return;
+    state.refusal = refusal.word;
+    state.member_count = state.grieving = 0;
+    for (unsigned place = 0; place < members.count; ++place) {
+        const int peer = members.ranks[place];
+        if (peer == peers.rank() || peers.alive(peer)) {
+            platform::pointer<uint32_t>(state.members)[state.member_count++] = peer;
+            continue;
+        }
+        state.member_digest += mix(1, uint64_t(peer) << 1);  // a sum, since ranks may notice losses in any order
+        platform::raise_to(&state.fault, GPUNETIO_TEAM_FAULT_LOST);
+        peers.blame(peer, GPUNETIO_TEAM_FAULT_LOST);
+    }
+    platform::fence<platform::system>();  // the host reads the blame once it sees the fault
+    peers.report_fault(platform::load<platform::gpu>(&state.fault));
+    if (python_call) peers.report()->failed[python_call % GPUNETIO_TEAM_OUTCOMES] = python_call;
+}
+
+// Every thread of the crew has one, and makes the same calls on it.
+class Call {
+public:
+    const Peers peers;
+    const Crew crew;
+
+    GPUNETIO_DEVICE Call(Peers peers, Crew crew, Timeout timeout = {}, uint64_t python_call = 0)
+        : peers(peers), crew(crew), timeout_(timeout), python_call_(python_call), signature_(peers.state().member_digest) {
+        // Another collective is under way. Both will be spoilt, and neither may know it.
+        const Share threads = crew.threads();
+        if (threads.rank == threads.members - 1 && platform::fetch_add(&peers.state().inside, 1)) {
+            require(false, GPUNETIO_TEAM_FAULT_BUSY);
+            peers.report_fault(GPUNETIO_TEAM_FAULT_BUSY);
+        }
+    }
+
+    // What every rank must pass alike.
+    template <class... Values>
+    GPUNETIO_DEVICE void agree_on(Values... values) {
+        ((signature_ = mix(signature_, uint64_t(values))), ...);
+    }
+
+    GPUNETIO_DEVICE bool require(bool holds, gpunetio_team_fault fault) const {
+        if (!holds) platform::raise_to(&peers.state().fault, fault);
+        return holds;
+    }
+
+    // A round: every member's puts so far have landed. False if the call has failed, here or anywhere.
+    // One whole block calls `before` first.
+    template <class Before>
+    GPUNETIO_DEVICE bool meet(Before before) {
+        crew.gather(peers, ++round_, [&] {
+            before();
+            play_round(peers, round_, signature_, timeout_);
+        });
+        return !has_fault(peers);
+    }
+    GPUNETIO_DEVICE bool meet() {
+        return meet([] {});
+    }
+
+    // Even after a failure it waits for the others, so that none of their puts lands once it has returned.
+    GPUNETIO_DEVICE Status end() {
+        if (!round_) meet();
+        if (!crew.disband(peers)) return Status::ok;
+        play_round(peers, kVote, signature_, timeout_);
+        gpunetio_team_state& state = peers.state();
+        const uint64_t fault = platform::load<platform::gpu>(&state.fault);
+        if (__syncthreads_or(fault != 0)) give_up(peers, python_call_, timeout_);
+        if (leads_block()) {
+            ++state.calls;
+            platform::store<platform::gpu>(&state.fault, uint64_t(0));
+            platform::fetch_add(&state.inside, ~uint64_t(0));
+        }
+        __syncthreads();
+        if (fault == GPUNETIO_TEAM_FAULT_LATE || fault == GPUNETIO_TEAM_FAULT_STALLED) return Status::timeout;
+        return !fault ? Status::ok : fault == GPUNETIO_TEAM_FAULT_ABORTED ? Status::aborted : Status::error;
+    }
+
+private:
+    Timeout timeout_;
+    uint64_t python_call_, signature_, round_ = 0;
+};
+
+}  // namespace gpunetio::teams

@@ -1,0 +1,165 @@
+// How each collective moves its bytes. None writes to a user's buffer before its first round has passed.
+#pragma once
+
+#include <gpunetio/team/reduction.cuh>
+
+namespace gpunetio::teams {
+
+enum class Kind { all_reduce = 1, all_gather, broadcast, all_to_all };
+
+struct Range {
+    uint64_t begin, end;
+
+    GPUNETIO_DEVICE uint64_t bytes() const { return end - begin; }
+
+    // One of nearly equal parts. Those of a short range start `grain` bytes apart, and the last ones are empty.
+    GPUNETIO_DEVICE Range part(Share share, uint64_t grain) const {
+        const uint64_t length = ((bytes() + share.members - 1) / share.members + grain - 1) / grain * grain;
+        const uint64_t from = begin + share.rank * length;
+        return {from < end ? from : end, from + length < end ? from + length : end};
+    }
+};
+
+// From an offset in this rank's buffer, to one in a peer's.
+struct Parcel {
+    uint64_t to, from, bytes;
+};
+
+inline GPUNETIO_OUTLINED void put_by_warp(Line line, const Shared& dst, int peer, const Buffer& src, Parcel parcel) {
+    line.put(Scope::warp, dst.on(peer) + parcel.to, src + parcel.from, parcel.bytes, Post::defer);
+}
+
+// The warps divide the parcel of each member. Each rank starts with its own place, so they do not all crowd one peer.
+template <class ParcelFor>
+GPUNETIO_DEVICE void put_to_each(Peers peers, Share warps, const Shared& dst, const Buffer& src, ParcelFor parcel_for) {
+    constexpr uint64_t kGrain = 2048;
+    const Members members(peers);
+    const unsigned parts = warps.members > members.count ? warps.members / members.count : 1;
+#pragma unroll 1
+    for (unsigned item = warps.rank; item < parts * members.count; item += warps.members) {
+        const int peer = members.ranks[(item + peers.rank()) % members.count];
+        const Parcel whole = parcel_for(peer);
+        const Range part = Range{0, whole.bytes}.part({item / members.count, parts}, kGrain);
+        if (part.bytes())
+            put_by_warp(peers.line(peer), dst, peer, src, {whole.to + part.begin, whole.from + part.begin, part.bytes()});
+    }
+}
+
+// The same range of everyone else's buffer becomes this rank's.
+GPUNETIO_DEVICE void spread(Peers peers, Share warps, const Shared& data, Range range) {
+    put_to_each(peers, warps, data, data.local(), [&](int peer) {
+        return Parcel{range.begin, range.begin, peer == peers.rank() ? 0 : range.bytes()};
+    });
+}
+
+GPUNETIO_DEVICE bool check(Call& call, const Shared& data, uint64_t count, uint64_t item_bytes) {
+    call.agree_on(data.raw.number, data.raw.own.offset, count, item_bytes);
+    return call.require(data.raw.team == call.peers.raw.state, GPUNETIO_TEAM_FAULT_FOREIGN) &&
+           call.require(!item_bytes || count <= data.size() / item_bytes, GPUNETIO_TEAM_FAULT_RANGE);
+}
+
+template <class Arithmetic>
+class AllReduce {
+public:
+    GPUNETIO_DEVICE AllReduce(Call& call, Shared data, Arithmetic arithmetic)
+        : call_(call), peers_(call.peers), members_(peers_), data_(data), arithmetic_(arithmetic) {}
+
+    GPUNETIO_DEVICE void run(uint64_t count) {
+        constexpr uint64_t kShortBytes = 16 << 10;
+        const uint64_t item = arithmetic_.item_bytes(), bytes = count * item, slot = peers_.state().slot_bytes;
+        call_.agree_on(Kind::all_reduce, arithmetic_.type(), arithmetic_.op);
+        if (!check(call_, data_, count, item)) return;
+        if (!call_.require(address() % item == 0, GPUNETIO_TEAM_FAULT_MISALIGNED)) return;
+        if (bytes <= kShortBytes && bytes <= slot) return all_at_once(bytes);
+        if (peers_.state().all_mapped) return in_place(bytes);
+        const uint64_t chunk = slot * members_.count;
+        if (!call_.require(bytes / chunk < kVote / 2 - 1, GPUNETIO_TEAM_FAULT_RANGE)) return;
+        for (uint64_t at = 0; at < bytes && by_slices({at, at + chunk < bytes ? at + chunk : bytes}); at += chunk) {}
+    }
+
+private:
+    static constexpr uint64_t kGrain = 512;  // slots are multiples of it
+
+    // Each rank gets every operand, and does all of the arithmetic.
+    GPUNETIO_DEVICE void all_at_once(uint64_t bytes) {
+        stage([=](int) { return Range{0, bytes}; });
+        if (call_.meet()) arithmetic_(staged(0), 0, bytes, call_.crew.threads());
+    }
+
+    // Each rank loads one slice from every buffer, and stores the result to every buffer.
+    GPUNETIO_DEVICE void in_place(uint64_t bytes) {
+        if (!call_.meet()) return;
+        const Range slice = slice_of({0, bytes}, peers_.rank());
+        const Operands operands{members_, peers_.rank(), address(), {data_.raw.remotes}, data_.raw.own.offset};
+        arithmetic_(operands, slice.begin, slice.end, call_.crew.threads());
+        call_.meet();
+    }
+
+    // Each rank gets every operand of one slice, and puts the result into every buffer.
+    GPUNETIO_DEVICE bool by_slices(Range chunk) {
+        stage([&](int peer) { return slice_of(chunk, peer); });
+        if (!call_.meet()) return false;
+        const Range slice = slice_of(chunk, peers_.rank()), part = slice.part(call_.crew.blocks(), kGrain);
+        arithmetic_(staged(slice.begin), part.begin - slice.begin, part.end - slice.begin, block_share());
+        __syncthreads();  // each warp puts what others computed
+        spread(peers_, Crew::block().warps(), data_, part);
+        return call_.meet();
+    }
+
+    template <class RangeFor>
+    GPUNETIO_DEVICE void stage(RangeFor range_for) const {
+        const uint64_t slot = peers_.rank() * peers_.state().slot_bytes;
+        put_to_each(peers_, call_.crew.warps(), Shared{peers_.state().staging}, data_.local(), [&](int peer) {
+            const Range range = range_for(peer);
+            return Parcel{slot, range.begin, peer == peers_.rank() ? 0 : range.bytes()};
+        });
+    }
+
+    GPUNETIO_DEVICE Operands staged(uint64_t offset) const {
+        const gpunetio_team_state& state = peers_.state();
+        return {members_, peers_.rank(), address() + offset, {}, 0, state.staging.own.base, state.slot_bytes};
+    }
+    GPUNETIO_DEVICE Range slice_of(Range whole, int rank) const {
+        return whole.part({members_.place_of(rank), members_.count}, kGrain);
+    }
+    GPUNETIO_DEVICE uint64_t address() const { return reinterpret_cast<uint64_t>(data_.local().template ptr<char>()); }
+
+    Call& call_;
+    const Peers peers_;
+    const Members members_;
+    const Shared data_;
+    const Arithmetic arithmetic_;
+};
+
+template <class Arithmetic>
+GPUNETIO_DEVICE Status all_reduce(Call call, Shared data, size_t count, Arithmetic arithmetic) {
+    AllReduce<Arithmetic>(call, data, arithmetic).run(count);
+    return call.end();
+}
+
+GPUNETIO_DEVICE Status all_gather(Call call, Shared data, size_t bytes) {
+    const int rank = call.peers.rank();
+    call.agree_on(Kind::all_gather);
+    check(call, data, call.peers.size(), bytes);
+    if (call.meet()) {
+        spread(call.peers, call.crew.warps(), data, {rank * bytes, (rank + 1) * bytes});
+        call.meet();
+    }
+    return call.end();
+}
+
+GPUNETIO_DEVICE Status broadcast(Call call, Shared data, size_t bytes, int root) {
+    const Members members(call.peers);
+    call.agree_on(Kind::broadcast, root);
+    check(call, data, bytes, 1);
+    if (call.require(root >= 0 && root < call.peers.size(), GPUNETIO_TEAM_FAULT_NO_SUCH_RANK) &&
+        !call.require(members.place_of(root) < members.count, GPUNETIO_TEAM_FAULT_LOST))
+        call.peers.blame(root, GPUNETIO_TEAM_FAULT_LOST);
+    if (call.meet()) {
+        if (call.peers.rank() == root) spread(call.peers, call.crew.warps(), data, {0, bytes});
+        call.meet();
+    }
+    return call.end();
+}
+
+}  // namespace gpunetio::teams

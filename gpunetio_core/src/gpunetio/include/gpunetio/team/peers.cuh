@@ -1,0 +1,60 @@
+// A rank's queues to its peers. A peer is dead exactly when one of those has failed.
+#pragma once
+
+#include <gpunetio/rdma.cuh>
+#include <gpunetio/team/shared.cuh>
+
+namespace gpunetio::teams {
+
+// A team's queue, with what only the team does to it.
+struct Line : rdma::Queue {
+    GPUNETIO_DEVICE Control control() const { return Control(state(), GPUNETIO_CALL_NONE); }
+    GPUNETIO_DEVICE bool has_lost_peer() const { return status() == Status::error; }
+
+    GPUNETIO_DEVICE void report_expiry() const {
+        platform::store<platform::system>(&platform::pointer<gpunetio_report>(state()->report)->expired, uint64_t(1));
+    }
+    // Waits for the peer's signals get their whole deadline again.
+    GPUNETIO_DEVICE void renew_patience() const {
+        platform::store<platform::gpu>(&state()->patience_ns, state()->timeout_ns);
+    }
+};
+
+struct Peers {
+    gpunetio_team raw = {};
+
+    GPUNETIO_DEVICE int rank() const { return raw.rank; }
+    GPUNETIO_DEVICE int size() const { return raw.size; }
+    GPUNETIO_DEVICE int queues() const { return raw.queues_per_peer; }
+
+    GPUNETIO_DEVICE gpunetio_team_state& state() const { return *platform::pointer<gpunetio_team_state>(raw.state); }
+    GPUNETIO_DEVICE gpunetio_team_link& link(int peer) const {
+        return platform::pointer<gpunetio_team_link>(raw.links)[peer];
+    }
+    GPUNETIO_DEVICE Line line(int peer, int index = 0) const { return Span<Line>{raw.queues}[peer * queues() + index]; }
+
+    GPUNETIO_DEVICE bool alive(int peer) const {
+#pragma unroll 1
+        for (int index = 0; index < queues(); ++index)
+            if (line(peer, index).has_lost_peer()) return false;
+        return true;
+    }
+
+    // Fails all of its queues, so that no wait on any of them goes on.
+    GPUNETIO_DEVICE void lose(int peer, gpunetio_cause cause) const {
+#pragma unroll 1
+        for (int index = 0; index < queues(); ++index)
+            if (Line each = line(peer, index)) each.control().refuse(cause);
+    }
+
+    GPUNETIO_DEVICE gpunetio_team_report* report() const { return platform::pointer<gpunetio_team_report>(state().report); }
+    GPUNETIO_DEVICE void report_fault(uint64_t fault) const { platform::store<platform::system>(&report()->fault, fault); }
+    GPUNETIO_DEVICE void blame(int peer, uint64_t fault) const {
+        platform::store<platform::system>(reinterpret_cast<uint64_t*>(report() + 1) + peer, fault);
+    }
+};
+
+GPUNETIO_DEVICE Share block_share() { return Group(Scope::block).share(); }
+GPUNETIO_DEVICE bool leads_block() { return Lanes::thread_in_block() == 0; }
+
+}  // namespace gpunetio::teams

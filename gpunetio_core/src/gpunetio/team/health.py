@@ -1,0 +1,156 @@
+"""Which peers are dead, and what a launch that took the team must raise."""
+
+from __future__ import annotations
+
+import collections
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from gpunetio import rdma
+from gpunetio._native import ffi, lib
+from gpunetio.errors import QueueError, QueueStatus, TeamError
+from gpunetio.team.queue import TeamQueue
+from gpunetio.team.words import name_ranks
+
+_OWN_FAULTS = {
+    "NO_SUCH_RANK": "A kernel named a rank or a queue that the team does not have. Ranks are 0 to {last}",
+    "FOREIGN": "A collective was given another team's or device's memory. Use this team's",
+    "RANGE": "A collective was given more elements than its buffer has, or than one call carries. Pass fewer",
+    "MISALIGNED": "An all-reduce was given elements that are not aligned to their size. Use another offset",
+    "OVERLAP": "The source and the target of an all-to-all overlap. Use two buffers",
+    "COUNTS": "The counts of an all-to-all are missing or negative, or add up to more rows than its source has",
+    "OVERFLOW": "An all-to-all would bring this rank more rows than its target has. Make the target larger",
+    "BUSY": "Two collectives of one team ran at once, which spoils both. Put them on one stream, and make a new team",
+    "STALLED": "Some blocks of a collective never started. Leave room on the GPU beside kernels that wait",
+    "ABORTED": "A collective was aborted, by abort(), close() or Ctrl-C. Make a new team",
+}
+_PEERS_FAULTS = {
+    "REFUSED": "A collective failed on {ranks}, whose own error says why",
+    "LATE": "A collective waited {timeout:g} s in vain for {ranks}, still alive. Every rank must make the same "
+    "collective calls, each on a stream of its own; or raise the timeout",
+    "DIFFERS": "A collective on rank {rank} differs from that on {ranks}, in its kind, buffer, size, type, operation "
+    "or root. No byte was changed. Every rank must make the same calls, in order",
+}
+_STATUSES: dict[str, QueueStatus] = {"LATE": "timeout", "STALLED": "timeout", "ABORTED": "aborted"}
+
+
+class Health:
+    pending = None  # as a Failure: nothing is known without a look
+
+    def __init__(self, device: rdma.Device, rank: int, size: int, call_roll: Callable[[], object]) -> None:
+        self._rank, self._size, self._timeout, self._call_roll = rank, size, device.timeout, call_roll
+        header = ffi.sizeof("gpunetio_team_report")
+        self.memory = device._executor.allocate(header + size * ffi.sizeof("uint64_t"), "host")
+        self._report = ffi.cast("gpunetio_team_report*", self.memory.address)
+        self._blame = ffi.cast("uint64_t*", self.memory.address + header)
+        self._lock = threading.RLock()
+        self._links: dict[int, Sequence[TeamQueue]] = {}  # to the living
+        self._dead: dict[int, str] = {}
+        self._last_loss = -math.inf
+        self._unraised: collections.deque[QueueError] = collections.deque()
+        self.last_fault: TeamError | None = None
+        self.queues: list[TeamQueue] = []
+
+    def watch(self, links: Mapping[int, Sequence[TeamQueue]]) -> None:
+        with self._lock:
+            self._links = dict(links)
+            absent = (rank for rank in range(self._size) if rank not in links)
+            self._dead = {rank: self._dead.get(rank, "It was dead when the team last met.") for rank in absent}
+            self._list_queues()
+
+    def dead(self) -> dict[int, str]:
+        with self._lock:
+            for rank in [rank for rank, queues in self._links.items() if any(queue.error for queue in queues)]:
+                self._examine(rank)
+            return dict(sorted(self._dead.items()))
+
+    def take(self) -> QueueError | None:
+        reports = (queue._report for queue in self.queues)
+        if not (
+            self._report.fault or self._unraised or any(r.kernel_failure | r.host_failure | r.expired for r in reports)
+        ):
+            return None
+        with self._lock:
+            late = self._take_late()
+            dead = self.dead()
+            fault = self._take_fault(dead)
+            if self._unraised:
+                return self._unraised.popleft()
+            late = [rank for rank in late if rank not in dead]
+            # A peer that was waiting on a dead one is late through no fault of the program's.
+            if fault or not late or time.monotonic() - self._last_loss < 2 * self._timeout:
+                return fault
+        return TeamError(
+            f"A barrier or a wait for a signal timed out after {self._timeout:g} s, for {name_ranks(late)}, still "
+            "alive. Check that every rank's kernel is running, on a stream of its own; or raise the timeout.",
+            "timeout",
+            late,
+        )
+
+    def has_failed(self, call: int) -> bool:
+        return bool(self._report.failed[call % lib.GPUNETIO_TEAM_OUTCOMES] == call)
+
+    def _list_queues(self) -> None:
+        self.queues = [queue for queues in self._links.values() for queue in queues]
+
+    def _examine(self, rank: int) -> None:
+        queues = self._links[rank]
+        failed = sorted((q for q in queues if q.error), key=lambda q: q._cause == lib.GPUNETIO_CAUSE_PEER_LOST)
+        errors = [queue._failure.take() for queue in failed if rank == self._rank or not queue._blames_peer]
+        for error in filter(None, errors):
+            # An abort fails every queue, and is raised once.
+            if error.status != "aborted" or all(other.status != "aborted" for other in self._unraised):
+                self._unraised.append(error)
+        if rank == self._rank or (reason := failed[0].error) is None or reason.status == "aborted":
+            return
+        self._dead[rank], self._last_loss = str(reason), time.monotonic()
+        del self._links[rank]
+        self._list_queues()
+        for queue in queues:  # should it wake up again, it can then write nothing here
+            queue._fail(lib.GPUNETIO_CAUSE_PEER_LOST)
+            queue.close()
+
+    def _take_late(self) -> list[int]:
+        late = [queue for queue in self.queues if queue._report.expired]
+        for queue in late:
+            queue._report.expired = 0
+        if late:
+            self._call_roll()
+        return sorted({queue.peer for queue in late})
+
+    def _take_fault(self, dead: Mapping[int, str]) -> TeamError | None:
+        if not (code := lib.gpunetio_load_acquire(ffi.addressof(self._report, "fault"))):
+            return None
+        blamed = [rank for rank in range(self._size) if self._blame[rank] == code]
+        ffi.buffer(self._blame, self._size * 8)[:] = bytes(self._size * 8)
+        self._report.fault = 0
+        fault = ffi.string(ffi.cast("enum gpunetio_team_fault", code)).removeprefix("GPUNETIO_TEAM_FAULT_")
+        if fault == "LOST" or (fault == "LATE" and dead.keys() & blamed):
+            blamed = [rank for rank in blamed if rank in dead] or blamed
+            words = f"A collective lost {name_ranks(blamed)}, so its buffer holds no result. Later collectives leave "
+            words += "out the dead; team.dead says what happened"
+        else:
+            facts = {"ranks": name_ranks(blamed), "rank": self._rank, "timeout": self._timeout, "last": self._size - 1}
+            words = (
+                (_OWN_FAULTS | _PEERS_FAULTS).get(fault, "A stray store overwrote the team's report").format(**facts)
+            )
+        self.last_fault = TeamError(f"{words}.", _STATUSES.get(fault, "error"), blamed)
+        return self.last_fault
+
+
+class Outcome:
+    """That of one collective from Python. It is raised even if another launch has raised the same cause."""
+
+    pending = None
+
+    def __init__(self, health: Health, call: int) -> None:
+        self._health, self._call = health, call
+        self._raised = False
+
+    def take(self) -> QueueError | None:
+        if self._raised or not self._health.has_failed(self._call):
+            return None
+        self._raised = True
+        return self._health.take() or self._health.last_fault
