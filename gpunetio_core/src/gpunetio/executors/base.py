@@ -92,6 +92,8 @@ class _Exported:
 class Stream:
     """Launches on one stream run in order. Kernels that wait for each other need one each."""
 
+    follows_caller = True  # its launches come after the caller's current CuPy or PyTorch stream, or join its capture
+
     def __init__(self, executor: Executor, native: Any) -> None:
         self.executor = executor
         self.native = native

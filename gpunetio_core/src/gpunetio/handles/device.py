@@ -178,6 +178,7 @@ class Device:
                 steps.callback(item.close)
             self._fail_queues(lib.GPUNETIO_CAUSE_CLOSED)
             stop(ACTIVITY.using(self))
+            ACTIVITY.await_replays(self)
 
     def __enter__(self) -> Self:
         return self

@@ -94,6 +94,7 @@ class Queue(Handle):
                 self._failure.seal()  # the abort below is no failure of launches that have already ended
                 self._failure = KeptFailure(self._read_report)
             self._fail(lib.GPUNETIO_CAUSE_ABORTED)
+            ACTIVITY.await_replays(self)
             if not stop(users):
                 raise UsageError(f"{self._name} cannot be reset: a kernel that uses it goes on after the abort.")
             self._restart()
@@ -113,6 +114,8 @@ class Queue(Handle):
             self.device._ailing.add(self)
             if self._driver.kernels_copy:
                 wait_for(ACTIVITY.using(self), LAST_COPY_SECONDS)
+                if not self.device.closed:  # a device waits once, for all of its queues
+                    ACTIVITY.await_replays(self)
             self._release()
             self._memory = []
         ACTIVITY.tidy()

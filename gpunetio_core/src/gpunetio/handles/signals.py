@@ -73,7 +73,7 @@ class Signals(Handle):
         try:
             return self._poll(index, at_least, self.device._timeout(timeout))
         except KeyboardInterrupt:
-            if running := ACTIVITY.using(self.device):
+            if (running := ACTIVITY.using(self.device)) or ACTIVITY.in_graph(self.device):
                 self.device.abort()
                 stop(running)
             raise

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from gpunetio.errors import KernelError, WaitTimeout
-from gpunetio.executors.activity import ACTIVITY, Running, stop, wait_for
+from gpunetio.errors import KernelError, UsageError, WaitTimeout
+from gpunetio.executors.activity import ACTIVITY, Captured, Running, stop, wait_for
 from gpunetio.handles.device import SLOW_WORK, Device
 from gpunetio.handles.failures import Failure
 
@@ -18,10 +18,12 @@ class Launch:
         self._devices = devices
 
     def __repr__(self) -> str:
-        return f"<gpunetio.Launch of {self._name}, {'ended' if self.done() else 'running'}>"
+        state = "captured" if isinstance(self._running, Captured) else "ended" if self.done() else "running"
+        return f"<gpunetio.Launch of {self._name}, {state}>"
 
     def done(self) -> bool:
         """Whether the kernel has ended. Its posts may not have: only a ticket or a flush says that."""
+        self._check_started()
         return self._running.wait(0)
 
     def wait(self, timeout: float | None = None) -> None:
@@ -30,6 +32,7 @@ class Launch:
         With no `timeout`, a kernel that neither ends nor makes a queue call for the configured timeout and
         10 s more is aborted. An explicit one, which may be `math.inf`, only raises WaitTimeout. Ctrl-C aborts.
         """
+        self._check_started()
         limit = self._devices[0]._timeout(timeout)
         try:
             ended = self._wait_while_alive(limit + SLOW_WORK) if timeout is None else wait_for([self._running], limit)
@@ -47,6 +50,13 @@ class Launch:
         self._running.kept = None
         ACTIVITY.tidy()
         self._raise_failure()
+
+    def _check_started(self) -> None:
+        if isinstance(self._running, Captured):
+            raise UsageError(
+                f"Kernel {self._name} was captured in a graph, not started. Replay the graph, synchronise its stream, "
+                "and call dev.check()."
+            )
 
     def _wait_while_alive(self, seconds: float) -> bool:
         if wait_for([self._running], FIRST_LOOK):

@@ -57,7 +57,7 @@ class Kernel:
             running = devices[0]._executor.launch(
                 self._function, grid_size, block_size, parameters, target, devices[0]._config.seed
             )
-            running.users, running.kept = frozenset((*devices, *queues)), kept
+            running.involve(devices, queues, kept)
             return running
 
         failures = list(dict.fromkeys(failure for handle in handles for failure in handle._failures()))

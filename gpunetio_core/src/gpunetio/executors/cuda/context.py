@@ -1,5 +1,6 @@
 """The CUDA driver: finding a GPU, entering its context, and checking calls."""
 
+import threading
 from typing import Any
 
 from cuda.bindings import driver
@@ -7,6 +8,7 @@ from cuda.bindings import driver
 from gpunetio.errors import Error, Unavailable
 
 OLDEST_ARCHITECTURE = 70  # lanes must make progress on their own, since one may wait for another
+RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 class CudaError(Error):
@@ -44,8 +46,26 @@ def resolve_gpu(gpu: int | None) -> int:
     return gpu
 
 
+class _Relaxed(threading.local):
+    """In CUDA's default mode, a query, allocation or free spoils any graph that is being captured, on any thread."""
+
+    def __init__(self) -> None:
+        self._modes: list[Any] = []
+
+    def __enter__(self) -> None:
+        self._modes.append(driver.cuThreadExchangeStreamCaptureMode(RELAXED)[1])
+
+    def __exit__(self, *exception: object) -> None:
+        if (mode := self._modes.pop()) is not None:  # None once CUDA has failed
+            driver.cuThreadExchangeStreamCaptureMode(mode)
+
+
+BESIDE_CAPTURES = _Relaxed()
+
+
 class Context:
-    """A GPU's primary context, which CuPy and PyTorch share. `with` leaves the caller's current one as it was."""
+    """A GPU's primary context, which CuPy and PyTorch share. `with` leaves the caller's current one as it was, and
+    lets calls be made beside a capture."""
 
     def __init__(self, gpu: int) -> None:
         self._device = call(driver.cuDeviceGet, gpu)
@@ -61,8 +81,10 @@ class Context:
 
     def __enter__(self) -> None:
         driver.cuCtxPushCurrent(self.handle)
+        BESIDE_CAPTURES.__enter__()
 
     def __exit__(self, *exception: object) -> None:
+        BESIDE_CAPTURES.__exit__()
         driver.cuCtxPopCurrent()
 
     def call(self, function: Any, *arguments: Any) -> Any:

@@ -16,7 +16,7 @@ from gpunetio.executors.activity import ACTIVITY, Running, wait_for
 from gpunetio.executors.arrays import ArrayView
 from gpunetio.executors.base import Copier, Dimensions, Executor, Memory, MemoryKind, Stream
 from gpunetio.executors.choice import CUDA_REMEDY
-from gpunetio.executors.cuda import gpudirect, pinning
+from gpunetio.executors.cuda import gpudirect, graphs, pinning
 from gpunetio.executors.cuda.context import Context, CudaError, call, resolve_gpu
 from gpunetio.executors.cuda.nvrtc import WARM_PRINTF, Nvrtc
 from gpunetio.executors.cuda.streams import CudaStream, Streams, foreign_stream, gpu_is_busy
@@ -146,7 +146,7 @@ class CudaExecutor(Executor):
 
     def await_caller(self, timeout: float) -> None:
         with self.context:
-            marks = [self._streams.mark(stream) for stream in self._streams.busy_caller_streams()]
+            marks = self._streams.mark_busy(self._streams.caller_streams())
         if not wait_for(marks, timeout):
             raise WaitTimeout(
                 f"The current CuPy or PyTorch stream is still busy after {timeout:g} s. "
@@ -160,6 +160,8 @@ class CudaExecutor(Executor):
         image = binary.read_bytes()
         wait_for([launch for launch in ACTIVITY.running() if launch.on_gpu], LOAD_PATIENCE)
         with ACTIVITY.lock, self.context:
+            if any(self._streams.caller_streams().values()):
+                raise CompileError("No module can load while a graph is being captured. Compile everything before.")
             if gpu_is_busy():
                 raise CompileError(
                     "A kernel is still running, and CUDA would freeze this process until it ends before loading "
@@ -193,17 +195,28 @@ class CudaExecutor(Executor):
     def launch(
         self, function: Any, grid: Dimensions, block: Dimensions, parameters: bytes, stream: object, seed: int
     ) -> Running:
-        ours = isinstance(stream, CudaStream) and stream.executor is self
+        ours = isinstance(stream, CudaStream) and stream.executor is self and stream.follows_caller
         target = stream.native if isinstance(stream, CudaStream) else foreign_stream(stream)
         try:
             with self.context:
-                for current in self._streams.busy_caller_streams() if ours else ():
-                    call(driver.cuStreamWaitEvent, target, self._streams.mark(current).event, 0)
+                captured = graphs.is_capturing(target)
+                if ours and not captured:
+                    target, captured = self._follow_caller(target)
                 self._launch(function, grid, block, parameters, target)
-                return self._streams.mark(target)
+                return graphs.graph_of(target) if captured else self._streams.mark(target)
         except CudaError as error:
             remedy = " Use smaller blocks, or add __launch_bounds__." if "RESOURCES" in error.status.name else ""
             raise KernelError(f"The kernel could not start: {error}{remedy}") from None
+
+    def _follow_caller(self, own: Any) -> tuple[Any, bool]:
+        """The stream for a launch that must come after the caller's work, and whether it is capturing."""
+        current = self._streams.caller_streams()
+        for stream, capturing in current.items():
+            if capturing:
+                return stream, True
+        for mark in self._streams.mark_busy(current):
+            call(driver.cuStreamWaitEvent, own, mark.event, 0)
+        return own, False
 
     @staticmethod
     def _launch(function: _Function, grid: Dimensions, block: Dimensions, parameters: bytes, stream: Any) -> None:

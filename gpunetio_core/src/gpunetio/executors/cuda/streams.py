@@ -11,7 +11,8 @@ from cuda.bindings import driver
 from gpunetio.errors import Unavailable
 from gpunetio.executors.activity import ACTIVITY, Running
 from gpunetio.executors.base import Executor, Stream
-from gpunetio.executors.cuda.context import Context, call, describe
+from gpunetio.executors.cuda.context import BESIDE_CAPTURES, Context, call, describe
+from gpunetio.executors.cuda.graphs import is_capturing
 
 SPARE_STREAMS = 16
 SPIN_SECONDS = 0.001  # before a wait starts to sleep
@@ -30,7 +31,7 @@ class CudaStream(Stream):
 
 
 def gpu_is_busy() -> bool:
-    return any(launch.on_gpu for launch in ACTIVITY.running())
+    return any(launch.on_gpu for launch in ACTIVITY.running()) or ACTIVITY.replay_is_waiting()
 
 
 class Streams:
@@ -64,13 +65,18 @@ class Streams:
         call(driver.cuEventRecord, event, stream)
         return Mark(event, self._events)
 
-    def busy_caller_streams(self) -> list[int]:
-        """Needs the context. The calling thread's current CuPy and PyTorch streams, if they have work."""
+    def caller_streams(self) -> dict[int, bool | None]:
+        """Needs the context. The calling thread's current CuPy and PyTorch streams, and whether each is capturing."""
         streams = {self._executor.xp.cuda.get_current_stream(self._executor.gpu).ptr}
         torch = sys.modules.get("torch")
         if torch is not None and torch.cuda.is_initialized():
             streams.add(torch.cuda.current_stream(self._executor.gpu).cuda_stream)
-        return [stream for stream in streams if driver.cuStreamQuery(stream)[0] == NOT_READY]
+        return {stream: is_capturing(stream) for stream in streams}
+
+    def mark_busy(self, streams: dict[int, bool | None]) -> list["Mark"]:
+        """Needs the context. The ends of those caller's streams that have work, which a capturing one has not."""
+        usable = (stream for stream, capturing in streams.items() if capturing is False)
+        return [self.mark(stream) for stream in usable if driver.cuStreamQuery(stream)[0] == NOT_READY]
 
 
 def foreign_stream(stream: Any) -> int:
@@ -97,25 +103,18 @@ class Mark(Running):
         self._pool.append(self.event)
 
     def wait(self, seconds: float) -> bool:
+        if self._status != NOT_READY:
+            return True
         start = time.perf_counter()
-        while self._status == NOT_READY:
-            (status,) = driver.cuEventQuery(self.event)
-            now = time.perf_counter()
-            if status != NOT_READY:
-                self._status = status
-            elif now - start >= seconds:
-                return False
-            elif now - self._made > SPIN_SECONDS:
-                time.sleep(min((now - self._made) / 64, 0.001))
+        with BESIDE_CAPTURES:
+            while (status := driver.cuEventQuery(self.event)[0]) == NOT_READY:
+                now = time.perf_counter()
+                if now - start >= seconds:
+                    return False
+                if now - self._made > SPIN_SECONDS:
+                    time.sleep(min((now - self._made) / 64, 0.001))
+        self._status = status
         return True
-
-    def glance(self) -> bool:
-        # In the default mode, this thread's query would break a graph that another thread is capturing.
-        _, mode = driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        try:
-            return self.wait(0)
-        finally:
-            driver.cuThreadExchangeStreamCaptureMode(mode)
 
     def failure(self) -> str | None:
         if not self._status:
