@@ -24,6 +24,7 @@ from gpunetio.kernels.compile import compile
 from gpunetio.kernels.headers import get_include, include_dirs
 from gpunetio.kernels.launch import Launch
 from gpunetio.kernels.module import Kernel, Module
+from gpunetio.rdma.channel import Channel
 from gpunetio.selection.opening import open
 from gpunetio.team import Shared, SharedSignals, Team
 
@@ -31,6 +32,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Buffer",
+    "Channel",
     "CompileError",
     "ConfigError",
     "Device",

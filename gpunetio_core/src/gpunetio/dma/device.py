@@ -1,16 +1,20 @@
 import os
+from pathlib import Path
 from typing import get_args
 
 from gpunetio.backend.dma import Engine
 from gpunetio.dma.file import File
 from gpunetio.dma.queue import Queue
 from gpunetio.handles import device
+from gpunetio.kernels.calls import CallingDevice
 
 DEFAULT_DEPTH = 1024
 
 
-class Device(device.Device):
+class Device(CallingDevice):
     """From `gpunetio.open("dma")`."""
+
+    _calls_source = Path(__file__).with_name("calls.cu")
 
     def queue(self, depth: int | None = None, *, engine: Engine = "auto", first_index: int = 0) -> Queue:
         """A queue with room for at least `depth` posts. It needs no connection.

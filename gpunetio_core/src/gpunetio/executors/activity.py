@@ -89,6 +89,7 @@ class Activity:
         self._running: collections.deque[Running] = collections.deque()
         self._deferred: collections.deque[Callable[[], object]] = collections.deque()
         self._graphs: set[Captured] = set()
+        self.capture_checks: list[Callable[[], bool]] = []  # each GPU's: whether this thread is capturing
         self._busy = threading.Event()
         self._watcher: threading.Thread | None = None
         lib.gpunetio_set_kernels_running(False)
@@ -138,11 +139,13 @@ class Activity:
             return before != [report.pulse for report in reports]
 
     def tidy(self) -> None:
-        """Runs deferred releases, unless a kernel is running or a graph may be waiting."""
+        """Runs deferred releases, unless a kernel is running, or a graph is being captured or may be waiting."""
         with self.lock:
             while self._running and self._running[0].wait(0):
                 self._running.popleft()
             if self._graphs and any(graph.may_wait() for graph in self._live_graphs()):
+                return
+            if self._deferred and not self._running and any(check() for check in self.capture_checks):
                 return
             while self._deferred and not self._running:
                 try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast, overload
 
 import numpy
 from numpy.typing import NDArray
@@ -16,7 +16,9 @@ from gpunetio.handles.base import Handle, pack, whole_number
 from gpunetio.handles.registration import Registration
 
 if TYPE_CHECKING:
+    from gpunetio import rdma
     from gpunetio.handles.device import Device
+    from gpunetio.kernels.launch import Launch
 
 WORD = 8
 
@@ -31,6 +33,7 @@ class Signals(Handle):
         self.device = device
         self._count = count = words.nbytes // WORD
         self._mirrors = None
+        self._awaited: Memory | None = None
         if words.kind == "host":
             self._mirrors = executor.allocate(count * ffi.sizeof("gpunetio_mirror"), executor.own_memory)
         self._registration = Registration(device, words, "write", "signals")
@@ -62,14 +65,30 @@ class Signals(Handle):
         lib.gpunetio_fence()  # the caller's next reads are of those puts
         return values
 
-    def wait(self, index: int, at_least: int, *, timeout: float | None = None) -> int:
-        """Blocks the calling thread until counter `index` has reached `at_least`, and returns its value.
+    @overload
+    def wait(self, index: int, at_least: int, *, timeout: float | None = None) -> int: ...
 
-        Ctrl-C aborts the device's running kernels, as it does in a launch's `wait`.
+    @overload
+    def wait(
+        self, index: int, at_least: int | None = None, *, timeout: float | None = None, stream: object
+    ) -> Launch: ...
+
+    def wait(
+        self, index: int, at_least: int | None = None, *, timeout: float | None = None, stream: object = None
+    ) -> int | Launch:
+        """Blocks the calling thread until counter `index` has reached `at_least`, and returns its value. Ctrl-C aborts
+        the device's running kernels, as it does in a launch's `wait`.
+
+        With a `stream`, it holds that instead, and returns a launch at once. With no `at_least` it then waits for one
+        more than the last such wait on this counter, so that each replay of a graph waits anew.
         """
-        index, at_least = whole_number(index, "index"), whole_number(at_least, "at_least")
-        if not 0 <= index < self._count:
+        if not 0 <= (index := whole_number(index, "index")) < self._count:
             raise UsageError(f"There is no signal {index}: these are 0 to {self._count - 1}.")
+        if stream is not None:
+            return cast("rdma.Device", self.device)._holds().start(self, index, at_least, timeout, stream)
+        if at_least is None:
+            raise TypeError("wait() needs at_least, unless it is given a stream.")
+        at_least = whole_number(at_least, "at_least")
         try:
             return self._poll(index, at_least, self.device._timeout(timeout))
         except KeyboardInterrupt:
@@ -97,8 +116,15 @@ class Signals(Handle):
             time.sleep(min(waited / 32, 0.001))
         return value
 
+    def _awaited_counts(self) -> Memory:
+        """For each counter, how many stream waits have left out `at_least`."""
+        with self.device._lock:
+            executor = self.device._executor
+            self._awaited = self._awaited or executor.allocate(self._count * WORD, executor.own_memory)
+            return self._awaited
+
     def _resources(self) -> object:
-        return self._registration.memory, self._mirrors
+        return self._registration.memory, self._mirrors, self._awaited
 
 
 def _load(words: Memory, index: int) -> int:

@@ -35,12 +35,30 @@ class Descriptor(FromDevice):
     routes: dict[str, dict[str, Any]]  # by protocol
 
 
+class ChannelAddress(Envelope):
+    gpunetio: Literal["channel"]
+    max_message: int
+    depth: int
+    messages: str  # queues' addresses
+    receipts: str
+    slots: str  # descriptors
+    counters: str
+
+
+_KINDS: dict[str, type[BaseModel]] = {"address": Address, "channel": ChannelAddress}  # any other is a descriptor
+_TAKERS: dict[type[BaseModel], str] = {
+    Address: "an address, which goes to queue.connect",
+    ChannelAddress: "a channel's address, which goes to channel.connect",
+    Descriptor: "a descriptor, which goes to dev.attach",
+}
+
+
 def encode(document: Envelope) -> bytes:
     return document.model_dump_json().encode()
 
 
 def decode(data: object, model: type[Model]) -> Model:
-    what = model.__name__.lower()
+    what = "descriptor" if model is Descriptor else "address"
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"The {what} must be bytes, from the peer's .{what}, not {type(data).__name__}.")
     if (size := memoryview(data).nbytes) > MAX_BYTES:
@@ -55,9 +73,9 @@ def decode(data: object, model: type[Model]) -> Model:
             f"The {what} is newer than this program: it has format version {envelope.version}, and this gpunetio "
             f"reads up to version {VERSION}. Upgrade gpunetio here."
         )
-    if (envelope.gpunetio == "address") != (model is Address):
-        given, call = ("an address", "queue.connect") if model is not Address else ("a descriptor", "dev.attach")
-        raise WireError(f"Expected the peer's .{what}, but this is {given}, which goes to {call}.")
+    given = _KINDS.get(envelope.gpunetio, Descriptor)
+    if given is not model:
+        raise WireError(f"Expected the peer's .{what}, but this is {_TAKERS[given]}.")
     return _validate(model, text, what)
 
 

@@ -1,19 +1,27 @@
+import contextlib
 import dataclasses
+import functools
+from pathlib import Path
 
-from gpunetio.errors import UsageError, suggest
+from gpunetio.errors import CompileError, UsageError, suggest
 from gpunetio.executors.base import Memory
 from gpunetio.handles import device, wire
 from gpunetio.handles.base import whole_number
 from gpunetio.handles.registration import Registration
 from gpunetio.handles.signals import WORD, Signals
+from gpunetio.kernels.calls import CallingDevice
+from gpunetio.kernels.notes import Notes
+from gpunetio.rdma.holds import Holds
+from gpunetio.rdma.queue import DEFAULT_DEPTH as DEFAULT_DEPTH
 from gpunetio.rdma.queue import Queue
 from gpunetio.rdma.remote import Remote, RemoteSignals
 
-DEFAULT_DEPTH = 1024
 
-
-class Device(device.Device):
+class Device(CallingDevice):
     """From `gpunetio.open("rdma")`."""
+
+    _calls_source = Path(__file__).with_name("calls.cu")
+    _made_holds: Holds | None = None
 
     def queue(self, depth: int | None = None, *, backend: str | None = None, first_index: int = 0) -> Queue:
         """A queue with room for at least `depth` posts, and as many receives.
@@ -51,6 +59,19 @@ class Device(device.Device):
                     item.extend(port)
             for table in list(self._tables):
                 table._refresh()
+            if self._calls:  # what was loaded stays so, unless a kernel waits: then the next call says what to do
+                self._calls = None
+                with contextlib.suppress(CompileError):
+                    self.preload()
+
+    @functools.cached_property
+    def _notes(self) -> Notes:
+        return Notes(self._executor)
+
+    def _holds(self) -> Holds:
+        with self._open():
+            self._made_holds = self._made_holds or Holds(self)
+            return self._made_holds
 
     def _port(self, backend: str) -> device.Port:
         ports = {port.candidate.backend: port for port in self._ports}

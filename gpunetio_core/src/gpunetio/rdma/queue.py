@@ -1,11 +1,22 @@
+from __future__ import annotations
+
 import contextlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from gpunetio import backend
 from gpunetio.errors import UsageError, WireError
-from gpunetio.handles import queue, wire
+from gpunetio.handles import wire
+from gpunetio.handles.failures import Failure
+from gpunetio.rdma.calls import Calls
+
+if TYPE_CHECKING:
+    from gpunetio.rdma.device import Device
+
+DEFAULT_DEPTH = 1024
 
 
-class Queue(queue.Queue):
+class Queue(Calls):
     """From `dev.queue`. Kernels take it as `rdma::Queue`."""
 
     _kernel_type = "@rdma::Queue"
@@ -48,8 +59,8 @@ class Queue(queue.Queue):
                 state = "is already connected" if self._connected else "has failed"
                 raise UsageError(f"{self._name} {state}. Call reset() first.")
             self._driver.connect(fields)
-            self._connected = True
-            self._write_state(int(peer.device, 16))
+            self._connected, self._peer = True, int(peer.device, 16)
+            self._write_state(self._peer)
 
     def reset(self) -> None:
         with self.device._lock:
@@ -73,3 +84,18 @@ class Queue(queue.Queue):
     def _header_fields(self) -> dict[str, int]:
         longest = self._port.driver.limits.get("max_send_bytes", 0)
         return {"max_send_bytes": longest, "scratch": self._scratch[0], "scratch_key": self._scratch[1]}
+
+
+class QuietQueue(Queue):
+    """One of the core's own. Neither a launch nor `dev.check()` raises its failure."""
+
+    @classmethod
+    def of(cls, device: Device, backend: str) -> QuietQueue:
+        port = device._port(backend)
+        return device._new_queue(lambda: cls(device, port, *port.check_ring(None, DEFAULT_DEPTH, 0, 1)))
+
+    def _failures(self) -> Sequence[Failure]:
+        return ()
+
+    def _raise_kept(self) -> None:
+        """Whatever uses it says what went wrong."""

@@ -28,6 +28,7 @@ class Remote(Handle):
     def __init__(self, device: Device, descriptor: wire.Descriptor) -> None:
         self.device = device
         self.nbytes = descriptor.nbytes
+        self._peer = int(descriptor.device, 16)
         with contextlib.ExitStack() as undo:
             routes: list[Route | None] = []
             reasons = []
@@ -57,7 +58,7 @@ class Remote(Handle):
                 "gpunetio_remote",
                 bytes=descriptor.nbytes,
                 device=device._id,
-                peer=int(descriptor.device, 16),
+                peer=self._peer,
                 mapped=next((route.mapped for route in routes if route and route.mapped), 0),
                 routed=sum(1 << slot for slot, route in enumerate(routes) if route),
                 routes=[(route.base, route.key) if route else (0, 0) for route in routes],

@@ -58,6 +58,7 @@ class CudaExecutor(Executor):
         self._compiler = Nvrtc(f"sm_{self.context.architecture}")
         self._streams = Streams(self, self.context)
         self._transfers = self._streams.take()
+        ACTIVITY.capture_checks.append(self._caller_is_capturing)
 
     def allocate(self, nbytes: int, kind: MemoryKind) -> Memory:
         size = max(nbytes, 1)
@@ -153,6 +154,10 @@ class CudaExecutor(Executor):
                 "If a kernel on it waits for this program, launch that kernel on a dev.stream()."
             )
 
+    def _caller_is_capturing(self) -> bool:
+        with self.context:
+            return any(self._streams.caller_streams().values())
+
     def compiler(self) -> Compiler:
         return self._compiler
 
@@ -160,7 +165,7 @@ class CudaExecutor(Executor):
         image = binary.read_bytes()
         wait_for([launch for launch in ACTIVITY.running() if launch.on_gpu], LOAD_PATIENCE)
         with ACTIVITY.lock, self.context:
-            if any(self._streams.caller_streams().values()):
+            if self._caller_is_capturing():
                 raise CompileError("No module can load while a graph is being captured. Compile everything before.")
             if gpu_is_busy():
                 raise CompileError(

@@ -1,0 +1,160 @@
+// Whole messages, in order, to and from the other end of a gpunetio.Channel. docs/streams.md says what each call promises.
+//
+// Each end has a ring of slots, which its peer fills by puts: a length, then the message. One signal counts the messages
+// that have arrived, and another those that the peer has taken, which frees their slots.
+#pragma once
+
+#include <gpunetio/rdma.cuh>
+
+namespace gpunetio {
+
+namespace channels {
+
+constexpr size_t kHeaderBytes = 16;  // the length, and padding that keeps messages aligned
+enum Counter { kArrived, kTaken };
+enum Fault : uint64_t { kTooLong = 1, kShortSource, kShortTarget, kDamaged };
+
+// In the executor's memory, as rdma/channel.py packs it.
+struct End {
+    uint64_t sending, receiving;  // twice the messages so far, and 1 more while some thread is at the next
+    uint64_t max_message, slot_bytes, depth;
+    uint64_t* fault;  // in host memory: a Fault, then its two sizes
+    rdma::Queue messages;
+    rdma::Queue receipts;  // apart, so that a peer that has left spoils none of the messages that it sent before
+    Buffer slots;
+    Signal counters;
+    rdma::Remote far_slots;
+    rdma::RemoteSignal far_counters;
+};
+
+// The number of the message that the caller may now handle alone, if the status is ok.
+struct Turn {
+    uint64_t word;
+
+    static GPUNETIO_DEVICE Turn at(uint64_t number) { return {number << 3}; }
+    static GPUNETIO_DEVICE Turn missed(Status status) { return {uint64_t(status)}; }
+    GPUNETIO_DEVICE Status status() const { return Status(word & 7); }
+    GPUNETIO_DEVICE uint64_t number() const { return word >> 3; }
+};
+
+// Waits until `counter`, with a start of `ahead`, has passed the next message. No thread has the turn while it waits for
+// the peer, so one's long timeout never holds up another's short one.
+inline GPUNETIO_OUTLINED Turn take_turn(End* end, uint64_t* turns, Counter counter, uint64_t ahead, Timeout timeout) {
+    using namespace platform;
+    const uint64_t start = now_ns();
+    for (Timeout left = timeout;;) {
+        const uint64_t number = load<gpu>(turns) / 2;
+        const Status status = end->messages.wait_signal(end->counters[counter], detail::remaining(ahead, number + 1), left);
+        if (status != Status::ok) return Turn::missed(status);
+        if (compare_exchange(turns, 2 * number, 2 * number + 1) == 2 * number) {
+            fence<gpu>();  // the last turn's posts and reads come before this one's
+            return Turn::at(number);
+        }
+        if (end->messages.status() == Status::aborted) return Turn::missed(Status::aborted);
+        left.nanoseconds = detail::remaining(now_ns() - start, timeout.nanoseconds);
+        if (timeout.is_explicit && !left.nanoseconds) return Turn::missed(Status::timeout);
+        pause(200);
+    }
+}
+
+GPUNETIO_DEVICE void end_turn(uint64_t* turns, uint64_t messages) {
+    platform::fence<platform::gpu>();  // pairs with the fence in take_turn
+    platform::store<platform::gpu>(turns, 2 * messages);
+}
+
+// Tells the host, which raises the first. The channel goes on.
+inline GPUNETIO_OUTLINED void report(End* end, Fault fault, uint64_t bytes, uint64_t limit) {
+    using namespace platform;
+    if (load<platform::system>(end->fault)) return;
+    end->fault[1] = bytes, end->fault[2] = limit;
+    fence<platform::system>();  // the host reads the sizes once it sees the fault
+    store<platform::system>(end->fault, uint64_t(fault));
+}
+
+// One member's part. `from` is aligned to 16 bytes. Unlike a post's copy, it goes on if the queue has failed.
+GPUNETIO_DEVICE void copy_out(char* to, const char* from, size_t bytes, Share share) {
+    using platform::Words4;
+    constexpr unsigned kLoadsAtOnce = 4;
+    const size_t words = reinterpret_cast<uint64_t>(to) % sizeof(Words4) ? 0 : bytes / sizeof(Words4);
+    for (size_t first = share.rank; first < words; first += kLoadsAtOnce * share.members) {
+        Words4 loaded[kLoadsAtOnce] = {};
+#pragma unroll
+        for (size_t i = 0, at = first; i < kLoadsAtOnce; ++i, at += share.members)
+            if (at < words) loaded[i] = platform::load_words(reinterpret_cast<const Words4*>(from) + at);
+#pragma unroll
+        for (size_t i = 0, at = first; i < kLoadsAtOnce; ++i, at += share.members)
+            if (at < words) platform::store_words(reinterpret_cast<Words4*>(to) + at, loaded[i]);
+    }
+    for (size_t at = words * sizeof(Words4) + share.rank; at < bytes; at += share.members) to[at] = from[at];
+}
+
+inline GPUNETIO_OUTLINED Status send(End* end, Scope scope, const Buffer& src, size_t bytes, Timeout timeout) {
+    if (bytes > end->max_message || bytes > src.size()) {
+        if (bytes > end->max_message) report(end, kTooLong, bytes, end->max_message);
+        else report(end, kShortSource, bytes, src.size());
+        return Status::error;
+    }
+    const Group group(scope);
+    const Turn turn{group.led([&] { return take_turn(end, &end->sending, kTaken, end->depth, timeout).word; })};
+    if (turn.status() != Status::ok) return turn.status();
+
+    const rdma::Queue q = end->messages;
+    const rdma::Remote slot = end->far_slots + turn.number() % end->depth * end->slot_bytes;
+    if (group.is_leader()) q.put_value(slot, uint64_t(bytes), Post::defer);
+    const Ticket ticket = q.put_signal(scope, slot + kHeaderBytes, src, bytes, end->far_counters[kArrived]);
+    return Status(group.led([&] {
+        end_turn(&end->sending, turn.number() + !ticket.was_refused());
+        return q.wait(ticket);
+    }));
+}
+
+inline GPUNETIO_OUTLINED rdma::Received receive(End* end, Group group, const Buffer& dst, Timeout timeout) {
+    const Turn turn{group.led([&] { return take_turn(end, &end->receiving, kArrived, 0, timeout).word; })};
+    if (turn.status() != Status::ok) return {turn.status(), 0};
+
+    const Buffer slot = end->slots + turn.number() % end->depth * end->slot_bytes;
+    const uint64_t bytes = group.led([&] { return platform::load<platform::system>(slot.ptr<uint64_t>()); });
+    const bool is_damaged = bytes > end->max_message;
+    if (is_damaged || bytes > dst.size()) {
+        if (group.is_leader()) {
+            report(end, is_damaged ? kDamaged : kShortTarget, bytes, is_damaged ? end->max_message : dst.size());
+            end_turn(&end->receiving, turn.number());
+        }
+        return {Status::error, is_damaged ? 0 : size_t(bytes)};
+    }
+    copy_out(dst.ptr<char>(), slot.ptr<char>() + kHeaderBytes, bytes, group.share());
+    group.sync();  // every member has read the slot before the peer may fill it again, and sees the whole message
+    if (group.is_leader()) {
+        end->receipts.signal(end->far_counters[kTaken]);
+        end_turn(&end->receiving, turn.number() + 1);
+    }
+    return {Status::ok, size_t(bytes)};
+}
+
+}  // namespace channels
+
+// Any thread may send or receive at any time. With a Scope, all of its threads make the call, and share the copying.
+struct Channel {
+    static constexpr const char* kHandleName = "Channel";
+    channels::End* end = nullptr;
+
+    GPUNETIO_DEVICE explicit operator bool() const { return end != nullptr; }
+    GPUNETIO_DEVICE size_t max_message() const { return end ? end->max_message : 0; }
+    GPUNETIO_DEVICE Status status() const { return end ? end->messages.status() : Status::error; }
+
+    // Waits for a free slot, then until the message is in it.
+    GPUNETIO_DEVICE Status send(Buffer src, size_t bytes, Timeout timeout = {}) const {
+        return send(Scope::thread, src, bytes, timeout);
+    }
+    GPUNETIO_DEVICE Status send(Scope scope, Buffer src, size_t bytes, Timeout timeout = {}) const {
+        return end ? channels::send(end, scope, src, bytes, timeout) : Status::error;
+    }
+
+    // If `dst` is too small, the message stays, and the result is an error with its length.
+    GPUNETIO_DEVICE rdma::Received recv(Buffer dst, Timeout timeout = {}) const { return recv(Scope::thread, dst, timeout); }
+    GPUNETIO_DEVICE rdma::Received recv(Scope scope, Buffer dst, Timeout timeout = {}) const {
+        return end ? channels::receive(end, Group(scope), dst, timeout) : rdma::Received{Status::error, 0};
+    }
+};
+
+}  // namespace gpunetio
