@@ -23,10 +23,15 @@ TEAM = r"""
 using namespace gpunetio;
 __device__ Status look(rdma::Queue q);
 
-__global__ void together(Team team, Shared data, SharedSignal landed, int* counts) {
+__global__ void together(Team team, SharedSignal landed) {
     if (team.alive(1) && look(team.queue(1)) == Status::ok) team.queue(1).signal(landed.on(1));
     team.barrier();
+}
+
+// Never called, so both of nvcc's front ends check it and neither spends time on its code.
+inline __device__ void collectives(Team team, Shared data, int* counts) {
     team.all_reduce<float>(data, 4);
+    team.all_reduce<BFloat16>(data, 4, Reduce::max);
     team.all_gather(data, 4);
     team.broadcast(data, 4, 0);
     team.all_to_all(data, data.local(), 4, counts, counts + team.size());
@@ -82,7 +87,7 @@ def test_teams_build_and_two_files_that_include_every_header_link(nvcc, tmp_path
     (tmp_path / "other.cu").write_text(HEADERS + OTHER)
     includes = [f"-I{folder}" for folder in gpunetio.include_dirs()]
     # With relocatable device code, both the GPU's linker and the host's would refuse a second definition.
-    options = "-std=c++17", "--gpu-architecture=compute_90", "--gpu-code=sm_90", "-rdc=true"
+    options = "-std=c++17", "-gencode=arch=compute_90,code=sm_90", "-rdc=true"
     run(nvcc, *options, *includes, "-shared", "-Xcompiler=-fPIC", "team.cu", "other.cu", "-o", "both.so", cwd=tmp_path)
     assert b"together" in (tmp_path / "both.so").read_bytes()
 

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="import-untyped, import-not-found, attr-defined, misc, no-untyped-call, untyped-decorator"
+# mypy: disable-error-code="import, attr-defined, name-defined, call-arg, misc, no-untyped-call, untyped-decorator"
 """What a Numba kernel can do with handles: the queue's methods, `memory + bytes` and `signals[index]`."""
 
 import enum

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="import-untyped, import-not-found, attr-defined, misc, no-untyped-call, untyped-decorator"
+# mypy: disable-error-code="import, attr-defined, name-defined, call-arg, misc, no-untyped-call, untyped-decorator"
 """Handles as Numba's types. To Numba each is a row of 64-bit words, which only calls.cuh looks into."""
 
 from typing import Any

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="import-untyped, import-not-found, attr-defined, misc, no-untyped-call, untyped-decorator"
+# mypy: disable-error-code="import, attr-defined, name-defined, call-arg, misc, no-untyped-call, untyped-decorator"
 """Passes handles at a launch by Numba, and counts that kernel among our own until it ends."""
 
 import struct

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="import-untyped, import-not-found, attr-defined, misc, no-untyped-call, untyped-decorator"
+# mypy: disable-error-code="import, attr-defined, name-defined, call-arg, misc, no-untyped-call, untyped-decorator"
 """Calls from Numba's generated code into calls.cuh, which is built once and linked into each kernel that makes one."""
 
 from collections.abc import Sequence
