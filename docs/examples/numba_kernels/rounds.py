@@ -42,9 +42,10 @@ def main():
 
         streams = dev.stream(), dev.stream()
         first, second = (cuda.external_stream(stream.ptr) for stream in streams)
+        consumer, producer = consume[1, THREADS, first], produce[1, THREADS, second]
         for rounds in (0, ROUNDS):  # the first pass only loads the kernels, while neither waits
-            consume[1, THREADS, first](b, inbox.array, landed, sums.array, rounds)
-            produce[1, THREADS, second](a, remote_inbox, outbox, outbox.array, remote_landed, rounds)
+            consumer(b, inbox.array, landed, sums.array, rounds)
+            producer(a, remote_inbox, outbox, outbox.array, remote_landed, rounds)
             first.synchronize()
             second.synchronize()
             dev.check()
