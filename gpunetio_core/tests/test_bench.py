@@ -5,7 +5,7 @@ import json
 import pytest
 
 import gpunetio
-from gpunetio.bench import Session, WrongResult, transfers
+from gpunetio.bench import Benchmark, Row, Session, WrongResult, transfers
 from gpunetio.bench.plan import KINDS
 from gpunetio.cli.main import main
 
@@ -71,5 +71,23 @@ def test_with_no_name_they_are_listed(capsys):
     from_the_sdk = ["sdk-probe", "sdk-posting", "sdk-stack"]
     from_dma = ["dma-gather", "dma-large", "dma-latency", "dma-files", "p2p-rate", "p2p-latency"]
     from_eth = ["eth-xdp", "eth-latency", "eth-udp", "eth-send-at", "eth-pcap", "eth-pcap-memory"]
-    from_verbs_open = ["posting", "proxy", "compile", "footprint"]
-    assert names == ["rate", "latency", "bandwidth", *from_dma, *from_the_sdk, *from_eth, *from_verbs_open, *KINDS]
+    from_backends = [*from_dma, *from_the_sdk, *from_eth, "posting", "proxy"]
+    later = ["stream-put", "team-barrier", "team-all-reduce", "team-experts", "team-set-up"]
+    assert names == ["rate", "latency", "bandwidth", *from_backends, *later, "compile", "footprint", *KINDS]
+
+
+def test_a_failure_loses_no_other_figure(capsys, monkeypatch):
+    def failing(session):
+        yield Row("before", 1, "us")
+        raise WrongResult("A byte is wrong.")
+
+    sound = Benchmark("sound", "", "", lambda session: [Row("after", 2, "us")])
+    monkeypatch.setattr(transfers, "BENCHMARKS", (Benchmark("failing", "", "", failing), sound))
+    assert main(["bench", "failing", "sound", "--json"]) == 1
+    printed = capsys.readouterr()
+    entries = json.loads(printed.out)["benchmarks"]
+    assert [(one["rows"][0]["case"], one.get("error")) for one in entries] == [
+        ("before", "A byte is wrong."),
+        ("after", None),
+    ]
+    assert "failing failed: A byte is wrong." in printed.err

@@ -10,7 +10,7 @@ from typing import Any
 
 import gpunetio
 from gpunetio import rdma
-from gpunetio.bench import Benchmark, Row, Session, costs, pair, plot, sockets, transfers
+from gpunetio.bench import Benchmark, Row, Session, costs, pair, plot, sockets, streams, teams, transfers
 from gpunetio.bench.plan import KINDS, Flags, Plan, make_plan
 from gpunetio.cli import output
 from gpunetio.errors import suggest
@@ -78,7 +78,8 @@ def _from_backends() -> list[Benchmark]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    known = {one.name: one for one in (*transfers.BENCHMARKS, *_from_backends(), *costs.BENCHMARKS)}
+    benchmarks = (*transfers.BENCHMARKS, *_from_backends(), *streams.BENCHMARKS, *teams.BENCHMARKS, *costs.BENCHMARKS)
+    known = {one.name: one for one in benchmarks}
     names = _chosen(arguments, list(known))
     flags, endpoint = _flags(arguments, names), _endpoint(arguments, names)
     if not names:
@@ -88,7 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
     plans = {name: make_plan(KINDS[name], flags) for name in names if name in KINDS}
     figure = arguments.plot and plot.new_figure(arguments.plot)
 
-    entries, curves = [], []
+    entries, curves, failures = [], [], []
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(sockets.Listener(endpoint)) if endpoint and arguments.listen else None
         device = stack.enter_context(gpunetio.open("rdma", nic=arguments.nic, backends=arguments.settings))
@@ -108,7 +109,12 @@ def run(arguments: argparse.Namespace) -> int:
                 method, baseline, more = known[name].method, known[name].baseline, {}
                 if known[name].runs_on:
                     more["runs_on"] = known[name].runs_on
-                rows = _measure(known[name], Session(device, arguments.quick))
+                rows, failure = _measure(known[name], Session(device, arguments.quick))
+                if failure and not rows and len(names) == 1:
+                    raise failure
+                if failure:
+                    more["error"] = str(failure)
+                    failures.append(f"{name} failed: {failure}")
                 if not arguments.json:
                     _print(known[name], rows)
             entries.append({"name": name, "method": method, "baseline": baseline, **more, "rows": [*map(asdict, rows)]})
@@ -121,6 +127,8 @@ def run(arguments: argparse.Namespace) -> int:
         output.print_json(header | {"benchmarks": entries})
     if figure:
         plot.draw(figure, arguments.plot, title, curves)
+    if failures:
+        raise gpunetio.Error("\n".join(failures))
     return 0
 
 
@@ -214,14 +222,20 @@ def _print_outcome(outcome: pair.Outcome, role: str) -> None:
     output.print_table(headers, lines.values(), right=range(len(headers)))
 
 
-def _measure(benchmark: Benchmark, session: Session) -> list[Row]:
+def _measure(benchmark: Benchmark, session: Session) -> tuple[list[Row], gpunetio.Error | None]:
+    """A failure loses neither the rows before it nor the benchmarks after it."""
     rows = []
     with output.progress() as progress:
         task = progress.add_task(benchmark.name, total=None)
-        for row in benchmark.run(session):
-            rows.append(row)
-            progress.update(task, description=f"{benchmark.name}: done {row.series} {row.case}")
-    return rows
+        try:
+            for row in benchmark.run(session):
+                rows.append(row)
+                progress.update(task, description=f"{benchmark.name}: done {row.series} {row.case}")
+        except (gpunetio.ConfigError, gpunetio.UsageError):
+            raise
+        except gpunetio.Error as error:
+            return rows, error
+    return rows, None
 
 
 def _print(benchmark: Benchmark, rows: list[Row]) -> None:
