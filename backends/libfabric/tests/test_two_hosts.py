@@ -1,6 +1,7 @@
-"""The conformance suite over tcp, between two network namespaces on a veth pair. WHOLE_SUITE=1 runs all of it."""
+"""The conformance suite and a team over tcp, between two network namespaces. WHOLE_SUITE=1 runs all of the suite."""
 
 import contextlib
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ SUBSET = """
     close_aborts_a_waiting call_works_if_claimed both_ends_put get_returns_what fetch_add_gives receives_match
 """
 CHOSEN = [] if os.environ.get("WHOLE_SUITE") == "1" else ["-k", " or ".join(SUBSET.split())]
+OVER_THE_CABLE = {"GPUNETIO_BACKENDS__LIBFABRIC__DRIVER": "tcp", "GPUNETIO_BACKENDS__LIBFABRIC__INTERFACE": "wire"}
 HOLD = ["sh", "-c", "echo made; exec cat"]  # keeps a namespace until its input ends
 
 
@@ -55,13 +57,12 @@ def bytes_received(holder):
 def test_the_suite_passes_between_two_namespaces(libfabric_python, hosts, tmp_path):
     command = [libfabric_python, "-m", "gpunetio", "conformance", "--backend", "libfabric"]
     listener, connector = ([*inside(holder), *command] for holder in hosts)
-    variables = {"GPUNETIO_BACKENDS__LIBFABRIC__DRIVER": "tcp", "GPUNETIO_BACKENDS__LIBFABRIC__INTERFACE": "wire"}
     ends = run_both(
         listener,
         [*connector, "-m", "not large", *CHOSEN],
         tmp_path,
         host="192.0.2.1",
-        variables=variables,
+        variables=OVER_THE_CABLE,
         seconds=1700,
     )
     report = agreed_report(*ends)
@@ -74,3 +75,29 @@ def test_the_suite_passes_between_two_namespaces(libfabric_python, hosts, tmp_pa
         received = bytes_received(holder)
         assert received["wire"] > 16 << 20
         assert CHOSEN == [] or received["lo"] < 16 << 20
+
+
+@pytest.mark.slow
+def test_a_team_takes_p2p_within_each_namespace_and_libfabric_between(libfabric_python, hosts, tmp_path, missing_tool):
+    if not importlib.util.find_spec("torch"):
+        missing_tool("pip install torch")
+    program = Path(__file__).parents[3] / "gpunetio_core/tests/team/launched.py"
+    variables = os.environ | OVER_THE_CABLE | {"GPUNETIO_RDMA__BACKEND": "libfabric"}
+    warm = [libfabric_python, "-c", "import gpunetio; gpunetio.Team.local(1, executor='cpu')"]
+    subprocess.run([*inside(hosts[0]), *warm], env=variables, check=True)  # compiles once for all
+    # p2p joins processes that can see each other, so each host gets process ids of its own.
+    apart = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    both = ["sh", "-c", '"$0" "$1" "$2" "$3" 4 & "$0" "$1" "$2" "$4" 4 && wait $!', libfabric_python, program]
+    with contextlib.ExitStack() as stack:
+        runs = []
+        for holder, ranks in zip(hosts, ("01", "23"), strict=True):
+            command = [*inside(holder), *apart, *both, tmp_path / "store", *ranks]
+            runs.append(
+                stack.enter_context(subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True))
+            )
+            stack.callback(runs[-1].kill)
+        outputs = [run.communicate(timeout=250)[0] for run in runs]
+    assert [run.returncode for run in runs] == [0, 0]
+    assert outputs[0].count("through dma,dma,libfabric,libfabric") == 4
+    assert outputs[1].count("through libfabric,libfabric,dma,dma") == 4
+    assert all(bytes_received(holder)["wire"] > 1 << 20 for holder in hosts)

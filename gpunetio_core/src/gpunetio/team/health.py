@@ -27,6 +27,8 @@ _OWN_FAULTS = {
     "ABORTED": "A collective was aborted, by abort(), close() or Ctrl-C. Make a new team",
 }
 _PEERS_FAULTS = {
+    "LOST": "A collective lost {ranks}, so its buffer holds no result. Later collectives leave out the dead; team.dead "
+    "says what happened",
     "REFUSED": "A collective failed on {ranks}, whose own error says why",
     "LATE": "A collective waited {timeout:g} s in vain for {ranks}, still alive. Every rank must make the same "
     "collective calls, each on a stream of its own; or raise the timeout",
@@ -50,12 +52,14 @@ class Health:
         self._dead: dict[int, str] = {}
         self._last_loss = -math.inf
         self._unraised: collections.deque[QueueError] = collections.deque()
-        self.last_fault: TeamError | None = None
+        self._raised_verdict = 0
         self.queues: list[TeamQueue] = []
 
     def watch(self, links: Mapping[int, Sequence[TeamQueue]]) -> None:
         with self._lock:
             self._links = dict(links)
+            self.memory.write(bytes(8 * self._size), ffi.sizeof("gpunetio_team_report"))  # calls count from 1 again
+            self._report.verdict = self._raised_verdict = 0
             absent = (rank for rank in range(self._size) if rank not in links)
             self._dead = {rank: self._dead.get(rank, "It was dead when the team last met.") for rank in absent}
             self._list_queues()
@@ -67,15 +71,12 @@ class Health:
             return dict(sorted(self._dead.items()))
 
     def take(self) -> QueueError | None:
-        reports = (queue._report for queue in self.queues)
-        if not (
-            self._report.fault or self._unraised or any(r.kernel_failure | r.host_failure | r.expired for r in reports)
-        ):
+        if self._is_quiet():
             return None
         with self._lock:
             late = self._take_late()
             dead = self.dead()
-            fault = self._take_fault(dead)
+            fault = self._take_fault()
             if self._unraised:
                 return self._unraised.popleft()
             late = [rank for rank in late if rank not in dead]
@@ -89,8 +90,19 @@ class Health:
             late,
         )
 
-    def has_failed(self, call: int) -> bool:
-        return bool(self._report.failed[call % lib.GPUNETIO_TEAM_OUTCOMES] == call)
+    def failure_of(self, call: int) -> QueueError | None:
+        """Of one collective from Python, even if another launch has raised the same cause."""
+        outcome = self._report.failed[call % lib.GPUNETIO_TEAM_OUTCOMES]
+        if outcome.python_call != call:
+            return None
+        latest = self.take()
+        return self._explain(outcome.verdict) if latest is None or isinstance(latest, TeamError) else latest
+
+    def _is_quiet(self) -> bool:
+        if self._report.verdict != self._raised_verdict or self._report.misuse or self._unraised:
+            return False
+        reports = (queue._report for queue in self.queues)
+        return not any(report.kernel_failure or report.host_failure or report.expired for report in reports)
 
     def _list_queues(self) -> None:
         self.queues = [queue for queues in self._links.values() for queue in queues]
@@ -120,28 +132,30 @@ class Health:
             self._call_roll()
         return sorted({queue.peer for queue in late})
 
-    def _take_fault(self, dead: Mapping[int, str]) -> TeamError | None:
-        if not (code := lib.gpunetio_load_acquire(ffi.addressof(self._report, "fault"))):
-            return None
-        blamed = [rank for rank in range(self._size) if self._blame[rank] == code]
-        ffi.buffer(self._blame, self._size * 8)[:] = bytes(self._size * 8)
-        self._report.fault = 0
+    def _take_fault(self) -> TeamError | None:
+        verdict, misuse = lib.gpunetio_load_acquire(ffi.addressof(self._report, "verdict")), self._report.misuse
+        is_new, self._raised_verdict = verdict != self._raised_verdict, verdict
+        if misuse:
+            self._report.misuse = 0
+            return self._explain(misuse)
+        return self._explain(verdict) if is_new else None
+
+    def _explain(self, verdict: int) -> TeamError:
+        code = verdict & 0xFF
+        blamed = [
+            rank for rank in range(self._size) if self._blame[rank] >= verdict and self._blame[rank] & 0xFF == code
+        ]
         fault = ffi.string(ffi.cast("enum gpunetio_team_fault", code)).removeprefix("GPUNETIO_TEAM_FAULT_")
-        if fault == "LOST" or (fault == "LATE" and dead.keys() & blamed):
-            blamed = [rank for rank in blamed if rank in dead] or blamed
-            words = f"A collective lost {name_ranks(blamed)}, so its buffer holds no result. Later collectives leave "
-            words += "out the dead; team.dead says what happened"
-        else:
-            facts = {"ranks": name_ranks(blamed), "rank": self._rank, "timeout": self._timeout, "last": self._size - 1}
-            words = (
-                (_OWN_FAULTS | _PEERS_FAULTS).get(fault, "A stray store overwrote the team's report").format(**facts)
-            )
-        self.last_fault = TeamError(f"{words}.", _STATUSES.get(fault, "error"), blamed)
-        return self.last_fault
+        if fault == "LATE" and (stopped := [rank for rank in blamed if rank in self._dead]):
+            fault, blamed = "LOST", stopped
+        ranks = name_ranks(blamed) if blamed else "another rank"
+        words = (_OWN_FAULTS | _PEERS_FAULTS).get(fault, "A stray store overwrote the team's report")
+        words = words.format(ranks=ranks, rank=self._rank, timeout=self._timeout, last=self._size - 1)
+        return TeamError(f"{words}.", _STATUSES.get(fault, "error"), blamed)
 
 
 class Outcome:
-    """That of one collective from Python. It is raised even if another launch has raised the same cause."""
+    """That of one collective from Python, as a Failure."""
 
     pending = None
 
@@ -150,7 +164,6 @@ class Outcome:
         self._raised = False
 
     def take(self) -> QueueError | None:
-        if self._raised or not self._health.has_failed(self._call):
-            return None
+        error = None if self._raised else self._health.failure_of(self._call)
         self._raised = True
-        return self._health.take() or self._health.last_fault
+        return error

@@ -18,7 +18,7 @@ public:
     // To any rank, this one included. One that is out of range gives an empty queue, and the launch raises.
     GPUNETIO_DEVICE rdma::Queue queue(int rank, int index = 0) const {
         if (unsigned(rank) < unsigned(size()) && unsigned(index) < unsigned(queues())) return peers_.line(rank, index);
-        peers_.report_fault(GPUNETIO_TEAM_FAULT_NO_SUCH_RANK);
+        peers_.report_misuse(GPUNETIO_TEAM_FAULT_NO_SUCH_RANK);
         return {};
     }
 

@@ -45,10 +45,17 @@ enum gpunetio_team_type {
     GPUNETIO_TEAM_TYPE_UINT64
 };
 
-/* In host memory. Kernels set its words and the host clears them. A fault for each peer follows. */
+/* A verdict is a collective's number, then 8 bits for its fault. */
+typedef struct gpunetio_team_outcome {
+    uint64_t verdict;
+    uint64_t python_call; /* stored last */
+} gpunetio_team_outcome;
+
+/* In host memory. The last verdict that blamed each peer follows. */
 typedef struct gpunetio_team_report {
-    uint64_t fault;
-    uint64_t failed[GPUNETIO_TEAM_OUTCOMES]; /* the numbers of Python's calls that failed, each at its remainder */
+    uint64_t verdict; /* of the last collective that failed */
+    uint64_t misuse;  /* a fault that belongs to no one collective; the host clears it */
+    gpunetio_team_outcome failed[GPUNETIO_TEAM_OUTCOMES]; /* Python's calls, each at its number's remainder */
 } gpunetio_team_report;
 
 /* What one peer writes to this rank during collectives. */

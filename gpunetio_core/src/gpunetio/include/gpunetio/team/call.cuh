@@ -55,13 +55,22 @@ inline GPUNETIO_OUTLINED void tell(Peers peers, int peer, const uint64_t& field,
 
 // A run of failed calls. A rank that is ahead of another has failed every call since, so one run says all.
 struct Refusal {
+    static constexpr uint64_t kEcho = 1 << (kRoundBits - 1), kLongest = kEcho - 1;
     uint64_t word;
 
     GPUNETIO_DEVICE uint64_t last() const { return word >> kRoundBits; }
-    GPUNETIO_DEVICE uint64_t length() const { return word & kVote; }
-    GPUNETIO_DEVICE bool covers(uint64_t call) const { return call <= last() && (last() - call < length() || length() == kVote); }
-    GPUNETIO_DEVICE Refusal with(uint64_t call) const {
-        return {call << kRoundBits | (last() + 1 == call ? length() + (length() < kVote) : 1)};
+    GPUNETIO_DEVICE uint64_t length() const { return word & kLongest; }
+    GPUNETIO_DEVICE bool is_echo() const { return word & kEcho; }  // of another rank's, which is the one to blame
+    GPUNETIO_DEVICE bool covers(uint64_t call) const {
+        return call <= last() && (last() - call < length() || length() == kLongest);
+    }
+
+    // This rank's, now that the call under way has failed.
+    static GPUNETIO_DEVICE Refusal of(const gpunetio_team_state& state) {
+        const Refusal before{state.refusal};
+        const uint64_t length = before.last() == state.calls ? before.length() + (before.length() < kLongest) : 1;
+        const bool echoes = platform::load<platform::gpu>(&state.fault) == GPUNETIO_TEAM_FAULT_REFUSED;
+        return {(state.calls + 1) << kRoundBits | (echoes ? kEcho : 0) | length};
     }
 };
 
@@ -91,7 +100,7 @@ inline GPUNETIO_OUTLINED void play_round(Peers peers, uint64_t round, uint64_t s
         gpunetio_team_link& link = peers.link(peer);
         const gpunetio_team_note& own = note_from(peers, peers.rank());
         if (round == 1) tell(peers, peer, own.signature[call % 2], signature);
-        if (refuses) tell(peers, peer, own.refusal, Refusal{state.refusal}.with(call).word);
+        if (refuses) tell(peers, peer, own.refusal, Refusal::of(state).word);
         peers.line(peer).signal(rdma::RemoteSignal{{link.signals}}[first_word + peers.rank()], position - link.position);
         link.position = position;
     });
@@ -108,7 +117,8 @@ inline GPUNETIO_OUTLINED void play_round(Peers peers, uint64_t round, uint64_t s
         if (fault == GPUNETIO_TEAM_FAULT_LATE) link.late_in = call;
         if (!fault || (refuses && fault == GPUNETIO_TEAM_FAULT_REFUSED)) return;
         platform::raise_to(&state.fault, fault);
-        peers.blame(peer, fault);
+        if (fault != GPUNETIO_TEAM_FAULT_REFUSED || !Refusal{heard(note_from(peers, peer).refusal)}.is_echo())
+            peers.blame(peer, fault);
     });
     __syncthreads();
 }
@@ -117,7 +127,7 @@ inline GPUNETIO_OUTLINED void play_round(Peers peers, uint64_t round, uint64_t s
 inline GPUNETIO_OUTLINED void give_up(Peers peers, uint64_t python_call, Timeout timeout) {
     gpunetio_team_state& state = peers.state();
     const Members members(peers);
-    const Refusal refusal = Refusal{state.refusal}.with(state.calls + 1);
+    const Refusal refusal = Refusal::of(state);
     members.each([&](int peer) {
         // A late peer must learn of this before the next call overwrites what it is reading.
         tell(peers, peer, note_from(peers, peers.rank()).refusal, refusal.word);
@@ -137,9 +147,12 @@ inline GPUNETIO_OUTLINED void give_up(Peers peers, uint64_t python_call, Timeout
         platform::raise_to(&state.fault, GPUNETIO_TEAM_FAULT_LOST);
         peers.blame(peer, GPUNETIO_TEAM_FAULT_LOST);
     }
-    platform::fence<platform::system>();  // the host reads the blame once it sees the fault
-    peers.report_fault(platform::load<platform::gpu>(&state.fault));
-    if (python_call) peers.report()->failed[python_call % GPUNETIO_TEAM_OUTCOMES] = python_call;
+    const uint64_t verdict = peers.verdict(platform::load<platform::gpu>(&state.fault));
+    gpunetio_team_outcome& outcome = peers.report()->failed[python_call % GPUNETIO_TEAM_OUTCOMES];
+    if (python_call) outcome.verdict = verdict;
+    platform::fence<platform::system>();  // the host reads that and the blame once it sees either word below
+    if (python_call) platform::store<platform::system>(&outcome.python_call, python_call);
+    platform::store<platform::system>(&peers.report()->verdict, verdict);
 }
 
 // Every thread of the crew has one, and makes the same calls on it.
@@ -154,7 +167,7 @@ public:
         const Share threads = crew.threads();
         if (threads.rank == threads.members - 1 && platform::fetch_add(&peers.state().inside, 1)) {
             require(false, GPUNETIO_TEAM_FAULT_BUSY);
-            peers.report_fault(GPUNETIO_TEAM_FAULT_BUSY);
+            peers.report_misuse(GPUNETIO_TEAM_FAULT_BUSY);
         }
     }
 

@@ -48,9 +48,11 @@ struct Peers {
     }
 
     GPUNETIO_DEVICE gpunetio_team_report* report() const { return platform::pointer<gpunetio_team_report>(state().report); }
-    GPUNETIO_DEVICE void report_fault(uint64_t fault) const { platform::store<platform::system>(&report()->fault, fault); }
+    GPUNETIO_DEVICE void report_misuse(uint64_t fault) const { platform::store<platform::system>(&report()->misuse, fault); }
+    // On the collective that is under way.
+    GPUNETIO_DEVICE uint64_t verdict(uint64_t fault) const { return (state().calls + 1) << 8 | fault; }
     GPUNETIO_DEVICE void blame(int peer, uint64_t fault) const {
-        platform::store<platform::system>(reinterpret_cast<uint64_t*>(report() + 1) + peer, fault);
+        platform::store<platform::system>(reinterpret_cast<uint64_t*>(report() + 1) + peer, verdict(fault));
     }
 };
 

@@ -1,0 +1,134 @@
+"""Ranks in processes of their own, which a test tells what to do."""
+
+import multiprocessing
+import os
+import signal
+
+import numpy
+
+import gpunetio
+
+from .support import filled, kernels, numbers
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["torch.distributed", __name__])
+
+
+class Rank:
+    def __init__(self, path, rank, size, route, timeout):
+        from torch.distributed import FileStore
+
+        self.device = gpunetio.open("rdma", executor="cpu", also=["dma"], timeout=timeout)
+        store = FileStore(path, -1)
+        self.team = gpunetio.Team(self.device, store, rank=rank, size=size, timeout=100, depth=64, p2p=route == "p2p")
+        self.small, self.large = self.team.alloc(3, "int64"), self.team.alloc(20_000, "int64")
+        self.token = self.team.signals(2)
+        self.kernels = kernels(self.team)
+
+    def dead(self):
+        return list(self.team.dead)
+
+    def sum(self, name="large"):
+        """The ranks that took part, as bits; or those that were lost."""
+        buffer = filled(getattr(self, name), 1 << self.team.rank)
+        try:
+            self.team.all_reduce(buffer).wait()
+        except gpunetio.TeamError as error:
+            return error.ranks
+        (total,) = set(buffer.read().tolist())
+        return total
+
+    def sum_until_loss(self, name, die_after):
+        step = 0
+        while not isinstance(result := self.sum(name), tuple):
+            assert result == 2**self.team.size - 1
+            if (step := step + 1) == 3 and die_after is not None:
+                signal.setitimer(signal.ITIMER_REAL, die_after)  # its signal kills
+        return step, result
+
+    def others(self, root):
+        """What the other collectives give."""
+        team, rank = self.team, self.team.rank
+        parts, rows = filled(team.alloc(team.size, "int32"), rank + 1), team.alloc(team.size, "int32")
+        counts = numbers(team, [1] * team.size)
+        team.all_gather(parts).wait()
+        team.all_to_all(rows, numbers(team, numpy.arange(team.size) + 10 * rank), counts, counts).wait()
+        results = [parts.read().tolist(), rows.read().tolist(), counts.read().tolist()]
+        try:
+            team.broadcast(parts, root).wait()
+        except gpunetio.TeamError as error:
+            results.append(error.ranks)
+        parts.close()
+        rows.close()
+        return results
+
+    def barriers(self, count):
+        seen = numbers(self.team, [-1] * (count + self.team.size))
+        self.kernels.barriers(1, 32, (self.team, count, 0, False, seen)).wait()
+        self.device.check()
+        return seen.read().tolist()
+
+    def chain(self, meets):
+        seen = numbers(self.team, [-1, -1])
+        self.kernels.chain(1, 32, (self.team, self.token, 3, meets, seen)).wait()
+        return seen.read().tolist()
+
+    def put_to(self, rank):
+        status = numbers(self.team, [-1])
+        self.kernels.put_to(1, 1, (self.team, rank, 0, self.small, numbers(self.team, [7]), 4, status)).wait()
+        return int(status.read()[0])
+
+    def read(self):
+        return self.small.read().tolist()
+
+    def rejoin(self, rank):
+        self.team.rejoin(rank)
+
+    def register(self):
+        """A host array, which p2p cannot map across processes."""
+        before = self.team.queue((self.team.rank + 1) % self.team.size).backend
+        array = numpy.full(20_000, self.team.rank + 1, "float32")
+        self.team.all_reduce(self.team.register(array)).wait()
+        return before, self.team.queue((self.team.rank + 1) % self.team.size).backend, set(array.tolist())
+
+
+def serve(pipe, version, *arguments):
+    gpunetio.__version__ = version or gpunetio.__version__
+    try:
+        rank = Rank(*arguments)
+        pipe.send(None)
+        while True:
+            name, arguments = pipe.recv()
+            pipe.send(getattr(rank, name)(*arguments))
+    except Exception as error:
+        pipe.send(error)
+
+
+class Process:
+    def __init__(self, *arguments, version=None):
+        self._pipe, theirs = CONTEXT.Pipe()
+        self._process = CONTEXT.Process(target=serve, args=(theirs, version, *arguments), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def tell(self, name, *arguments):
+        self._pipe.send((name, arguments))
+
+    def answer(self):
+        assert self._pipe.poll(200)
+        if isinstance(result := self._pipe.recv(), Exception):
+            raise result
+        return result
+
+    def signal(self, number):
+        os.kill(self._process.pid, number)
+
+    def kill(self):
+        self._process.kill()
+        self._process.join()
+
+
+def ask(processes, name, *arguments):
+    for process in processes:
+        process.tell(name, *arguments)
+    return [process.answer() for process in processes]
