@@ -67,7 +67,7 @@ lab-guest: $(PACKAGE) $(VENV)/.group-test
 	$(RUN) pytest backends/verbs_open/tests/test_guest*.py
 
 # A cuda extra brings its own NVRTC, of the driver's version.
-tools: $(PACKAGE) $(addprefix $(VENV)/.group-,test lint $(if $(EXTRA),,nvrtc))
+tools: $(PACKAGE) $(addprefix $(VENV)/.group-,test lint $(if $(EXTRA),,nvrtc builds))
 tools: $(addprefix $(VENV)/.extra-,plot $(if $(filter cuda12,$(EXTRA)),,baseline))
 
 clean:

@@ -32,7 +32,7 @@ def main():
     pytest.main([*options, *map(str, HERE.glob("check_*.py"))])
     for package in (gpunetio, gpunetio_verbs_open, gpunetio_conformance):
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            if not any(part in module.name for part in ("__main__", ".cuda", ".pyverbs_end.", ".test_")):
+            if not any(part in module.name for part in ("__main__", ".cuda", ".numba", ".pyverbs_end.", ".test_")):
                 importlib.import_module(module.name)
     for name in ("numpy.random", "numpy.ma", "_pytest.junitxml"):
         importlib.import_module(name)

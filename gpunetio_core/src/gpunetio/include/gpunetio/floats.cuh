@@ -19,8 +19,9 @@ struct BFloat16 {
     uint16_t bits;
 
     BFloat16() = default;
-    GPUNETIO_DEVICE explicit BFloat16(float value)
-        : bits(value != value ? detail::kNaN16 : uint16_t(detail::shift_to_nearest_even(__float_as_uint(value), 16))) {}
+    GPUNETIO_DEVICE explicit BFloat16(float value) {  // nvcc would show an initialiser list to the host's compiler
+        bits = value != value ? detail::kNaN16 : uint16_t(detail::shift_to_nearest_even(__float_as_uint(value), 16));
+    }
     GPUNETIO_DEVICE operator float() const { return __uint_as_float(uint32_t(bits) << 16); }
 };
 

@@ -56,7 +56,7 @@ struct Queue {
 
 private:
     static GPUNETIO_DEVICE gpunetio_dma_job job(gpunetio_dma_verb verb, Local dst, Local src, uint64_t bytes) {
-        return {dst.address, dst.key, src.address, src.key, bytes, verb};
+        return {dst.address, dst.key, src.address, src.key, bytes, uint64_t(verb)};
     }
 
     // The host takes some 8 us to start, and then outruns any few threads on the bus. Between GPUs it is no help:
