@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 import math
 from pathlib import Path
@@ -33,6 +34,12 @@ MOST_BLOCKS = 16
 MOST_BLOCKS_ON_A_GPU = 128  # ranks that share one wait for each other, so all of their blocks must fit it
 
 
+class Kind(enum.IntEnum):
+    """As in team/collectives.cuh."""
+
+    ALL_REDUCE, ALL_GATHER, BROADCAST, ALL_TO_ALL = range(4)
+
+
 class Collectives(Handle):
     """The part of `Team` that launches kernels."""
 
@@ -52,8 +59,8 @@ class Collectives(Handle):
             raise TypeError(
                 f"all_reduce cannot take {shared._type_name}. Use float16, bfloat16, float32, float64 or integers."
             )
-        arguments = (shared, math.prod(shared.shape), code, shared.dtype.itemsize, get_args(Operation).index(op))
-        return self._launch("reduce_all", shared.nbytes, arguments, stream)
+        count, choice = math.prod(shared.shape), get_args(Operation).index(op)
+        return self._launch(Kind.ALL_REDUCE, shared, count, stream, shared.dtype.itemsize, code, choice)
 
     def all_gather(self, shared: Shared, stream: object = None) -> Launch:
         """In place. The buffer has an equal part for each rank, in order, and each rank gives its own."""
@@ -62,13 +69,11 @@ class Collectives(Handle):
             raise UsageError(
                 f"A buffer of shape {shared.shape} has no {self.size} equal parts. Make it ({self.size}, n)."
             )
-        return self._launch("gather_all", shared.nbytes, (shared, shared.nbytes // self.size), stream)
+        return self._launch(Kind.ALL_GATHER, shared, shared.nbytes // self.size, stream)
 
     def broadcast(self, shared: Shared, root: int = 0, stream: object = None) -> Launch:
         self._check_shared(shared)
-        return self._launch(
-            "send_from_root", shared.nbytes, (shared, shared.nbytes, self._wiring.check_rank(root)), stream
-        )
+        return self._launch(Kind.BROADCAST, shared, shared.nbytes, stream, choice=self._wiring.check_rank(root))
 
     def all_to_all(self, dst: Shared, src: Buffer, send_counts: Any, recv_counts: Any, stream: object = None) -> Launch:
         """Rank r gets the next `send_counts[r]` rows of `src`. Rows arrive in rank order with no gaps, and
@@ -85,7 +90,7 @@ class Collectives(Handle):
             recv_counts,
             self._width(recv_counts, "recv_counts"),
         )
-        return self._launch("exchange_rows", src.nbytes, (dst, src, row_bytes, *counts), stream)
+        return self._launch(Kind.ALL_TO_ALL, dst, 0, stream, row_bytes, rows=(src, *counts))
 
     def _load_kernels(self, ranks_on_gpu: int) -> None:
         """Now, since no module loads beside a kernel that waits."""
@@ -103,10 +108,21 @@ class Collectives(Handle):
     def _threads_for_links(self) -> int:
         return min(self._threads, math.ceil(self.size * self._wiring.options.queues / WARP) * WARP)
 
-    def _launch(self, kernel: str, nbytes: int, arguments: tuple[Any, ...], stream: object) -> Launch:
+    def _launch(
+        self,
+        kind: Kind,
+        data: Shared,
+        count: int,
+        stream: object,
+        item_bytes: int = 1,
+        item_type: int = 0,
+        choice: int = 0,
+        rows: tuple[Any, ...] = (),
+    ) -> Launch:
         call = next(self._calls)
-        blocks = max(1, min(self._most_blocks, nbytes // BYTES_FOR_A_BLOCK))
-        launch = self._module[kernel](blocks, self._threads, (self, call, *arguments), stream)
+        blocks = max(1, min(self._most_blocks, data.nbytes // BYTES_FOR_A_BLOCK))
+        arguments = (self, call, kind, data, count, item_bytes, item_type, choice, *(rows or (data, None, 0, None, 0)))
+        launch = self._module.collective(blocks, self._threads, arguments, stream)
         launch._failures.insert(0, Outcome(self._wiring.health, call))
         return launch
 

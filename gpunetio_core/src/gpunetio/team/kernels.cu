@@ -31,20 +31,14 @@ extern "C" __global__ void barrier(Team team) { team.barrier(); }
 
 extern "C" __global__ void roll_call(Rank rank) { call_roll(rank.peers()); }
 
-extern "C" __global__ void reduce_all(Rank rank, uint64_t number, Shared data, size_t count, gpunetio_team_type type,
-                                      size_t item_bytes, Reduce op) {
-    all_reduce(rank.call(number), data, count, AnyReduction{type, item_bytes, op});
-}
-
-extern "C" __global__ void gather_all(Rank rank, uint64_t number, Shared data, size_t bytes) {
-    all_gather(rank.call(number), data, bytes);
-}
-
-extern "C" __global__ void send_from_root(Rank rank, uint64_t number, Shared data, size_t bytes, int root) {
-    broadcast(rank.call(number), data, bytes, root);
-}
-
-extern "C" __global__ void exchange_rows(Rank rank, uint64_t number, Shared dst, Buffer src, size_t row_bytes,
-                                         const void* sent, size_t sent_width, void* received, size_t received_width) {
-    all_to_all(rank.call(number), dst, src, row_bytes, {sent, sent_width}, {received, received_width});
+// One kernel for all, since the assembler builds what they share once for each kernel. A kind ignores what it has no use for.
+extern "C" __global__ void collective(Rank rank, uint64_t number, Kind kind, Shared data, size_t count, size_t item_bytes,
+                                      gpunetio_team_type type, int choice, Buffer src, const void* sent, size_t sent_width,
+                                      void* received, size_t received_width) {
+    Call call = rank.call(number);
+    if (kind == Kind::all_reduce) all_reduce(call, data, count, AnyReduction{type, item_bytes, Reduce(choice)});
+    if (kind == Kind::all_gather) all_gather(call, data, count);
+    if (kind == Kind::broadcast) broadcast(call, data, count, choice);
+    if (kind == Kind::all_to_all) all_to_all(call, data, src, item_bytes, {sent, sent_width}, {received, received_width});
+    call.end();
 }

@@ -35,16 +35,16 @@ public:
 
     template <class T>
     GPUNETIO_DEVICE Status all_reduce(Shared data, size_t count, Reduce op = Reduce::sum, Timeout timeout = {}) const {
-        return teams::all_reduce(call(timeout), data, count, teams::Reduction<T>{op});
+        return collective(timeout, [&](auto& call) { teams::all_reduce(call, data, count, teams::Reduction<T>{op}); });
     }
 
     // Rank r gives the `bytes` at r * bytes.
     GPUNETIO_DEVICE Status all_gather(Shared data, size_t bytes, Timeout timeout = {}) const {
-        return teams::all_gather(call(timeout), data, bytes);
+        return collective(timeout, [&](auto& call) { teams::all_gather(call, data, bytes); });
     }
 
     GPUNETIO_DEVICE Status broadcast(Shared data, size_t bytes, int root, Timeout timeout = {}) const {
-        return teams::broadcast(call(timeout), data, bytes, root);
+        return collective(timeout, [&](auto& call) { teams::broadcast(call, data, bytes, root); });
     }
 
     // Rank r gets the next `sent[r]` rows of `src`. They arrive in rank order with no gaps, `received[r]` from rank r.
@@ -52,14 +52,21 @@ public:
     GPUNETIO_DEVICE Status all_to_all(Shared dst, Buffer src, size_t row_bytes, const Count* sent, Count* received,
                                       Timeout timeout = {}) const {
         static_assert(Count(0.5) == 0 && (sizeof(Count) == 4 || sizeof(Count) == 8), "Counts are integers of 32 or 64 bits.");
-        return teams::all_to_all(call(timeout), dst, src, row_bytes, {sent, sizeof(Count)}, {received, sizeof(Count)});
+        return collective(timeout, [&](auto& call) {
+            teams::all_to_all(call, dst, src, row_bytes, {sent, sizeof(Count)}, {received, sizeof(Count)});
+        });
     }
 
 protected:
     teams::Peers peers_;
 
 private:
-    GPUNETIO_DEVICE teams::Call call(Timeout timeout) const { return teams::Call(peers_, teams::Crew::block(), timeout); }
+    template <class Steps>
+    GPUNETIO_DEVICE Status collective(Timeout timeout, Steps steps) const {
+        teams::Call call(peers_, teams::Crew::block(), timeout);
+        steps(call);
+        return call.end();
+    }
 };
 
 }  // namespace gpunetio

@@ -55,14 +55,14 @@ GPUNETIO_DEVICE void report_rows(Peers peers, Counts received) {
         received.set(peer, members.place_of(peer) < members.count ? heard(note_from(peers, peer).rows) : 0);
 }
 
-GPUNETIO_DEVICE Status all_to_all(Call call, Shared dst, Buffer src, size_t row_bytes, Counts sent, Counts received) {
+GPUNETIO_DEVICE void all_to_all(Call& call, Shared dst, Buffer src, size_t row_bytes, Counts sent, Counts received) {
     const Peers peers = call.peers;
     const char *to = dst.local().ptr<char>(), *from = src.ptr<char>();
     call.agree_on(Kind::all_to_all);
     check(call, dst, 0, row_bytes);
     call.require(src.raw.device == dst.raw.own.device, GPUNETIO_TEAM_FAULT_FOREIGN);
     call.require(to + dst.size() <= from || from + src.size() <= to, GPUNETIO_TEAM_FAULT_OVERLAP);
-    if (!call.require(row_bytes && sent.items && received.items, GPUNETIO_TEAM_FAULT_COUNTS)) return call.end();
+    if (!call.require(row_bytes && sent.items && received.items, GPUNETIO_TEAM_FAULT_COUNTS)) return;
     if (call.meet([&] { offer_rows(call, sent, src.size() / row_bytes); }) &&
         call.meet([&] { place_rows(call, dst.size() / row_bytes); })) {
         put_to_each(peers, call.crew.warps(), dst, src, [&](int peer) {
@@ -72,7 +72,6 @@ GPUNETIO_DEVICE Status all_to_all(Call call, Shared dst, Buffer src, size_t row_
         });
         call.meet([&] { report_rows(peers, received); });
     }
-    return call.end();
 }
 
 }  // namespace gpunetio::teams

@@ -26,11 +26,11 @@ GPUNETIO_DEVICE Status await_arrivals(Peers peers, Timeout timeout) {
     for (unsigned each = share.rank; each < unsigned(peers.size() * peers.queues()); each += share.members) {
         const int peer = each / peers.queues();
         const Line line = peers.line(0, each);
-        const bool flushed = line.flush(Timeout::ns(0)) == Status::ok;  // while the peer's signal is on its way
+        const bool flushed = line.is_flushed();  // while the peer's signal is on its way
         Status status = await(peers, peer, line, each, arrivals, deadline);
         // A peer that arrived may have left since, which spoils nothing.
         if (status == Status::ok && !flushed)
-            if (const Status sent = line.flush(timeout); sent != Status::error) status = sent;
+            if (const Status sent = flush_long(line, timeout); sent != Status::error) status = sent;
         if (status == Status::ok) line.renew_patience();
         aborted |= status == Status::aborted;
         late |= status == Status::timeout;

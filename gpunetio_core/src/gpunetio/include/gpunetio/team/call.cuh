@@ -110,9 +110,9 @@ inline GPUNETIO_OUTLINED void play_round(Peers peers, uint64_t round, uint64_t s
         if (link.late_in == call) return;
         const Line line = peers.line(peer);
         // The vote must arrive even if this rank then exits.
-        const bool flushed = round != kVote || line.flush(Timeout::ns(0)) == Status::ok;
+        const bool flushed = round != kVote || line.is_flushed();
         const Status status = await(peers, peer, line, first_word + peer, position, deadline);
-        if (!flushed && status == Status::ok) line.flush(timeout);
+        if (!flushed && status == Status::ok) flush_long(line, timeout);
         const gpunetio_team_fault fault = judge(status, note_from(peers, peer), call, round, signature);
         if (fault == GPUNETIO_TEAM_FAULT_LATE) link.late_in = call;
         if (!fault || (refuses && fault == GPUNETIO_TEAM_FAULT_REFUSED)) return;
@@ -131,7 +131,7 @@ inline GPUNETIO_OUTLINED void give_up(Peers peers, uint64_t python_call, Timeout
     members.each([&](int peer) {
         // A late peer must learn of this before the next call overwrites what it is reading.
         tell(peers, peer, note_from(peers, peers.rank()).refusal, refusal.word);
-        peers.line(peer).flush(timeout);
+        flush_long(peers.line(peer), timeout);
     });
     __syncthreads();
     if (!leads_block()) return;
@@ -162,7 +162,7 @@ public:
     const Crew crew;
 
     GPUNETIO_DEVICE Call(Peers peers, Crew crew, Timeout timeout = {}, uint64_t python_call = 0)
-        : peers(peers), crew(crew), timeout_(timeout), python_call_(python_call), signature_(peers.state().member_digest) {
+        : peers(peers), crew(crew), timeout_(timeout), python_call_(python_call), signature_(~peers.state().member_digest) {
         // Another collective is under way. Both will be spoilt, and neither may know it.
         const Share threads = crew.threads();
         if (threads.rank == threads.members - 1 && platform::fetch_add(&peers.state().inside, 1)) {

@@ -1,11 +1,11 @@
-// How each collective moves its bytes. None writes to a user's buffer before its first round has passed.
+// How each collective moves its bytes. None writes to a user's buffer before its first round has passed. The caller ends the Call.
 #pragma once
 
 #include <gpunetio/team/reduction.cuh>
 
 namespace gpunetio::teams {
 
-enum class Kind { all_reduce = 1, all_gather, broadcast, all_to_all };
+enum class Kind { all_reduce, all_gather, broadcast, all_to_all };
 
 struct Range {
     uint64_t begin, end;
@@ -132,12 +132,11 @@ private:
 };
 
 template <class Arithmetic>
-GPUNETIO_DEVICE Status all_reduce(Call call, Shared data, size_t count, Arithmetic arithmetic) {
+GPUNETIO_DEVICE void all_reduce(Call& call, Shared data, size_t count, Arithmetic arithmetic) {
     AllReduce<Arithmetic>(call, data, arithmetic).run(count);
-    return call.end();
 }
 
-GPUNETIO_DEVICE Status all_gather(Call call, Shared data, size_t bytes) {
+GPUNETIO_DEVICE void all_gather(Call& call, Shared data, size_t bytes) {
     const int rank = call.peers.rank();
     call.agree_on(Kind::all_gather);
     check(call, data, call.peers.size(), bytes);
@@ -145,10 +144,9 @@ GPUNETIO_DEVICE Status all_gather(Call call, Shared data, size_t bytes) {
         spread(call.peers, call.crew.warps(), data, {rank * bytes, (rank + 1) * bytes});
         call.meet();
     }
-    return call.end();
 }
 
-GPUNETIO_DEVICE Status broadcast(Call call, Shared data, size_t bytes, int root) {
+GPUNETIO_DEVICE void broadcast(Call& call, Shared data, size_t bytes, int root) {
     const Members members(call.peers);
     call.agree_on(Kind::broadcast, root);
     check(call, data, bytes, 1);
@@ -159,7 +157,6 @@ GPUNETIO_DEVICE Status broadcast(Call call, Shared data, size_t bytes, int root)
         if (call.peers.rank() == root) spread(call.peers, call.crew.warps(), data, {0, bytes});
         call.meet();
     }
-    return call.end();
 }
 
 }  // namespace gpunetio::teams

@@ -11,6 +11,8 @@ struct Line : rdma::Queue {
     GPUNETIO_DEVICE Control control() const { return Control(state(), GPUNETIO_CALL_NONE); }
     GPUNETIO_DEVICE bool has_lost_peer() const { return status() == Status::error; }
 
+    GPUNETIO_DEVICE bool is_flushed() const { return flush(Timeout::ns(0)) == Status::ok; }
+
     GPUNETIO_DEVICE void report_expiry() const {
         platform::store<platform::system>(&platform::pointer<gpunetio_report>(state()->report)->expired, uint64_t(1));
     }

@@ -16,7 +16,7 @@ public:
     GPUNETIO_DEVICE bool has_seen_life() const { return beats_ > 1; }
 
     // Once a slice. Counting looks, not time, forgives the peer whenever it was this rank that stood still.
-    GPUNETIO_DEVICE void look() {
+    GPUNETIO_OUTLINED void look() {
         constexpr uint64_t kShortestSilenceNs = 500000000;
         const Line line = peers_.line(peer_);
         silent_ns_ += kSliceNs;
@@ -77,6 +77,8 @@ inline GPUNETIO_OUTLINED Status await_long(Peers peers, int peer, Line line, siz
         return Status::timeout;
     }
 }
+
+inline GPUNETIO_OUTLINED Status flush_long(Line line, Timeout timeout) { return line.flush(timeout); }
 
 // For one of the team's own signals. `error` means that the peer is dead.
 GPUNETIO_DEVICE Status await(Peers peers, int peer, Line line, size_t word, uint64_t at_least, Deadline deadline) {
