@@ -50,11 +50,11 @@ lint: $(PACKAGE) $(VENV)/.group-lint
 	$(RUN) mypy
 
 test-slow: tools
-	$(RUN) pytest $(WORKERS) --dist loadfile -m slow
+	$(RUN) pytest $(WORKERS) --dist loadfile --no-loadscope-reorder -m slow
 	$(RUN) gpunetio_conformance -m large
 	$(RUN) gpunetio_conformance --family dma -m large
 
-# Without it, a lab runs a part of the suite that covers each guarantee.
+# Without it, drivers other than soft run a part of the suite that covers each guarantee, and thorough tests are skipped.
 test-all lab-double lab-guest: export WHOLE_SUITE := 1
 
 test-all: tools lint test test-slow

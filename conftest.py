@@ -26,7 +26,17 @@ def gpu_missing():
     return None
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("thorough"):
+            item.add_marker("slow")
+    items.sort(key=lambda item: item.path.name != "test_guest.py")  # the longest by far: other workers go on meanwhile
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("thorough") and os.environ.get("WHOLE_SUITE") != "1":
+        pytest.skip("runs with WHOLE_SUITE=1")
     if item.get_closest_marker("gpu") and (reason := gpu_missing()):
         pytest.skip(reason)
 

@@ -64,7 +64,7 @@ def figures(output):
     return dict(pair.split("=") for pair in re.search(r"^soak: (seed=.*)", output, re.MULTILINE)[1].split(", "))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_seed_gives_the_same_operations_twice(soak):
     first, again = figures(soak("rdma", "5")), figures(soak("rdma", "5"))
     for name in "fingerprint", "operations", "bytes":

@@ -64,6 +64,7 @@ def test_the_suite_passes_in_both_directions_and_says_what_did_not_cross(tmp_pat
     assert [end.output.splitlines()[-1] for end in ends] == ["PASS", "PASS"]
 
 
+@pytest.mark.thorough
 def test_a_soak_crosses_with_the_connector_s_seed_and_either_end_may_be_strict(tmp_path):
     report = agreed_report(*run_both([*SOFT, "--strict"], [*SOFT, "--soak", "0.1", "--seed", "5"], tmp_path), status=1)
     assert [(test["direction"], test["outcome"]) for test in report["tests"]] == [(way, "passed") for way in CROSSING]
@@ -88,7 +89,10 @@ def test_a_crash_or_hang_of_the_far_backend_fails_that_test_and_the_run_goes_on(
 
 @pytest.mark.parametrize(
     ("victim", "blow", "words"),
-    [("listener", signal.SIGKILL, "closed the connection"), ("connector", signal.SIGSTOP, "was silent for 3 s")],
+    [
+        ("listener", signal.SIGKILL, "closed the connection"),
+        pytest.param("connector", signal.SIGSTOP, "was silent for 3 s", marks=pytest.mark.thorough),
+    ],
 )
 def test_a_lost_peer_ends_the_run_with_the_report_so_far(tmp_path, victim, blow, words):
     with (

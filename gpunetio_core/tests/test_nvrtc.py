@@ -117,7 +117,10 @@ def test_an_examples_kernels_build(build, path):
     assert build(source) == declared(source)
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_121"])
+@pytest.mark.parametrize(
+    "architecture",
+    ["sm_75", "sm_90", "sm_121", *(pytest.param(one, marks=pytest.mark.thorough) for one in ("sm_80", "sm_100"))],
+)
 def test_every_call_builds_for_each_generation(build, architecture):
     kernels = build(EVERY_CALL + EVERY_ETH_CALL + EVERY_DMA_CALL, architecture)
     assert kernels == {"every_call", "every_eth_call", "every_dma_call"}

@@ -83,7 +83,7 @@ def test_the_wheel_works_with_no_cuda_package(wheel, tmp_path):
     assert_installs_and_works(wheel, tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.timeout(900)
 def test_pip_installs_from_a_git_url(source, tmp_path, missing_tool):
     if not shutil.which("git"):

@@ -30,6 +30,7 @@ def test_each_row_stands_beside_its_baseline(capsys, missing_tool, name, on_cpu,
     assert all(row["value"] > 0 and row["baseline"] > 0 for row in benchmark["rows"])
 
 
+@pytest.mark.thorough
 def test_setting_up_takes_the_same_exchanges_at_each_size(cpu_device, monkeypatch):
     monkeypatch.delitem(set_up.ROUTES, "p2p")  # the other tests' teams use that
     rows = list(set_up.BENCHMARK.run(Session(cpu_device, quick=True)))

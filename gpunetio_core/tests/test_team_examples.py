@@ -83,7 +83,11 @@ def two_ranks(missing_tool):
     return place | {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
 
 
-@pytest.mark.parametrize(("arguments", "backend"), [([], "dma"), (["--no-p2p"], "verbs_open")], ids=["p2p", "soft"])
+@pytest.mark.parametrize(
+    ("arguments", "backend"),
+    [([], "dma"), pytest.param(["--no-p2p"], "verbs_open", marks=pytest.mark.thorough)],
+    ids=["p2p", "soft"],
+)
 def test_experts(any_device, arguments, backend):
     how = "as CUDA graphs" if any_device.info.executor == "cuda" else "eagerly"
     assert f"match NumPy: {how}, through {backend}." in run([sys.executable, FOLDER / "experts.py", *arguments])

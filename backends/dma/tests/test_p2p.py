@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 
@@ -22,9 +23,19 @@ def pair():
         yield join(near, far)
 
 
+# Some of every guarantee, and what differs most when the posting threads copy.
+SUBSET = """
+    test_writes.py test_reads.py test_groups.py test_ordering.py test_bounds.py make_different_calls add_in_64_bits
+    closed_peer default_deadline_fails test_close_ named_backend test_puts_reach_another_process
+"""
+
+
+@pytest.mark.slow
 def test_the_rdma_suite_passes(tmp_path):
     report = tmp_path / "report.json"
     command = [sys.executable, "-m", "gpunetio_conformance", "--backend", "dma", "--report", report, "-m", "not large"]
+    if os.environ.get("WHOLE_SUITE") != "1":
+        command += ["-k", " or ".join(SUBSET.split())]
     done = subprocess.run(command, capture_output=True, text=True, timeout=280, check=False)
     assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
     assert "backend dma, driver p2p " in done.stdout

@@ -61,14 +61,16 @@ def suite(tmp_path, stand_in):
     return run
 
 
-@pytest.mark.parametrize("doorbell", ["regular", "no_record", "cpu"])
+@pytest.mark.parametrize("doorbell", ["regular", "no_record", pytest.param("cpu", marks=pytest.mark.thorough)])
 def test_the_suite_passes(suite, doorbell):
     printed, share = suite(doorbell=doorbell)
     assert "backend doca_sdk, driver mlx5 " in printed
     assert share == 1
 
 
-@pytest.mark.parametrize(("near", "far"), [("doca_sdk", "verbs_open"), ("verbs_open", "doca_sdk")])
+@pytest.mark.parametrize(
+    ("near", "far"), [("doca_sdk", "verbs_open"), pytest.param("verbs_open", "doca_sdk", marks=pytest.mark.thorough)]
+)
 def test_the_suite_passes_between_the_two_backends(suite, near, far):
     printed, share = suite("--backend", near, "--peer-backend", far)
     assert f"\nbackend {near}, driver mlx5 " in printed

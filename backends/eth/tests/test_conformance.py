@@ -44,7 +44,7 @@ def test_the_suite_passes_on_capture_files(suite):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("url", ["udp://127.0.0.1", "udp://[::1]"])
+@pytest.mark.parametrize("url", ["udp://127.0.0.1", pytest.param("udp://[::1]", marks=pytest.mark.thorough)])
 def test_the_suite_passes_on_sockets(suite, network, url):
     ip("route add 224.0.0.0/4 dev lo")
     passed = suite("udp", "--strict", "--source", url, objections=NO_CARD)
@@ -52,7 +52,7 @@ def test_the_suite_passes_on_sockets(suite, network, url):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("queues", "mtu"), [(1, 1500), (4, 3000)])
+@pytest.mark.parametrize(("queues", "mtu"), [(1, 1500), pytest.param(4, 3000, marks=pytest.mark.thorough)])
 def test_the_suite_passes_on_af_xdp(suite, make_network, queues, mtu):
     make_network(queues=queues, mtu=mtu)
     assert "test_many_flows_all_arrive_and_each_keeps_its_order" in suite(
@@ -61,10 +61,15 @@ def test_the_suite_passes_on_af_xdp(suite, make_network, queues, mtu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("timing", "doorbell"), [("host", "auto"), ("card", "auto"), ("auto", "cpu")])
+@pytest.mark.parametrize(
+    ("timing", "doorbell"),
+    [
+        ("host", "auto"),
+        pytest.param("card", "auto", marks=pytest.mark.thorough),
+        pytest.param("auto", "cpu", marks=pytest.mark.thorough),
+    ],
+)
 def test_the_suite_passes_on_mlx5(suite, make_network, missing_tool, tmp_path, timing, doorbell):
-    if timing != "host" and os.environ.get("WHOLE_SUITE") != "1":
-        pytest.skip("set WHOLE_SUITE=1 to repeat the suite under each setting")
     if remedy := double.missing():
         missing_tool(remedy)
     make_network(mtu=9000)

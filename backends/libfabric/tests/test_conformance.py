@@ -57,7 +57,7 @@ def test_a_provider_that_reorders_and_is_strict_about_registrations(libfabric_py
     passes(libfabric_python, driver="tcp", library=shim)
 
 
-@pytest.mark.skipif(not os.environ.get("WHOLE_SUITE"), reason="runs with WHOLE_SUITE=1")
+@pytest.mark.thorough
 def test_net(libfabric_python):
     passes(libfabric_python, driver="net")
 

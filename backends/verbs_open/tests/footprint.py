@@ -69,4 +69,4 @@ def around_cycles(count):
             b.close()
         return measure()
 
-    return cycle(10), cycle(count)
+    return cycle(count // 2), cycle(count)  # the allocators take hundreds of cycles to settle

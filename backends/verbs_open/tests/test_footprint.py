@@ -32,12 +32,12 @@ def test_a_queue_of_depth_4096_keeps_at_most_1_mib_resident_once_used(start_proc
     assert MIB / 2 < (after.resident - before.resident) / count <= MIB
 
 
-@pytest.mark.parametrize("cycles", [50, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cycles", [50, pytest.param(1000, marks=pytest.mark.thorough)])
 def test_open_and_close_cycles_leave_nothing(start_process, cycles):
     assert_flat(*start_process().call(footprint.around_cycles, cycles))
 
 
-@pytest.mark.parametrize("cycles", [20, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("cycles", [20, pytest.param(1000, marks=pytest.mark.thorough)])
 def test_links_that_come_and_go_leave_nothing_at_either_end(start_process, cycles):
     server, client = start_process(), start_process()
     staying = server.end(MIB)
@@ -55,7 +55,7 @@ def test_links_that_come_and_go_leave_nothing_at_either_end(start_process, cycle
 
 
 @pytest.mark.parametrize("across", [False, True], ids=["one process", "two"])
-@pytest.mark.parametrize("posts", [2**18, pytest.param(2**22, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("posts", [2**18, pytest.param(2**22, marks=pytest.mark.thorough)])
 def test_posts_leave_nothing(start_process, posts, across):
     processes = [start_process() for _ in range(1 + across)]
     a, b = connect(processes[0].end(depth=4096), processes[-1].end())

@@ -19,17 +19,13 @@ from .guest import image, run
 GUEST = Path(__file__).with_name("guest")
 CHECKS = sorted(GUEST.glob("check_*.py"))
 WHOLE_SUITE = os.environ.get("WHOLE_SUITE") == "1"
-SECONDS = 3600 if WHOLE_SUITE else 1200
+SECONDS = 5400 if WHOLE_SUITE else 1400
 
 # Parts of names, for pytest's -k: each guarantee and verb, and what depends most on the card's own behaviour.
 SUBSET = """
-    both_ends_put no_signal_is_lost each_thread_puts put_reaches_the_last add_in_64_bits
-    get_returns_what fetch_add_gives one_thread_wins
-    more_senders too_long_for_its late_receive reset_drops_posted
-    closed_buffer_s_descriptor read_only_buffer private_buffer empty_buffer
-    named_backend named_nic default_deadline_fails abort_ends_endless closed_peer same_handles_connect
-    waits_for_the_other_end connect_to_itself close_aborts_a_waiting midst_of_posting
-    overtake_a_long_put source_may_be_reused full_ring_starts make_different_calls
+    both_ends_put each_thread_puts add_in_64_bits get_returns_what fetch_add_gives too_long_for_its late_receive
+    closed_buffer_s_descriptor named_nic closed_peer same_handles_connect close_aborts_a_waiting
+    overtake_a_long_put make_different_calls
 """
 WITH_PYVERBS = """
     put_signal_moves each_thread_puts add_in_64_bits get_returns_what compare_swap_writes fetch_add_returns

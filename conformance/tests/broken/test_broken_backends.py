@@ -61,7 +61,10 @@ def site(tmp_path_factory):
 
 def run_suite(site, folder, flaw="", tests=""):
     command = [sys.executable, "-m", "gpunetio_conformance", "--backend", "model", "--report", "out.json"]
-    command += ["-x", "-k", tests] if flaw else []
+    if flaw:
+        command += ["-x", "-k", tests]
+    elif os.environ.get("WHOLE_SUITE") != "1":  # the tests that catch the flaws must pass without them
+        command += ["-k", " or ".join(f"({row[2]})" for row in FLAWS)]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, (site, HERE))),
         "GPUNETIO_EXECUTOR": "cpu",

@@ -10,6 +10,8 @@ import gpunetio
 from .ranks import Process, ask
 from .support import ERROR, OK, TIMEOUT, assert_sums, errors, filled, kernels, local
 
+pytestmark = pytest.mark.slow
+
 ALL, WITHOUT_1 = 0b1111, 0b1101
 
 
