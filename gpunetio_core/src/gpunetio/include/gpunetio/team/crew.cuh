@@ -56,7 +56,7 @@ private:
     }
 
     // Only a block that the GPU has no room for makes this run out: the leader's own waits end sooner.
-    static GPUNETIO_DEVICE void await_phase(Peers peers, uint64_t phase) {
+    static GPUNETIO_OUTLINED void await_phase(Peers peers, uint64_t phase) {
         using namespace platform;
         gpunetio_team_state& state = peers.state();
         const auto over = [&] {
