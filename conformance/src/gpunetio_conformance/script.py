@@ -45,8 +45,8 @@ class Run:
         self.launch.release()
         return self
 
-    def wait(self) -> Self:
-        self.launch.wait(3 * PATIENCE)
+    def wait(self, seconds: float = 3 * PATIENCE) -> Self:
+        self.launch.wait(seconds)
         return self
 
     def succeeds(self) -> Self:

@@ -14,6 +14,7 @@ from gpunetio_conformance.soak.rounds import WRAP_BITS, Soak
 from gpunetio_conformance.steps import Call
 
 MOST_POSTS, MOST_ROWS = 16000, 60  # for one end, in a round
+LONGEST_ROUND = 280  # seconds: each post may take a round trip, and on a busy host that waits for the scheduler
 LONGEST_WITH_NO_LIMIT = 64 << 20
 
 
@@ -54,7 +55,7 @@ class Traffic:
             for side, end in enumerate(self._ends.values())
         ]
         for run in runs:
-            run.succeeds()
+            run.wait(LONGEST_ROUND).succeeds()
         for side, (name, end) in enumerate(self._ends.items()):
             script, model, stage = scripts[side], self._models[side], self._soak.stage
             script.check(runs[side], name)

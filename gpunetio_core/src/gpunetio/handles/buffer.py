@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy
@@ -111,7 +112,7 @@ class Buffer(Handle):
     def _memory(self) -> Memory:
         return self._registration.memory
 
-    @property
+    @functools.cached_property
     def _type_name(self) -> str:
         return self._foreign[0] if self._foreign else str(self.dtype)
 

@@ -35,6 +35,8 @@ def pack(parameter: Parameter, value: Any, executor: Executor, kept: list[object
     """Raises TypeError with the part of a sentence that says what is wrong with the value. Adds to `kept`
     whatever must outlive the kernel."""
     kind = parameter.type[0]
+    if type(value) is int and kind in "iu" and 0 <= value < 1 << 8 * parameter.size - 1:  # the usual case, done quickly
+        return value.to_bytes(parameter.size, "little")
     if isinstance(value, Handle) and value.device._executor is not executor:
         raise TypeError("its device has another executor or GPU than the kernel's")
     if kind in "@[":

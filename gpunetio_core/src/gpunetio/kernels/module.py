@@ -38,7 +38,7 @@ class Kernel:
             raise UsageError(f"A block has at most {MAX_BLOCK_THREADS} threads, not {block_size}. Use more blocks.")
         kept: list[object] = [stream]
         parameters = self._pack(args, kept)
-        handles = [value for value in args if isinstance(value, Handle)]
+        handles = [value for value in args if type(value) is not int and isinstance(value, Handle)]
         queues = list(dict.fromkeys(queue for handle in handles for queue in handle._queues()))
         for queue in queues:
             if queue._port.tag not in self._tags:
@@ -116,6 +116,8 @@ class Module:
 
 
 def _dimensions(name: str, given: int | Sequence[int], largest: Dimensions) -> Dimensions:
+    if type(given) is int and 1 <= given <= largest[0]:
+        return given, 1, 1
     sizes = [whole_number(size, name) for size in (given if isinstance(given, tuple | list) else [given])]
     if not 1 <= len(sizes) <= 3 or not all(1 <= size <= limit for size, limit in zip(sizes, largest, strict=False)):
         raise UsageError(f"The {name} must be one to three sizes, from 1 up to {largest}, not {given}.")

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 Operation = Literal["sum", "min", "max"]
 
+OPERATIONS = get_args(Operation)  # in the order of gpunetio::Reduce
 KERNELS = Path(__file__).with_name("kernels.cu")
 WARP = 32
 THREADS = 512
@@ -54,12 +55,12 @@ class Collectives(Handle):
     def all_reduce(self, shared: Shared, op: Operation = "sum", stream: object = None) -> Launch:
         """In place, with the same bits on every rank."""
         self._check_shared(shared)
-        check_choice("op", op, get_args(Operation))
+        check_choice("op", op, OPERATIONS)
         if (code := getattr(lib, f"GPUNETIO_TEAM_TYPE_{shared._type_name.upper()}", None)) is None:
             raise TypeError(
                 f"all_reduce cannot take {shared._type_name}. Use float16, bfloat16, float32, float64 or integers."
             )
-        count, choice = math.prod(shared.shape), get_args(Operation).index(op)
+        count, choice = math.prod(shared.shape), OPERATIONS.index(op)
         return self._launch(Kind.ALL_REDUCE, shared, count, stream, shared.dtype.itemsize, code, choice)
 
     def all_gather(self, shared: Shared, stream: object = None) -> Launch:
@@ -121,7 +122,17 @@ class Collectives(Handle):
     ) -> Launch:
         call = next(self._calls)
         blocks = max(1, min(self._most_blocks, data.nbytes // BYTES_FOR_A_BLOCK))
-        arguments = (self, call, kind, data, count, item_bytes, item_type, choice, *(rows or (data, None, 0, None, 0)))
+        arguments = (
+            self,
+            call,
+            int(kind),
+            data,
+            count,
+            item_bytes,
+            item_type,
+            choice,
+            *(rows or (data, None, 0, None, 0)),
+        )
         launch = self._module.collective(blocks, self._threads, arguments, stream)
         launch._failures.insert(0, Outcome(self._wiring.health, call))
         return launch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
@@ -94,9 +95,8 @@ class Shared(Symmetric, Buffer):
 
     @property
     def handle(self) -> bytes:
-        remotes = unpack("gpunetio_span", self._table.handle)
-        own = unpack("gpunetio_buffer", super().handle)
-        return pack("gpunetio_shared", own=own, remotes=remotes, team=self._wiring.state.address, number=self._number)
+        remotes = self._table.handle  # first: it waits for the peers, which settle the number
+        return _pack_shared(super().handle, remotes, self._wiring.state.address, self._number)
 
     def _handle_as(self, kernel_type: str) -> bytes | None:
         return super().handle if kernel_type == Buffer._kernel_type else super()._handle_as(kernel_type)
@@ -120,3 +120,9 @@ class SharedSignals(Symmetric, Signals):
 
     def _facts(self) -> Mapping[str, object]:
         return {"the number of signals": len(self)}
+
+
+@functools.lru_cache(maxsize=1024)  # each launch asks
+def _pack_shared(own: bytes, remotes: bytes, team: int, number: int) -> bytes:
+    parts = {"own": unpack("gpunetio_buffer", own), "remotes": unpack("gpunetio_span", remotes)}
+    return pack("gpunetio_shared", team=team, number=number, **parts)
