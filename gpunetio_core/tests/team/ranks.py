@@ -84,6 +84,16 @@ class Rank:
     def rejoin(self, rank):
         self.team.rejoin(rank)
 
+    def alloc(self):
+        self.team.alloc(1)
+
+    def rejoin_in_vain(self, rank):
+        try:
+            self.team.rejoin(rank)
+        except gpunetio.TeamError as error:
+            return error.ranks
+        return None
+
     def register(self):
         """A host array, which p2p cannot map across processes."""
         before = self.team.queue((self.team.rank + 1) % self.team.size).backend

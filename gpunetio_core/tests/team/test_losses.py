@@ -100,6 +100,18 @@ def test_restarted_ranks_rejoin_one_by_one(start):
     assert {tuple(results[0]) for results in ask(living, "others", 0)} == {(1, 2, 3, 4)}
 
 
+def test_a_rank_that_comes_back_with_other_buffers_stays_dead(start):
+    ranks = start()
+    ask(ranks, "alloc")
+    ranks.pop(1).kill()
+    (newcomer,) = start([1], wait=False)
+    newcomer.tell("others", 0)  # its first call makes a buffer of another shape
+    assert ask(ranks, "rejoin_in_vain", 1) == [(1,)] * 3
+    assert ask(ranks, "dead") == [[1]] * 3
+    assert ask(ranks, "sum") == [(1,)] * 3
+    assert ask(ranks, "sum") == [WITHOUT_1] * 3
+
+
 def test_memory_that_p2p_cannot_map_moves_the_links_to_the_network(start, route):
     ranks = start()
     assert ask(ranks, "register") == [("dma" if route == "p2p" else "verbs_open", "verbs_open", {10})] * 4

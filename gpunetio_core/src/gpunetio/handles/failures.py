@@ -34,7 +34,7 @@ _CAUSES = {
     "NOT_READABLE": "the file was opened only for writing. Open it with mode 'r', 'r+' or 'w+'",
     "NOT_WRITABLE": "the file was opened read-only. Open it with mode 'r+', which keeps its contents",
     "PEER_SILENT": "the peer gives no sign of life. Its process may be stopped, or its host or link down",
-    "PEER_LOST": "another queue to the same peer has failed",
+    "PEER_LOST": "its team gave the peer up, since another queue to it failed or it did not finish rejoining",
 }
 
 _CALLS = {

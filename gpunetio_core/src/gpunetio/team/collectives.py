@@ -47,6 +47,7 @@ class Collectives(Handle):
     device: rdma.Device
     size: int
     _wiring: Wiring
+    _closed = False
 
     def barrier(self, stream: object = None) -> Launch:
         """Holds the stream until this rank's puts are done and every live peer's have landed."""
@@ -102,7 +103,7 @@ class Collectives(Handle):
         self._most_blocks = max(1, min(MOST_BLOCKS, MOST_BLOCKS_ON_A_GPU // ranks_on_gpu)) if on_gpu else 1
 
     def _call_roll(self) -> None:
-        if not self.device.closed:
+        if not (self._closed or self.device.closed):
             launch = self._module.roll_call(1, self._threads_for_links(), (self,))
             wait_for([launch._running], self.device.timeout + 1)
 

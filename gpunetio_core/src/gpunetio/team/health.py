@@ -70,6 +70,12 @@ class Health:
                 self._examine(rank)
             return dict(sorted(self._dead.items()))
 
+    def drop(self, rank: int) -> None:
+        with self._lock:
+            for queue in self._links.get(rank, ()):
+                queue._fail(lib.GPUNETIO_CAUSE_PEER_LOST)
+            self.dead()
+
     def take(self) -> QueueError | None:
         if self._is_quiet():
             return None

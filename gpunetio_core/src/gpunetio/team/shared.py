@@ -15,6 +15,7 @@ from gpunetio.handles.signals import Signals
 from gpunetio.handles.table import Table
 from gpunetio.rdma.remote import Remote
 from gpunetio.team.meeting import Steps, say
+from gpunetio.team.words import name_ranks
 
 if TYPE_CHECKING:
     from gpunetio.team.wiring import Wiring
@@ -72,6 +73,9 @@ class Symmetric(Handle):
         offer = Offer(descriptor=self.descriptor.decode(), number=self._number)
         offers = yield from say(wiring.living(), offer, facts=self._facts(), dead=wiring.health.dead)
         remotes = {rank: wiring.device.attach(offer.descriptor.encode()) for rank, offer in offers.items()}
+        if odd := [rank for rank, remote in remotes.items() if remote.nbytes != remotes[wiring.rank].nbytes]:
+            # An all-reduce loads and stores mapped memory with no check of its own.
+            raise TeamError(f"The memory of {name_ranks(odd)} is not of the size stated. Make a new team.", ranks=odd)
         unmapped = tuple(rank for rank, remote in remotes.items() if not wiring.reaches(rank, remote))
         reaches = yield from say(list(offers), Reach(unmapped=unmapped), dead=wiring.health.dead)
         if any(reach.unmapped for reach in reaches.values()):

@@ -32,7 +32,6 @@ class Team(Collectives):
     """Ranks that can all reach each other. Kernels take it as `Team`."""
 
     _kernel_type = "@Team"
-    _closed = False
 
     def __init__(
         self,
@@ -131,8 +130,12 @@ class Team(Collectives):
         entry = mail.Entry(team=self._entry.team, rejoins=self._rejoins, ranks=tuple(sorted((*survivors, rank))))
         with mailbox.inviting(rank, entry) if self.rank == survivors[0] else contextlib.nullcontext():
             self._connect(entry, self._wiring.connect(entry.ranks))()
-        for shared in list(self._wiring.shared):
-            self._meet("Sharing memory", shared._share())()
+        try:
+            for shared in list(self._wiring.shared):
+                self._meet("Sharing memory", shared._share())()
+        except BaseException:
+            self._wiring.health.drop(rank)  # some buffers still lead to its former self
+            raise
 
     def check(self) -> None:
         """Raises what a launch's `wait` would, for graphs and nvcc builds. `dev.check()` does so too."""
