@@ -104,6 +104,7 @@ def open_family(family: str, settings: Settings) -> Device:
         undo.callback(first.driver.close)
         ports = [first]
         extras = [name for name in dict.fromkeys(settings.also(family)) if name != first.candidate.backend]
+        _check_room(len(extras), family, settings)
         for name in extras:
             ports.append(open_beside(ports, name, family, settings, chosen_executor))
             undo.callback(ports[-1].driver.close)
@@ -135,13 +136,17 @@ def open_family(family: str, settings: Settings) -> Device:
 
 def open_beside(ports: Sequence[Port], name: str, family: str, settings: Settings, executor: Executor) -> Port:
     """One more backend for a device that has these."""
-    if len(ports) == lib.GPUNETIO_MAX_BACKENDS:
-        raise settings.error((family, "also"), f"can add at most {lib.GPUNETIO_MAX_BACKENDS - 1} backends.")
+    _check_room(len(ports), family, settings)
     port, _ = _open_best(family, Survey(family, settings, executor, [name], extra=True), len(ports))
     if any(port.protocol == other.protocol for other in ports):
         port.driver.close()
         raise settings.error((family, "also"), f"adds a second backend that speaks '{port.protocol}'.")
     return port
+
+
+def _check_room(added: int, family: str, settings: Settings) -> None:
+    if added >= lib.GPUNETIO_MAX_BACKENDS:
+        raise settings.error((family, "also"), f"can add at most {lib.GPUNETIO_MAX_BACKENDS - 1} backends.")
 
 
 def _open_best(family: str, survey: Survey, slot: int) -> tuple[Port, list[Candidate]]:

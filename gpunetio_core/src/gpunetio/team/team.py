@@ -195,7 +195,7 @@ class Team(Collectives):
 
         def wait() -> None:
             self._agenda.wait(meeting, self.timeout)
-            self._entry, self._meetings = entry, itertools.count(1)
+            self._entry, self._meetings, self._last_rounds = entry, itertools.count(1), meeting.rounds
 
         return wait
 

@@ -1,6 +1,5 @@
 """team-set-up."""
 
-import collections
 import json
 import os
 import re
@@ -10,15 +9,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import gpunetio
 from gpunetio.bench.session import Benchmark, Row, Session, WrongResult
 from gpunetio.bench.teams.contest import Contest
-from gpunetio.team.mail import StoreMailbox
 
 SIZES, QUICK_SIZES, FAR = (8, 80), (2, 4), 1024
-ROUTES: dict[str, dict[str, Any]] = {"p2p": {}, "soft, depth 16": {"p2p": False, "depth": 16}}
+ROUTES: dict[str, dict[str, Any]] = {"p2p": {}, "no p2p, depth 16": {"p2p": False, "depth": 16}}
 UNITS = {"time": "ms", "CPU time": "ms", "resident memory": "KiB", "descriptors": "descriptors"}
 LONGEST_RUN = 900  # seconds
 MEASURE = "import sys; from gpunetio.bench.teams.set_up import measure; measure(int(sys.argv[1]), sys.argv[2])"
@@ -32,15 +29,8 @@ def _use() -> list[float]:
 
 def measure(size: int, route: str) -> None:
     """Prints one rank's share. It needs a process of its own, which has freed nothing that it could use again."""
-    keywords: dict[str, Any] = {**ROUTES[route], "executor": "cpu", "backend": "verbs_open", "timeout": LONGEST_RUN}
-    keywords["backends"] = {"verbs_open": {"driver": "soft"}}
-    posts, post = collections.Counter[int](), StoreMailbox.post
-
-    def counting(mailbox: StoreMailbox, *arguments: Any) -> None:
-        posts[mailbox.rank] += 1
-        post(mailbox, *arguments)
-
-    with gpunetio.Team.local(1, **keywords)[0], mock.patch.object(StoreMailbox, "post", counting):  # loads the kernels
+    keywords: dict[str, Any] = {**ROUTES[route], "executor": "cpu", "timeout": LONGEST_RUN}
+    with gpunetio.Team.local(1, **keywords)[0]:  # loads the kernels
         before = _use()
         teams = gpunetio.Team.local(size, **keywords)
         figures = {name: (now - then) / size for name, then, now in zip(UNITS, before, _use(), strict=True)}
@@ -48,7 +38,7 @@ def measure(size: int, route: str) -> None:
             launch.wait()
         if any(team.dead for team in teams):
             raise WrongResult("Some ranks did not reach the first barrier.")
-        print(json.dumps(figures | {"exchanges": max(posts.values())}))
+        print(json.dumps(figures | {"exchanges": max(team._last_rounds for team in teams)}))
 
 
 def _in_a_new_process(size: int, route: str) -> dict[str, float]:
@@ -83,5 +73,5 @@ BENCHMARK = Benchmark(
     "What one rank spends on Team.local(): opening its device, and connecting to every other.",
     "",
     _run,
-    runs_on="the cpu executor, with all ranks in one process, over dma/p2p and verbs_open/soft",
+    runs_on="the cpu executor, with all ranks in one process, over p2p and over the configured driver",
 )
