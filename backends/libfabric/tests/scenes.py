@@ -42,7 +42,7 @@ def bad_settings():
             device(**config)
     with device(address="127.0.0.1", ordering="none") as dev:
         assert dev.info.details["signals"] == "wait until writes are delivered"
-    assert "FI_OFI_RXM_MSG_RX_SIZE" not in os.environ
+    assert not {"FI_OFI_RXM_MSG_RX_SIZE", "FI_UNIVERSE_SIZE"} & set(os.environ)
 
 
 def bad_addresses():
@@ -139,6 +139,19 @@ def closing_under_fire():
             endless.wait()
         assert not array.any()
         assert other.error is None
+
+
+def flat_memory():
+    """A completion ring sized for a thousand peers would still be touching new pages: some 2 MiB of them here."""
+    with device() as dev:
+        near, far, word = dev.queue(), dev.queue(), dev.alloc(8)
+        near.connect(far.address)
+        far.connect(near.address)
+        write_all, remote, resident = gpunetio.compile(SOURCE, dev).write_all, dev.attach(word.descriptor), []
+        for rounds in (40_000, 200_000):
+            write_all(1, 1, (near, remote, word, rounds)).wait()
+            resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE"))
+        assert resident[1] - resident[0] < 1 << 20, resident
 
 
 def nvrtc():

@@ -41,7 +41,7 @@ def test_doctor_says_how_to_get_a_missing_library(libfabric_python):
     assert "apt install libfabric1" in output
 
 
-@pytest.mark.parametrize("scene", ["bad_settings", "bad_addresses", "lost_peers", "closing_under_fire"])
+@pytest.mark.parametrize("scene", ["bad_settings", "bad_addresses", "lost_peers", "closing_under_fire", "flat_memory"])
 def test_scene(libfabric_python, scene):
     succeeds(libfabric_python, SCENES, scene)
 

@@ -12,7 +12,7 @@ from gpunetio_libfabric.config import Config
 
 INSTALL = "Install it (apt install libfabric1), or set backends.libfabric.library to its path."
 
-_RXM_BUFFERS = "FI_OFI_RXM_MSG_RX_SIZE"
+_FOR_ONE_PEER = {"FI_OFI_RXM_MSG_RX_SIZE": "128", "FI_UNIVERSE_SIZE": "4"}
 _lock = threading.Lock()
 _versions: dict[str, str] = {}  # of the one library that is loaded, by its path
 
@@ -49,15 +49,15 @@ def load(path: str) -> str:
 
 
 def _start_providers() -> None:
-    """They read their variables once, on the first fi_getinfo. Left alone, rxm would post 64 MiB of buffers for each
-    endpoint, which suits one with thousands of peers. Ours have one."""
-    if ours := _RXM_BUFFERS not in os.environ:
-        os.environ[_RXM_BUFFERS] = "128"
+    """They read their variables once, on the first fi_getinfo. Left alone, rxm would give each endpoint 64 MiB of
+    buffers, and a completion ring so long that it looks like a leak. That suits thousands of peers; ours have one."""
+    ours = {name: value for name, value in _FOR_ONE_PEER.items() if name not in os.environ}
+    os.environ.update(ours)
     try:
         lib.gpunetio_ofi_free_list(lib.gpunetio_ofi_list(b"tcp", False, False))
     finally:
-        if ours:
-            del os.environ[_RXM_BUFFERS]
+        for name in ours:
+            del os.environ[name]
 
 
 def ports(provider: str, config: Config) -> list[Port]:
