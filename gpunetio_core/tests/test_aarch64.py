@@ -78,9 +78,11 @@ def test_a_kernel_moves_data_on_aarch64(build, missing_tool):
     assert run(*command) == EXPECTED
 
 
+@pytest.mark.thorough
 def test_the_same_run_is_clean_under_the_address_and_undefined_behaviour_sanitizers(build):
     assert run(build("g++", "g++", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")) == EXPECTED
 
 
+@pytest.mark.thorough
 def test_clang_builds_it_all_too(build):
     assert run(build("clang++", "clang")) == EXPECTED

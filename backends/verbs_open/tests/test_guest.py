@@ -1,6 +1,6 @@
 """The proxy driver on Linux's own RDMA stack. One boot runs everything, and the tests here read what it left.
 
-WHOLE_SUITE=1 runs all of the conformance suite but its large and PyTorch tests, in place of the subset below.
+A part of the conformance suite crosses between two NICs. WHOLE_SUITE=1 adds nearly all of it, in loopback.
 """
 
 import io
@@ -19,7 +19,7 @@ from .guest import image, run
 GUEST = Path(__file__).with_name("guest")
 CHECKS = sorted(GUEST.glob("check_*.py"))
 WHOLE_SUITE = os.environ.get("WHOLE_SUITE") == "1"
-SECONDS = 5400 if WHOLE_SUITE else 1400
+SECONDS = 3600 if WHOLE_SUITE else 1400
 
 # Parts of names, for pytest's -k: each guarantee and verb, and what depends most on the card's own behaviour.
 SUBSET = """
@@ -31,15 +31,17 @@ WITH_PYVERBS = """
     put_signal_moves each_thread_puts add_in_64_bits get_returns_what compare_swap_writes fetch_add_returns
     receives_match too_long_for_its read_only_buffer never_lands_again closed_peer
 """
-# The guest takes minutes to import PyTorch. Both directions of everything, twice over, would not fit the time.
-CHOSEN = "not pytorch" if WHOLE_SUITE else " or ".join(SUBSET.split())
-CHOSEN_WITH_PYVERBS = " or ".join((SUBSET * WHOLE_SUITE + WITH_PYVERBS).split())
+# Through --listen and --connect it would take over an hour. The guest takes minutes to import PyTorch.
+IN_LOOPBACK = """
+PYTHONPATH={quicker} python -m gpunetio_conformance --report "$RESULTS/whole.json" -m "not large" -k "not pytorch"
+"""
 
 JOB = """
 export GPUNETIO_BACKENDS__VERBS_OPEN__DRIVER=proxy
 python -m pytest -p no:cacheprovider --junitxml "$RESULTS/checks.xml" {checks}
 python {suite} proxy -m "not large" -k {subset}
 python {suite} pyverbs -m "not large" -k {with_pyverbs}
+{whole}
 ls /sys/class/net >"$RESULTS/interfaces"
 exit 42
 """
@@ -55,8 +57,9 @@ class Boot:
         job = JOB.format(
             checks=shlex.join(map(str, CHECKS)),
             suite=shlex.quote(str(GUEST / "suite.py")),
-            subset=shlex.quote(CHOSEN),
-            with_pyverbs=shlex.quote(CHOSEN_WITH_PYVERBS),
+            subset=shlex.quote(" or ".join(SUBSET.split())),
+            with_pyverbs=shlex.quote(" or ".join(WITH_PYVERBS.split())),
+            whole=IN_LOOPBACK.format(quicker=shlex.quote(str(GUEST / "quicker"))) * WHOLE_SUITE,
         )
         self._folder, output = folder, io.BytesIO()
         try:
@@ -115,6 +118,14 @@ def test_the_proxy_driver_conforms_from_one_device_to_the_other_and_back(boot):
         assert covered(report, direction) >= {*range(1, 8), "get", "atomics", "send"}
         assert 8 in covered(report, alone)
     assert [test for test in report["tests"] if test["applies"] and test["outcome"] != "passed"] == []
+
+
+@pytest.mark.thorough
+@in_the_guest
+def test_the_proxy_driver_passes_the_whole_suite(boot):
+    report = json.loads(boot.read("whole.json"))
+    assert [test["name"] for test in report["tests"] if test["outcome"] == "failed"] == []
+    assert (report["passed"], report["ends"]["near"]["driver"]) == (True, "proxy")
 
 
 @in_the_guest

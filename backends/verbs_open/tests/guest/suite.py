@@ -23,7 +23,7 @@ def main(peer, *arguments):
     path = os.pathsep.join(filter(None, (str(HERE / "quicker"), os.environ.get("PYTHONPATH"))))
     variables = {"PYTHONPATH": path, "GPUNETIO_TIMEOUT": "120"}  # the tests set their own deadlines
     before, start = packets_on_the_wire(), time.monotonic()
-    ends = two_hosts["run_both"](listeners[peer], connector, folder, variables=variables, seconds=5000)
+    ends = two_hosts["run_both"](listeners[peer], connector, folder, variables=variables, seconds=3000)
     outcome = {"statuses": [end.process.returncode for end in ends], "packets": packets_on_the_wire() - before}
     (folder / "outcome.json").write_text(json.dumps(outcome))
     print(*(end.output for end in reversed(ends)), f"With {peer}: {time.monotonic() - start:.0f} s", sep="\n")
