@@ -25,6 +25,7 @@ def python(tmp_path):
 
 
 @each_entry
+@pytest.mark.thorough
 def test_it_ignores_the_folder_s_pytest_files_and_leaves_only_the_report(python, tmp_path, entry):
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option\n")
     (tmp_path / "conftest.py").write_text("raise SystemExit('loaded')\n")
@@ -39,6 +40,7 @@ def test_it_ignores_the_folder_s_pytest_files_and_leaves_only_the_report(python,
     ("arguments", "words"),
     [(["--strict", *ONE_TEST], "software stood in for a card"), (["-k", "no_such_test"], "No test ran")],
 )
+@pytest.mark.thorough
 def test_a_run_that_does_not_pass_exits_1(python, arguments, words):
     done = python(*COMMAND, *arguments)
     assert (done.returncode, words in done.stdout) == (1, True), done.stdout + done.stderr
@@ -75,6 +77,7 @@ def test_other_commands_do_not_import_pytest(python):
     assert done.stdout == "False\n", done.stderr
 
 
+@pytest.mark.thorough
 def test_collect_only_lists_the_tests_and_gives_no_verdict(python):
     done = python(*MODULE, "--collect-only", "-q")
     assert (done.returncode, ONE_TEST[1] in done.stdout, "PASS" in done.stdout) == (0, True, False)

@@ -65,6 +65,7 @@ def test_bad_usage_is_one_line_and_exits_2(suite, option, words):
     assert words in done.stderr
 
 
+@pytest.mark.thorough
 def test_strict_fails_the_cpu_executor(suite):
     done = suite("--strict", "-k", "misspelt")
     assert (done.returncode, "1 passed" in done.stdout, "stood in for a GPU" in done.stdout) == (1, True, True)
@@ -86,6 +87,7 @@ def test_strict_fails_the_cpu_executor(suite):
         pytest.param(NEVER_CLOSES_FILES, "not_mistaken and write", "DID NOT RAISE", id="never_closes_files"),
     ],
 )
+@pytest.mark.thorough
 def test_a_broken_backend_fails(suite, tmp_path, fault, test, words):
     (tmp_path / "broken.py").write_text(fault)
     done = suite("--report", "out.json", "-p", "broken", "-m", "not gpu", "-k", test)

@@ -87,12 +87,14 @@ def test_bad_usage_is_one_line_and_exits_2(suite, arguments, words):
     assert words in done.stderr
 
 
+@pytest.mark.thorough
 def test_each_family_collects_only_its_own_tests(suite):
     for family, other in ("rdma", "eth"), ("eth", "rdma"):
         listed = suite("--family", family, "--collect-only", "-q").stdout
         assert (f"{family}/test_" in listed, f"{other}/test_" in listed) == (True, False)
 
 
+@pytest.mark.thorough
 def test_strict_fails_capture_files_and_junit_names_the_family(suite, tmp_path):
     done = suite(*ETH, "--strict", "--report", "out.xml", "-k", IN_ORDER)
     assert (done.returncode, "1 passed" in done.stdout, "software stood in" in done.stdout) == (1, True, True)

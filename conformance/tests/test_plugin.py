@@ -106,6 +106,7 @@ def test_outcomes_are_counted_apart_in_the_summary_and_the_json(run, pytester, w
     assert "expected <1>, got" in report["tests"][1]["message"]
 
 
+@pytest.mark.thorough
 def test_junit_is_well_formed_whatever_a_failure_says(run, pytester):
     run(MIXED, "--gpunetio-report=out.xml")
     suite = ElementTree.parse(pytester.path / "out.xml").find("testsuite")
@@ -147,6 +148,7 @@ def test_a_run_of_only_skips_fails(run):
 
 
 @pytest.mark.parametrize("ending", ["raise KeyboardInterrupt", "pytest.exit('enough', returncode=0)"])
+@pytest.mark.thorough
 def test_a_run_cut_short_fails_and_is_still_reported(run, pytester, ending):
     source = f"import pytest\ndef test_first(): assert True\ndef test_second(): {ending}"
     assert run(source, "--gpunetio-report=out.json").ret != 0
@@ -154,6 +156,7 @@ def test_a_run_cut_short_fails_and_is_still_reported(run, pytester, ending):
     assert (report["passed"], report["objections"]) == (False, ["The run was cut short."])
 
 
+@pytest.mark.thorough
 def test_every_test_has_a_timeout_and_a_hang_fails_only_its_own(run):
     source = """
         import time, pytest

@@ -89,6 +89,7 @@ def test_each_mishap_fails_its_own_test_and_the_run_goes_on(write):
     assert ("assert (1 + 1) == 3" in done.stdout, "\x1b" in done.stdout + done.stderr) == (True, False)
 
 
+@pytest.mark.thorough
 def test_xdist_survives_a_crash_and_a_hang(write):
     pytest.importorskip("xdist")
     write(MISHAPS)
@@ -97,6 +98,7 @@ def test_xdist_survives_a_crash_and_a_hang(write):
     assert report["objections"] == ["2 of 3 tests failed."]
 
 
+@pytest.mark.thorough
 def test_x_stops_at_a_crash(write):
     write(MISHAPS)
     _, report = run("-x", "-k", "test_exit or last")
@@ -113,6 +115,7 @@ def test_x_stops_at_a_crash(write):
     ],
     ids=["crash_in_open", "hang_in_open", "crash_at_exit"],
 )
+@pytest.mark.thorough
 def test_a_mishap_outside_the_tests_fails_the_run(write, plugin, words):
     write("def test_it(): assert True", plugin)
     done, report = run(*(["--timeout=1"] if "hung" in words else []))
@@ -140,6 +143,7 @@ def test_stuck():
     assert gone(Path("worker").read_text())
 
 
+@pytest.mark.thorough
 def test_two_directions_share_a_verdict_and_the_soak_has_its_own_tests(write):
     write("""
 def test_plain(): os.write(int(os.environ["PIPE"]), b"plain ")
@@ -163,6 +167,7 @@ def test_soak(request):
     assert Verdict.model_validate_json(verdict.model_dump_json()) == verdict
 
 
+@pytest.mark.thorough
 def test_the_reported_command_repeats_that_failure_alone(write, monkeypatch):
     write("""
 @pytest.mark.parametrize("word", ["it's $HOME", "it's $HOME too"])

@@ -88,8 +88,8 @@ def test_each_seed_and_round_draws_its_own_numbers(monkeypatch):
     assert len(set(drawn)) == 2 * FEWEST_ROUNDS
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["dma", "eth"])
+@pytest.mark.thorough
 def test_a_short_soak_passes_and_says_what_it_did(soak, family):
     did = figures(soak(family, "7"))
     assert (did["seed"], did["rounds"]) == ("7", "12")

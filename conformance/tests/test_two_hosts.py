@@ -74,6 +74,7 @@ def test_a_soak_crosses_with_the_connector_s_seed_and_either_end_may_be_strict(t
     ]
 
 
+@pytest.mark.thorough
 def test_a_crash_or_hang_of_the_far_backend_fails_that_test_and_the_run_goes_on(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(MISHAPS)
     choice = ["-k", "put_moves_exactly and (0-0-7] or 0-0-8] or 0-0-63])", "--timeout", "10"]
@@ -114,11 +115,13 @@ def test_backends_that_share_no_protocol_are_refused_at_both_ends(tmp_path):
         assert "speaks the wire protocol" in end.report["objections"][0]
 
 
+@pytest.mark.thorough
 def test_a_run_in_which_nothing_crossed_does_not_pass(tmp_path):
     report = agreed_report(*run_both(SOFT, [*SOFT, "-k", "named_nic"], tmp_path), status=1)
     assert report["objections"] == ["No test crossed the link."]
 
 
+@pytest.mark.thorough
 def test_an_argument_that_pytest_refuses_ends_both(tmp_path):
     with started([*SOFT, "--listen", "127.0.0.1:0"], tmp_path, "listener") as listener:
         command = [*SOFT, "--connect", listener.address(), "--no-such-option"]

@@ -65,6 +65,7 @@ def build(tmp_path, monkeypatch, missing_tool):
     return build
 
 
+@pytest.mark.thorough
 def test_a_kernel_moves_data_on_aarch64(build, missing_tool):
     if platform.machine() == "aarch64":
         command = [build("g++", "g++")]

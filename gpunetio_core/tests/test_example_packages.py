@@ -68,7 +68,7 @@ def python(tmp_path_factory):
     return run
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_backend_written_from_its_page_passes_the_suite(python):
     out = python("gpunetio", "conformance", "--backend", "tiny")
     assert "backend tiny, driver copy" in out

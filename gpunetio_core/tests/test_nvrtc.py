@@ -119,19 +119,21 @@ def test_an_examples_kernels_build(build, path):
 
 @pytest.mark.parametrize(
     "architecture",
-    ["sm_75", "sm_90", "sm_121", *(pytest.param(one, marks=pytest.mark.thorough) for one in ("sm_80", "sm_100"))],
+    ["sm_75", "sm_90", *(pytest.param(one, marks=pytest.mark.thorough) for one in ("sm_80", "sm_100", "sm_121"))],
 )
 def test_every_call_builds_for_each_generation(build, architecture):
     kernels = build(EVERY_CALL + EVERY_ETH_CALL + EVERY_DMA_CALL, architecture)
     assert kernels == {"every_call", "every_eth_call", "every_dma_call"}
 
 
+@pytest.mark.thorough
 def test_our_headers_sit_beside_cudas_own(build):
     includes = "#include <cuda/std/cstdint>\n#include <cuda_fp16.h>\n#include <stdint.h>\n"
     assert build(includes + EVERY_CALL + includes) == {"every_call"}
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
+@pytest.mark.thorough
 def test_nvcc_builds_every_call_with_no_stack(tmp_path):
     (tmp_path / "kernel.cu").write_text(EVERY_CALL)
     includes = [f"-I{folder}" for folder in gpunetio.include_dirs()]

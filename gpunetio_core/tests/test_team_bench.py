@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "on_cpu", "on_gpu"), [("team-barrier", 3, 4), ("team-all-reduce", 2, 4), ("team-experts", 2, 3)]
 )
+@pytest.mark.thorough
 def test_each_row_stands_beside_its_baseline(capsys, missing_tool, name, on_cpu, on_gpu):
     assert main(["bench", name, "--quick", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)

@@ -133,7 +133,7 @@ def test_each_function_fails_once_after_the_device_is_open(lab):
     assert {"doca_verbs_qp_create", "doca_verbs_ah_attr_create", "doca_verbs_context_destroy"} <= tried
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_each_function_fails_in_each_stage_on_a_gpu(lab):
     """WHOLE_SUITE=1 also fails a function's later calls in a stage."""
     lab.machine(having=[gpu])

@@ -10,8 +10,8 @@ SUBSET = "both_ends_put get_returns_what fetch_add_gives too_long_for_its read_o
 CHOSEN = "" if os.environ.get("WHOLE_SUITE") == "1" else " or ".join(SUBSET.split())
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(1800)
+@pytest.mark.thorough
 def test_the_suite_passes_from_either_backend_to_the_other(tmp_path, stand_in):
     double, sdk = Double(tmp_path), stand_in()
     connector = [*COMMAND, "--backend", "verbs_open", "-m", "not large", "-k", CHOSEN]

@@ -112,7 +112,7 @@ def make_queues(end):
     end.dev.sender(64)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_failure_in_any_command_leaks_nothing(card):
     card.run(make_queues)
     before, outcomes = (len(descriptors(card.process.pid)), len(threads(card.process.pid))), set()

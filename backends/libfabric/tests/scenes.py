@@ -161,7 +161,7 @@ def nvrtc():
     try:
         from gpunetio.executors.cuda.nvrtc import Nvrtc
 
-        compilers = Nvrtc("sm_75"), Nvrtc("sm_90")
+        compilers = [Nvrtc("sm_90"), *[Nvrtc("sm_75")] * (os.environ.get("WHOLE_SUITE") == "1")]
     except (ImportError, gpunetio.Unavailable):
         sys.exit("NVRTC is missing")
     sys.path.append(str(Path(__file__).parents[3]))

@@ -69,6 +69,7 @@ def test_a_false_promise_of_order_breaks_signals_unless_it_is_ignored(libfabric_
     assert ("The words read after each signal" in output) == bool(expected), output
 
 
+@pytest.mark.thorough
 def test_gpu_memory_goes_through_the_copier(libfabric_python):
     chosen = "(_between and not gpu) or test_put_value_writes or test_fetch_add_gives or test_a_write_to_a_read_only"
     command = libfabric_python, "-m", "gpunetio_conformance", "--backend", "libfabric", "-p", "staging", "-k", chosen

@@ -66,6 +66,7 @@ def test_its_header_builds_under_nvrtc(libfabric_python, missing_tool):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.thorough
 def test_the_benchmark_gives_both_sizes_beside_their_baselines(libfabric_python):
     report = json.loads(succeeds(libfabric_python, "-m", "gpunetio", "bench", "libfabric", "--quick", "--json"))
     rows = report["benchmarks"][0]["rows"]

@@ -1,6 +1,7 @@
 """The proxy driver on Linux's own RDMA stack. One boot runs everything, and the tests here read what it left.
 
-A part of the conformance suite crosses between two NICs. WHOLE_SUITE=1 adds nearly all of it, in loopback.
+A part of the conformance suite crosses between two NICs. WHOLE_SUITE=1 adds a part with pyverbs as the other end, and
+nearly all of it in loopback.
 """
 
 import io
@@ -25,14 +26,15 @@ SECONDS = 3600 if WHOLE_SUITE else 1400
 SUBSET = """
     both_ends_put each_thread_puts add_in_64_bits get_returns_what fetch_add_gives too_long_for_its late_receive
     closed_buffer_s_descriptor named_nic closed_peer same_handles_connect close_aborts_a_waiting
-    overtake_a_long_put make_different_calls
+    overtake_a_long_put make_different_calls source_may_be_reused
 """
 WITH_PYVERBS = """
     put_signal_moves each_thread_puts add_in_64_bits get_returns_what compare_swap_writes fetch_add_returns
     receives_match too_long_for_its read_only_buffer never_lands_again closed_peer
 """
-# Through --listen and --connect it would take over an hour. The guest takes minutes to import PyTorch.
-IN_LOOPBACK = """
+# The whole suite through --listen and --connect would take over an hour. The guest takes minutes to import PyTorch.
+THOROUGH_JOB = """
+python {suite} pyverbs -m "not large" -k {with_pyverbs}
 PYTHONPATH={quicker} python -m gpunetio_conformance --report "$RESULTS/whole.json" -m "not large" -k "not pytorch"
 """
 
@@ -40,8 +42,7 @@ JOB = """
 export GPUNETIO_BACKENDS__VERBS_OPEN__DRIVER=proxy
 python -m pytest -p no:cacheprovider --junitxml "$RESULTS/checks.xml" {checks}
 python {suite} proxy -m "not large" -k {subset}
-python {suite} pyverbs -m "not large" -k {with_pyverbs}
-{whole}
+{thorough}
 ls /sys/class/net >"$RESULTS/interfaces"
 exit 42
 """
@@ -54,13 +55,14 @@ def in_the_guest(test):
 
 class Boot:
     def __init__(self, folder):
-        job = JOB.format(
-            checks=shlex.join(map(str, CHECKS)),
-            suite=shlex.quote(str(GUEST / "suite.py")),
-            subset=shlex.quote(" or ".join(SUBSET.split())),
-            with_pyverbs=shlex.quote(" or ".join(WITH_PYVERBS.split())),
-            whole=IN_LOOPBACK.format(quicker=shlex.quote(str(GUEST / "quicker"))) * WHOLE_SUITE,
-        )
+        words = {
+            "checks": shlex.join(map(str, CHECKS)),
+            "suite": shlex.quote(str(GUEST / "suite.py")),
+            "quicker": shlex.quote(str(GUEST / "quicker")),
+            "subset": shlex.quote(" or ".join(SUBSET.split())),
+            "with_pyverbs": shlex.quote(" or ".join(WITH_PYVERBS.split())),
+        }
+        job = JOB.format(thorough=THOROUGH_JOB.format(**words) * WHOLE_SUITE, **words)
         self._folder, output = folder, io.BytesIO()
         try:
             self.status = run.run(["sh", "-c", job], seconds=SECONDS, results=folder, output=output)
@@ -128,6 +130,7 @@ def test_the_proxy_driver_passes_the_whole_suite(boot):
     assert (report["passed"], report["ends"]["near"]["driver"]) == (True, "proxy")
 
 
+@pytest.mark.thorough
 @in_the_guest
 def test_the_proxy_driver_conforms_with_pyverbs_as_either_end(boot):
     report = passing_report(boot, "pyverbs")

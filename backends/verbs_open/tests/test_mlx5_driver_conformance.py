@@ -38,7 +38,12 @@ SUBSET = (
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    ("driver", "doorbell"), [("mlx5", "regular"), ("mlx5", "blueflame"), ("mlx5", "cpu"), ("proxy", "auto")]
+    ("driver", "doorbell"),
+    [
+        ("mlx5", "regular"),
+        ("proxy", "auto"),
+        *(pytest.param("mlx5", doorbell, marks=pytest.mark.thorough) for doorbell in ("blueflame", "cpu")),
+    ],
 )
 def test_the_suite_passes(tmp_path, missing_tool, driver, doorbell):
     if remedy := missing():

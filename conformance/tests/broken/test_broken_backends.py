@@ -80,7 +80,8 @@ def run_suite(site, folder, flaw="", tests=""):
 @pytest.fixture(scope="module")
 def runs(request, site, tmp_path_factory):
     """The selected tests' runs, a few at a time: some spend most of theirs sitting out a deadline."""
-    selected = {item.name for item in request.session.items}
+    whole = os.environ.get("WHOLE_SUITE") == "1"
+    selected = {item.name for item in request.session.items if whole or not item.get_closest_marker("thorough")}
     wanted = [()] if "test_the_sound_backend_passes" in selected else []
     wanted += [(flaw, tests) for flaw, _, tests, _ in FLAWS if f"test_a_flawed_backend_fails[{flaw}]" in selected]
     pool = ThreadPoolExecutor(3)
@@ -103,7 +104,10 @@ def test_the_sound_backend_passes(runs):
     assert [name for name, counts in report["guarantees"].items() if not counts["passed"]] == []
 
 
-@pytest.mark.parametrize(("flaw", "broken", "tests", "words"), FLAWS, ids=[row[0] for row in FLAWS])
+@pytest.mark.parametrize(
+    ("flaw", "broken", "tests", "words"),
+    [pytest.param(*row, id=row[0], marks=[pytest.mark.thorough] * (place % 2)) for place, row in enumerate(FLAWS)],
+)
 def test_a_flawed_backend_fails(runs, flaw, broken, tests, words):
     report = runs[flaw, tests].result()
     counts = report["guarantees" if isinstance(broken, int) else "capabilities"][str(broken)]
