@@ -39,7 +39,7 @@ def test_slots_and_rings_are_used_again_in_a_long_run(any_device, monkeypatch, n
     assert list(pair.loopback(any_device, plan_of(name, size=size, iterations=101, queues=queues)).timings) == [size]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["read", "send", "write-latency"])
 def test_all_sizes_are_perftests(capsys, name):
     rows = entry_of(capsys, name, "-a", "-n", "3")["rows"]

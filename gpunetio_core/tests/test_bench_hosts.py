@@ -91,7 +91,7 @@ def hello(benchmark="write", side=SIDE, **flags):
 
 @pytest.mark.parametrize(
     "name",
-    [name if name in ("write", "send-latency") else pytest.param(name, marks=pytest.mark.slow) for name in KINDS],
+    [name if name in ("write", "send-latency") else pytest.param(name, marks=pytest.mark.thorough) for name in KINDS],
 )
 def test_two_processes_report_the_same_verified_run(listen, capsys, name):
     queues = 1 if "latency" in name else 3
@@ -181,7 +181,7 @@ def test_a_peer_that_stops_gets_a_sentence(scripted, monkeypatch, role, said, ha
     assert status == 1
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "how", "words"),
     [
@@ -200,7 +200,7 @@ def test_a_peer_lost_in_mid_run_ends_the_kernel(listen, monkeypatch, capsys, nam
     assert words in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_wrong_contents_fail_both_ends(listen, monkeypatch, capsys):
     child, address = listen("write")
     monkeypatch.setattr(ends.Layout, "pattern", lambda *_: 7)

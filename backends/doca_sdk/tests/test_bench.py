@@ -69,7 +69,7 @@ def test_with_no_usable_sdk_the_card_s_row_says_why_it_was_not_run(monkeypatch, 
     assert str(tmp_path) in row.note
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_posting_goes_through_each_backend_on_the_same_port(lab):
     lab.machine(having=[one_shape])
     found = lab.call(rows, "sdk-posting", **ON_CPU)
@@ -80,7 +80,7 @@ def test_posting_goes_through_each_backend_on_the_same_port(lab):
     assert (len(through_the_sdk), len(in_all)) == (2, 4)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_no_figure_is_given_if_the_data_did_not_arrive(lab):
     with pytest.raises(WrongResult, match="arrived as 0"):
         lab.call(with_no_posts, **ON_CPU)

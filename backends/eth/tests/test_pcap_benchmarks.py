@@ -8,7 +8,7 @@ from gpunetio_eth.pcap import benchmark, samples
 
 from .pcap_support import Record, pcap, udp
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 
 
 @pytest.fixture

@@ -36,14 +36,14 @@ def test_wrong_bytes_give_no_figure():
         highest_lossless(reader(1e6, 9e6, corrupts=True), 1472, quick=False)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_rate_is_measured_beside_its_baseline(session):
     rows = list(bench_rate.run(session))
     assert [row.case for row in rows] == ["1,500 B", "1,500 B, coalesce", "8 KiB", "8 KiB, coalesce"]
     assert any(row.value and row.baseline for row in rows)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_timed_sends_and_the_clock_are_measured(session):
     median, p99, worst, _, clock = bench_timing.run(session)
     assert 0 < median.value <= p99.value <= worst.value

@@ -15,7 +15,7 @@ def session(network):
         yield Session(device, quick=True)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_both_give_figures_beside_their_baselines(session):
     rates, latencies = RATES.run(session), LATENCY.run(session)
     assert [row.case for row in (*rates, *latencies)] == ["64 B", "1,500 B", "median", "p99"]
@@ -23,7 +23,7 @@ def test_both_give_figures_beside_their_baselines(session):
     assert all("; 0 of 2,000 lost" in row.note for row in rates)  # the ring holds them all
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_damaged_payload_gives_no_figure(session, monkeypatch):
     class Damaged(bench.Traffic):
         def __init__(self, link, size):

@@ -15,7 +15,7 @@ BENCH = f"{shlex.quote(sys.executable)} -m gpunetio bench"
 ADDRESS = "127.0.0.1:18515"
 ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child"]  # perftest listens on every address
 INFINIBAND, ETHERNET = Port(), roce("10.0.0.1")
-slow = pytest.mark.slow
+slow = pytest.mark.thorough
 
 
 @pytest.fixture
