@@ -1,7 +1,7 @@
 """The proxy driver on Linux's own RDMA stack. One boot runs everything, and the tests here read what it left.
 
-A part of the conformance suite crosses between two NICs. WHOLE_SUITE=1 adds a part with pyverbs as the other end, and
-nearly all of it in loopback.
+A part of the conformance suite crosses between two NICs. WHOLE_SUITE=1 widens that part, adds one with pyverbs as the
+other end, and runs nearly all of the suite in loopback.
 """
 
 import io
@@ -20,13 +20,18 @@ from .guest import image, run
 GUEST = Path(__file__).with_name("guest")
 CHECKS = sorted(GUEST.glob("check_*.py"))
 WHOLE_SUITE = os.environ.get("WHOLE_SUITE") == "1"
-SECONDS = 3600 if WHOLE_SUITE else 1400
+SECONDS = 5400 if WHOLE_SUITE else 1400
 
 # Parts of names, for pytest's -k: each guarantee and verb, and what depends most on the card's own behaviour.
 SUBSET = """
     both_ends_put each_thread_puts add_in_64_bits get_returns_what fetch_add_gives too_long_for_its late_receive
     closed_buffer_s_descriptor named_nic closed_peer same_handles_connect close_aborts_a_waiting
     overtake_a_long_put make_different_calls source_may_be_reused
+"""
+MORE_WHEN_WHOLE = """
+    never_lands_again no_signal_is_lost put_reaches_the_last one_thread_wins more_senders reset_drops_posted
+    read_only_buffer private_buffer empty_buffer named_backend default_deadline_fails abort_ends_endless
+    waits_for_the_other_end connect_to_itself midst_of_posting full_ring_starts
 """
 WITH_PYVERBS = """
     put_signal_moves each_thread_puts add_in_64_bits get_returns_what compare_swap_writes fetch_add_returns
@@ -59,7 +64,7 @@ class Boot:
             "checks": shlex.join(map(str, CHECKS)),
             "suite": shlex.quote(str(GUEST / "suite.py")),
             "quicker": shlex.quote(str(GUEST / "quicker")),
-            "subset": shlex.quote(" or ".join(SUBSET.split())),
+            "subset": shlex.quote(" or ".join((SUBSET + MORE_WHEN_WHOLE * WHOLE_SUITE).split())),
             "with_pyverbs": shlex.quote(" or ".join(WITH_PYVERBS.split())),
         }
         job = JOB.format(thorough=THOROUGH_JOB.format(**words) * WHOLE_SUITE, **words)
