@@ -44,6 +44,23 @@ extern "C" __global__ void reduce_part(Team team, Shared data, size_t offset, si
     *status = int(team.all_reduce<int>(data + offset, count, Reduce::sum));
 }
 
+// Short sums in a row, of every length up to `most`. Now and then one rank dawdles, so the others leave the shortcut.
+extern "C" __global__ void short_sums(Team team, Shared data, unsigned most, unsigned* wrong) {
+    uint8_t* const bytes = data.local().ptr<uint8_t>();
+    const unsigned size = team.size();
+    for (unsigned count = 0; count <= most; ++count) {
+        for (unsigned i = threadIdx.x; i <= count; i += blockDim.x) bytes[i] = uint8_t(count + i + team.rank());
+        const uint64_t start = platform::now_ns();
+        while (count % 29 == unsigned(team.rank()) && platform::now_ns() - start < 500000) platform::pause(1000);
+        __syncthreads();
+        if (team.all_reduce<uint8_t>(data, count) != Status::ok) atomicAdd(wrong, 1u);
+        for (unsigned i = threadIdx.x; i <= count; i += blockDim.x)
+            if (bytes[i] != uint8_t(i < count ? size * (count + i) + size * (size - 1) / 2 : count + i + team.rank()))
+                atomicAdd(wrong, 1u);
+        __syncthreads();
+    }
+}
+
 // Every collective in a row, each on what the last one left.
 extern "C" __global__ void all_in_turn(Team team, Span<Shared> buffers, Buffer rows, const int* sent, int* received,
                                        int root, int* statuses) {

@@ -135,6 +135,17 @@ def test_a_kernel_reduces_a_part_that_is_not_aligned_to_16_bytes(teams, count):
         assert buffer.read().tolist() == [5, *[15] * count, 5]
 
 
+@pytest.mark.parametrize("threads", [[33], [32, 32], [1, 3, 64], [32] * 8, [32] * 9], ids=str)
+def test_short_sums_are_right_whichever_ranks_take_the_shortcut(threads):
+    """A block with fewer threads than there are ranks cannot, and nor can more than eight ranks."""
+    with local(len(threads)) as teams:
+        buffers, wrong = [team.alloc(128) for team in teams], [numbers(team, [0]) for team in teams]
+        calls = [(kernels(t).short_sums, threads[t.rank], (t, buffers[t.rank], 100, wrong[t.rank])) for t in teams]
+        finish(kernel(1, block, arguments) for kernel, block, arguments in calls)
+        assert [int(count.read()[0]) for count in wrong] == [0] * len(teams)
+        assert [int(buffer.read()[1]) for buffer in buffers] == [sum(101 + t.rank for t in teams) % 256] * len(teams)
+
+
 def test_16_bit_floats_convert_as_numpy_does():
     every = numpy.arange(65536, dtype="uint16")
     exact = every.view("float16").astype("float32")

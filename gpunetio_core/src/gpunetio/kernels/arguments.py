@@ -10,7 +10,7 @@ import numpy
 from gpunetio.errors import UsageError
 from gpunetio.executors import arrays
 from gpunetio.executors.base import Executor
-from gpunetio.executors.program import Parameter
+from gpunetio.executors.program import Parameter, Signature
 from gpunetio.handles.base import Handle
 from gpunetio.handles.buffer import Buffer
 
@@ -31,12 +31,24 @@ def spell(spelling: str) -> str:
     return {"@": rest, "b": "bool", "f": floating, "v": "void", "x": f"a struct of {rest} bytes"}.get(kind, "None")
 
 
+def layout(signature: Signature) -> struct.Struct:
+    """Joins the packed arguments, with the padding between them."""
+    fields, end = "", 0
+    for parameter in signature:
+        fields += f"{parameter.offset - end}x{parameter.size}s"
+        end = parameter.offset + parameter.size
+    return struct.Struct(fields)
+
+
+def plain_integers(parameter: Parameter) -> range:
+    """The usual arguments, which need no further check."""
+    return range(1 << 8 * parameter.size - 1 if parameter.type[0] in "iu" else 0)
+
+
 def pack(parameter: Parameter, value: Any, executor: Executor, kept: list[object]) -> bytes:
     """Raises TypeError with the part of a sentence that says what is wrong with the value. Adds to `kept`
     whatever must outlive the kernel."""
     kind = parameter.type[0]
-    if type(value) is int and kind in "iu" and 0 <= value < 1 << 8 * parameter.size - 1:  # the usual case, done quickly
-        return value.to_bytes(parameter.size, "little")
     if isinstance(value, Handle) and value.device._executor is not executor:
         raise TypeError("its device has another executor or GPU than the kernel's")
     if kind in "@[":

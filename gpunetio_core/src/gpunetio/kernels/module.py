@@ -23,6 +23,8 @@ class Kernel:
         self.name = name
         self._function = function
         self._signature = signature
+        self._layout = arguments.layout(signature)
+        self._plain_integers = [arguments.plain_integers(parameter) for parameter in signature]
         self._devices = devices
         self._tags = {port.tag for device in devices for port in device._ports}
 
@@ -39,16 +41,16 @@ class Kernel:
         kept: list[object] = [stream]
         parameters = self._pack(args, kept)
         handles = [value for value in args if type(value) is not int and isinstance(value, Handle)]
-        queues = list(dict.fromkeys(queue for handle in handles for queue in handle._queues()))
+        queues = list({queue: None for handle in handles for queue in handle._queues()})
         for queue in queues:
             if queue._port.tag not in self._tags:
                 raise TypeError(
                     f"{self.name} was compiled without {queue.backend}. Pass that queue's device to compile(), and "
                     "call it after making a team or adding a backend."
                 )
-        owners = [*(queue.device for queue in queues), *(handle.device for handle in handles)]
-        devices = list(dict.fromkeys(owners or self._devices[:1]))
-        kept += [*args, *(handle._resources() for handle in handles)]
+        devices = list({handle.device: None for handle in (*queues, *handles)} or self._devices[:1])
+        kept += args
+        kept += [handle._resources() for handle in handles]
 
         def start() -> Running:
             for device in devices:
@@ -60,7 +62,7 @@ class Kernel:
             running.involve(devices, queues, kept)
             return running
 
-        failures = list(dict.fromkeys(failure for handle in handles for failure in handle._failures()))
+        failures = list({failure: None for handle in handles for failure in handle._failures()})
         return Launch(self.name, ACTIVITY.start(start), failures, devices)
 
     def _pack(self, args: Sequence[Any], kept: list[object]) -> bytes:
@@ -68,16 +70,19 @@ class Kernel:
             raise TypeError(f"{self!r} takes its arguments as a tuple. One argument is written (value,).")
         if len(args) != len(self._signature):
             raise TypeError(f"{self!r} takes {len(self._signature)} arguments, but was given {len(args)}.")
-        packed = bytearray()
-        for place, (parameter, value) in enumerate(zip(self._signature, args, strict=True), 1):
-            try:
-                data = arguments.pack(parameter, value, self._devices[0]._executor, kept)
-            except TypeError as error:
-                raise TypeError(
-                    f"Argument {place} of {self!r} must be {arguments.spell(parameter.type)}: {str(error).rstrip('.')}."
-                ) from None
-            packed += bytes(parameter.offset - len(packed)) + data
-        return bytes(packed)
+        executor, parts = self._devices[0]._executor, []
+        try:
+            for parameter, plain, value in zip(self._signature, self._plain_integers, args, strict=True):
+                is_plain = type(value) is int and value in plain
+                parts.append(
+                    value.to_bytes(parameter.size, "little")
+                    if is_plain
+                    else arguments.pack(parameter, value, executor, kept)
+                )
+        except TypeError as error:
+            wanted, fault = arguments.spell(self._signature[len(parts)].type), str(error).rstrip(".")
+            raise TypeError(f"Argument {len(parts) + 1} of {self!r} must be {wanted}: {fault}.") from None
+        return self._layout.pack(*parts)
 
 
 class Module:

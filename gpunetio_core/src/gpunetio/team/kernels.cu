@@ -17,13 +17,21 @@ struct AnyReduction {
     __device__ int type() const { return chosen; }
     __device__ size_t item_bytes() const { return bytes; }
     GPUNETIO_OUTLINED void operator()(const Operands& operands, uint64_t begin, uint64_t end, Share share) const {
-        with<Float16, BFloat16, float, double, int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t>(
-            operands, begin, end, share);
+        with([&](auto typed) { typed(operands, begin, end, share); });
+    }
+    GPUNETIO_DEVICE platform::Words4 of_few(uint64_t first, uint64_t slot_bytes, int count) const {
+        platform::Words4 result = {};
+        with([&](auto typed) { result = typed.of_few(first, slot_bytes, count); });
+        return result;
     }
 
-    template <class... Types>
-    GPUNETIO_DEVICE void with(const Operands& operands, uint64_t begin, uint64_t end, Share share) const {
-        ((chosen == Number<Types>::kType ? reduce<Types>(op, operands, begin, end, share) : void()), ...);
+    template <class Act>
+    GPUNETIO_DEVICE void with(Act act) const {
+        with_one_of<float, BFloat16, Float16, double, int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t>(act);
+    }
+    template <class... Types, class Act>
+    GPUNETIO_DEVICE void with_one_of(Act act) const {
+        (void)((chosen == Number<Types>::kType && (act(Reduction<Types>{op}), true)) || ...);
     }
 };
 
@@ -31,14 +39,33 @@ extern "C" __global__ void barrier(Team team) { team.barrier(); }
 
 extern "C" __global__ void roll_call(Rank rank) { call_roll(rank.peers()); }
 
-// One kernel for all, since the assembler builds what they share once for each kernel. A kind ignores what it has no use for.
+// A kind ignores what it has no use for.
+struct Request {
+    Kind kind;
+    Shared data;
+    size_t count;
+    AnyReduction reduction;
+    int root;
+    Buffer src;
+    Counts sent, received;
+};
+
+// Outlined, so that the shortcut's code lies in one piece and needs no stack.
+GPUNETIO_OUTLINED void by_rounds(Call call, Request request) {
+    const auto& [kind, data, count, reduction, root, src, sent, received] = request;
+    if (kind == Kind::all_reduce) all_reduce(call, data, count, reduction);
+    if (kind == Kind::all_gather) all_gather(call, data, count);
+    if (kind == Kind::broadcast) broadcast(call, data, count, root);
+    if (kind == Kind::all_to_all) all_to_all(call, data, src, reduction.bytes, sent, received);
+    call.end();
+}
+
+// One kernel for all, since the assembler builds what they share once for each kernel.
 extern "C" __global__ void collective(Rank rank, uint64_t number, Kind kind, Shared data, size_t count, size_t item_bytes,
                                       gpunetio_team_type type, int choice, Buffer src, const void* sent, size_t sent_width,
                                       void* received, size_t received_width) {
     Call call = rank.call(number);
-    if (kind == Kind::all_reduce) all_reduce(call, data, count, AnyReduction{type, item_bytes, Reduce(choice)});
-    if (kind == Kind::all_gather) all_gather(call, data, count);
-    if (kind == Kind::broadcast) broadcast(call, data, count, choice);
-    if (kind == Kind::all_to_all) all_to_all(call, data, src, item_bytes, {sent, sent_width}, {received, received_width});
-    call.end();
+    const AnyReduction reduction{type, item_bytes, Reduce(choice)};
+    if (kind == Kind::all_reduce && try_shortcut(call, data, count, reduction)) return;
+    by_rounds(call, {kind, data, count, reduction, choice, src, {sent, sent_width}, {received, received_width}});
 }

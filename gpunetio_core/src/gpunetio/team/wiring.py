@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 NEARBY = "dma"  # the backend for peers whose memory can be mapped
 STAGING_BYTES = 8 << 20  # in all, until a rank's slot is down to the smallest
 SMALLEST_SLOT = 4096
+OFFERED = ("signals", "notes", "staging")
 
 Made = TypeVar("Made")
 
@@ -47,6 +48,7 @@ class Control(Wire):
     signals: str
     notes: str
     staging: str
+    gpu: str | None  # where those lie
 
 
 class Addresses(Wire):
@@ -76,7 +78,7 @@ class Wiring:
         self.queues: Mapping[int, Sequence[TeamQueue]] = {}
         self.shared: dict[Symmetric, None] = {}  # in the order made
         self.far: set[int] = set()  # ranks on this host that have memory which p2p cannot map
-        self.all_mapped = False
+        self.all_mapped = self._on_one_gpu = False
         self.handle = b""
         self._numbers = 0
         self._table: Table | None = None
@@ -135,7 +137,9 @@ class Wiring:
             queues = {rank: self._make_queues(rank, backend, undo) for rank, backend in backends.items()}
             # This rank's link to itself ends in queues that nothing else uses.
             ends = queues | {self.rank: self._make_queues(self.rank, backends[self.rank], undo)}
-            control = Control(**{name: getattr(own, name).descriptor.decode() for name in Control.model_fields})
+            descriptors = {name: getattr(own, name).descriptor.decode() for name in OFFERED}
+            in_gpu = all(getattr(own, name)._registration.memory.kind == "gpu" for name in OFFERED)
+            control = Control(**descriptors, gpu=device._executor.pci_address if in_gpu else None)
             addresses = {rank: Addresses(queues=tuple(q.address.decode() for q in ends[rank])) for rank in ranks}
             heard = yield from say_to_each(control, addresses)
             for rank, (_, theirs) in heard.items():
@@ -144,7 +148,7 @@ class Wiring:
             for end, queue in zip(ends[self.rank], queues[self.rank], strict=True):
                 end.connect(queue.address)
             remotes = {
-                rank: {name: device.attach(descriptor.encode()) for name, descriptor in theirs}
+                rank: {name: device.attach(getattr(theirs, name).encode()) for name in OFFERED}
                 | {"pulse": pulses[rank]}
                 for rank, (theirs, _) in heard.items()
             }
@@ -152,6 +156,7 @@ class Wiring:
 
             self._close_links()
             self.queues, self.all_mapped = queues, all_mapped
+            self._on_one_gpu = all_mapped and {theirs.gpu for theirs, _ in heard.values()} == {control.gpu} != {None}
             self._install(own, remotes)
             self.health.watch(queues)
             self._close_links = undo.pop_all().close
@@ -248,6 +253,7 @@ class Wiring:
             timeout_ns=int(self.device.timeout * 1e9),
             report=self.health.memory.address,
             all_mapped=self.all_mapped,
+            on_one_gpu=self._on_one_gpu,
             members=self._members.address,
             member_count=members,
         )

@@ -35,7 +35,10 @@ public:
 
     template <class T>
     GPUNETIO_DEVICE Status all_reduce(Shared data, size_t count, Reduce op = Reduce::sum, Timeout timeout = {}) const {
-        return collective(timeout, [&](auto& call) { teams::all_reduce(call, data, count, teams::Reduction<T>{op}); });
+        teams::Call call(peers_, teams::Crew::block(), timeout);
+        if (teams::try_shortcut(call, data, count, teams::Reduction<T>{op})) return Status::ok;
+        teams::all_reduce(call, data, count, teams::Reduction<T>{op});
+        return call.end();
     }
 
     // Rank r gives the `bytes` at r * bytes.

@@ -101,6 +101,7 @@ typedef struct gpunetio_team_state {
     uint64_t timeout_ns;
     uint64_t report;
     uint64_t all_mapped; /* every rank can load and store every other's buffers */
+    uint64_t on_one_gpu; /* and all ranks' signals, notes and staging lie in this GPU */
 
     uint64_t barriers; /* arrived at */
     uint64_t grieving; /* a peer was lost, and the barrier or collective that is under way has not ended */

@@ -48,9 +48,10 @@ GPUNETIO_DEVICE gpunetio_team_note& note_from(Peers peers, int rank) {
 GPUNETIO_DEVICE uint64_t heard(const uint64_t& field) { return platform::load<platform::system>(&field); }
 
 // Writes the peer's copy of `field`, which is part of the note from this rank. The next round delivers it.
-inline GPUNETIO_OUTLINED void tell(Peers peers, int peer, const uint64_t& field, uint64_t value) {
+// False if the queue refused.
+inline GPUNETIO_OUTLINED bool tell(Peers peers, int peer, const uint64_t& field, uint64_t value) {
     const size_t offset = reinterpret_cast<uint64_t>(&field) - peers.state().notes.base;
-    peers.line(peer).put_value(rdma::Remote{peers.link(peer).notes} + offset, value, Post::defer);
+    return !peers.line(peer).put_value(rdma::Remote{peers.link(peer).notes} + offset, value, Post::defer).was_refused();
 }
 
 // A run of failed calls. A rank that is ahead of another has failed every call since, so one run says all.
@@ -196,6 +197,23 @@ public:
         return meet([] {});
     }
 
+    // For shortcut.cuh, which plays rounds by itself.
+    GPUNETIO_DEVICE uint64_t signature() const { return signature_; }
+    GPUNETIO_DEVICE Timeout timeout() const { return timeout_; }
+    GPUNETIO_DEVICE void skip_round() { ++round_; }
+    GPUNETIO_DEVICE bool has_met() const { return round_; }
+
+    // After the vote.
+    GPUNETIO_DEVICE void leave() const {
+        gpunetio_team_state& state = peers.state();
+        if (leads_block()) {
+            ++state.calls;
+            platform::store<platform::gpu>(&state.fault, uint64_t(0));
+            platform::fetch_add(&state.inside, ~uint64_t(0));
+        }
+        __syncthreads();
+    }
+
     // Even after a failure it waits for the others, so that none of their puts lands once it has returned.
     GPUNETIO_DEVICE Status end() {
         if (!round_) meet();
@@ -204,12 +222,7 @@ public:
         gpunetio_team_state& state = peers.state();
         const uint64_t fault = platform::load<platform::gpu>(&state.fault);
         if (__syncthreads_or(fault != 0)) give_up(peers, python_call_, timeout_);
-        if (leads_block()) {
-            ++state.calls;
-            platform::store<platform::gpu>(&state.fault, uint64_t(0));
-            platform::fetch_add(&state.inside, ~uint64_t(0));
-        }
-        __syncthreads();
+        leave();
         if (fault == GPUNETIO_TEAM_FAULT_LATE || fault == GPUNETIO_TEAM_FAULT_STALLED) return Status::timeout;
         return !fault ? Status::ok : fault == GPUNETIO_TEAM_FAULT_ABORTED ? Status::aborted : Status::error;
     }

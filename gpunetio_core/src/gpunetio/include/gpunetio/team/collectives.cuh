@@ -1,7 +1,7 @@
 // How each collective moves its bytes. None writes to a user's buffer before its first round has passed. The caller ends the Call.
 #pragma once
 
-#include <gpunetio/team/reduction.cuh>
+#include <gpunetio/team/shortcut.cuh>
 
 namespace gpunetio::teams {
 
@@ -59,18 +59,22 @@ GPUNETIO_DEVICE bool check(Call& call, const Shared& data, uint64_t count, uint6
 }
 
 template <class Arithmetic>
+GPUNETIO_DEVICE bool check_all_reduce(Call& call, const Shared& data, uint64_t count, const Arithmetic& arithmetic) {
+    const uint64_t item = arithmetic.item_bytes(), address = reinterpret_cast<uint64_t>(data.local().ptr<char>());
+    call.agree_on(Kind::all_reduce, arithmetic.type(), arithmetic.op);
+    return check(call, data, count, item) && call.require(!(address & (item - 1)), GPUNETIO_TEAM_FAULT_MISALIGNED);
+}
+
+template <class Arithmetic>
 class AllReduce {
 public:
     GPUNETIO_DEVICE AllReduce(Call& call, Shared data, Arithmetic arithmetic)
         : call_(call), peers_(call.peers), members_(peers_), data_(data), arithmetic_(arithmetic) {}
 
     GPUNETIO_DEVICE void run(uint64_t count) {
-        constexpr uint64_t kShortBytes = 16 << 10;
-        const uint64_t item = arithmetic_.item_bytes(), bytes = count * item, slot = peers_.state().slot_bytes;
-        call_.agree_on(Kind::all_reduce, arithmetic_.type(), arithmetic_.op);
-        if (!check(call_, data_, count, item)) return;
-        if (!call_.require(address() % item == 0, GPUNETIO_TEAM_FAULT_MISALIGNED)) return;
-        if (bytes <= kShortBytes && bytes <= slot) return all_at_once(bytes);
+        const uint64_t bytes = count * arithmetic_.item_bytes(), slot = peers_.state().slot_bytes;
+        if (call_.has_met() || !check_all_reduce(call_, data_, count, arithmetic_)) return;
+        if (is_short(peers_.state(), bytes)) return all_at_once(bytes);
         if (peers_.state().all_mapped) return in_place(bytes);
         const uint64_t chunk = slot * members_.count;
         if (!call_.require(bytes / chunk < kVote / 2 - 1, GPUNETIO_TEAM_FAULT_RANGE)) return;
@@ -80,7 +84,6 @@ public:
 private:
     static constexpr uint64_t kGrain = 512;  // slots are multiples of it
 
-    // Each rank gets every operand, and does all of the arithmetic.
     GPUNETIO_DEVICE void all_at_once(uint64_t bytes) {
         stage([=](int) { return Range{0, bytes}; });
         if (call_.meet()) arithmetic_(staged(0), 0, bytes, call_.crew.threads());
@@ -130,6 +133,15 @@ private:
     const Shared data_;
     const Arithmetic arithmetic_;
 };
+
+// True if that has ended the call. If not, all_reduce does what is left.
+template <class Arithmetic>
+GPUNETIO_DEVICE bool try_shortcut(Call& call, Shared data, size_t count, Arithmetic arithmetic) {
+    Call described = call;
+    const uint64_t bytes = count * arithmetic.item_bytes();
+    return check_all_reduce(described, data, count, arithmetic) &&
+           Shortcut(call, described.signature(), data.local().ptr<char>(), bytes).all_reduce(arithmetic);
+}
 
 template <class Arithmetic>
 GPUNETIO_DEVICE void all_reduce(Call& call, Shared data, size_t count, Arithmetic arithmetic) {

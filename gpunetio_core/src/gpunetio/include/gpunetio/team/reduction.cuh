@@ -37,6 +37,12 @@ template <> struct Number<BFloat16> : Floating<BFloat16, float, GPUNETIO_TEAM_TY
 template <> struct Number<float> : Floating<float, float, GPUNETIO_TEAM_TYPE_FLOAT32> {};
 template <> struct Number<double> : Floating<double, double, GPUNETIO_TEAM_TYPE_FLOAT64> {};
 
+// Whether every rank gets every operand, and does all of the arithmetic.
+GPUNETIO_DEVICE bool is_short(const gpunetio_team_state& state, uint64_t bytes) {
+    constexpr uint64_t kShortBytes = 16 << 10;
+    return (bytes <= kShortBytes) & (bytes <= state.slot_bytes);
+}
+
 // Where each member's part of a range lies: in its own buffer, or else in its slot of this rank's staging memory.
 struct Operands {
     Members members;
@@ -112,6 +118,34 @@ inline GPUNETIO_OUTLINED void reduce(Reduce op, Operands operands, uint64_t begi
     reduce_packs<T, 1, 1>(op, operands, wide_end, end, share);
 }
 
+constexpr int kFewRanks = 8;
+
+// Of 16 bytes in each of at most so many slots, all loaded at once.
+template <class T>
+GPUNETIO_DEVICE platform::Words4 reduce_few(Reduce op, uint64_t first, uint64_t slot_bytes, int count) {
+    constexpr unsigned kWidth = sizeof(platform::Words4) / sizeof(T);
+    platform::Words4 loaded[kFewRanks] = {};
+#pragma unroll
+    for (int rank = 0; rank < kFewRanks; ++rank)
+        if (rank < count) loaded[rank] = platform::load_words(platform::pointer<platform::Words4>(first + rank * slot_bytes));
+    Pack<T, kWidth> items;
+    typename Number<T>::Wide totals[kWidth];
+    memcpy(&items, &loaded[0], sizeof items);
+#pragma unroll
+    for (unsigned i = 0; i < kWidth; ++i) totals[i] = items.item[i];
+#pragma unroll 1
+    for (int rank = 1; rank < count; ++rank) {
+#pragma unroll
+        for (int i = 1; i < kFewRanks; ++i) loaded[i - 1] = loaded[i];  // registers take no index
+        memcpy(&items, &loaded[0], sizeof items);
+        combine(op, totals, items);
+    }
+#pragma unroll
+    for (unsigned i = 0; i < kWidth; ++i) items.item[i] = Number<T>::narrow(totals[i]);
+    memcpy(&loaded[0], &items, sizeof items);
+    return loaded[0];
+}
+
 // What to compute, as all_reduce takes it.
 template <class T>
 struct Reduction {
@@ -121,6 +155,9 @@ struct Reduction {
     GPUNETIO_DEVICE size_t item_bytes() const { return sizeof(T); }
     GPUNETIO_DEVICE void operator()(const Operands& operands, uint64_t begin, uint64_t end, Share share) const {
         reduce<T>(op, operands, begin, end, share);
+    }
+    GPUNETIO_DEVICE platform::Words4 of_few(uint64_t first, uint64_t slot_bytes, int count) const {
+        return reduce_few<T>(op, first, slot_bytes, count);
     }
 };
 
