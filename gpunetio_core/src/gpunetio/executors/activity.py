@@ -124,6 +124,13 @@ class Activity:
         with self.lock:
             return any(user in graph.users for graph in self._live_graphs())
 
+    def hand_on(self, old: Queue, new: Sequence[Queue]) -> None:
+        """Graphs that could reach `old` can now reach these."""
+        with self.lock:
+            for graph in self._live_graphs():
+                if old in graph.users:
+                    graph.involve((), new, None)
+
     def await_replays(self, user: object) -> None:
         """After an abort: the time that a replay's kernels need to see it."""
         if self.in_graph(user):

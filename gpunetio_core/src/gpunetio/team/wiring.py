@@ -154,6 +154,8 @@ class Wiring:
             }
             yield from say(ranks, Wire())
 
+            if self.queues:
+                ACTIVITY.hand_on(self.queues[self.rank][0], [queue for each in queues.values() for queue in each])
             self._close_links()
             self.queues, self.all_mapped = queues, all_mapped
             self._on_one_gpu = all_mapped and {theirs.gpu for theirs, _ in heard.values()} == {control.gpu} != {None}
