@@ -44,6 +44,16 @@ extern "C" __global__ void reduce_part(Team team, Shared data, size_t offset, si
     *status = int(team.all_reduce<int>(data + offset, count, Reduce::sum));
 }
 
+// One thread writes every operand, late, and the block goes straight into the call.
+extern "C" __global__ void write_and_reduce(Team team, Shared data, unsigned writer, int* status) {
+    const size_t count = data.size() / sizeof(int);
+    if (threadIdx.x == writer) {
+        for (const uint64_t start = platform::now_ns(); platform::now_ns() - start < 5000000;) platform::pause(1000);
+        for (size_t i = 0; i < count; ++i) data.local().ptr<int>()[i] = team.rank() + 1;
+    }
+    *status = int(team.all_reduce<int>(data, count));
+}
+
 // Short sums in a row, of every length up to `most`. Now and then one rank dawdles, so the others leave the shortcut.
 extern "C" __global__ void short_sums(Team team, Shared data, unsigned most, unsigned* wrong) {
     uint8_t* const bytes = data.local().ptr<uint8_t>();

@@ -98,6 +98,18 @@ def assert_exchanges(teams, random, most):
         targets[rank].close()
 
 
+@pytest.mark.parametrize(("sender", "receiver"), [(0, 1), (2, 0), (1, 1)])
+def test_results_are_right_when_one_queue_reads_its_sources_late(sender, receiver):
+    """Its rank hears from every peer, and goes on, while its own puts still wait."""
+    random = numpy.random.default_rng(sender)
+    with local(3, "soft") as teams:
+        teams[sender].queue(receiver).inject(delay=0.02)
+        for count in [37, 4096, 20_011]:
+            assert_reduces(teams, [draw(random, count, "float32") for _ in teams], "sum", "float32")
+            assert_gathers_and_broadcasts(teams, random, count)
+            assert_exchanges(teams, random, count // 9)
+
+
 def test_calls_queue_up_with_no_wait_between(teams):
     buffers = [filled(team.alloc(5000, "int64"), 1) for team in teams]
     for _ in range(10):
@@ -133,6 +145,16 @@ def test_a_kernel_reduces_a_part_that_is_not_aligned_to_16_bytes(teams, count):
     finish(kernel(1, 64, arguments) for kernel, arguments in calls)
     for buffer in buffers:
         assert buffer.read().tolist() == [5, *[15] * count, 5]
+
+
+@pytest.mark.parametrize("writer", [0, 127])
+@pytest.mark.parametrize("count", [1000, 6000])
+def test_a_kernel_reduces_what_any_thread_of_its_block_has_just_written(teams, count, writer):
+    buffers, statuses = [team.alloc(count, "int32") for team in teams], [numbers(team, [-1]) for team in teams]
+    calls = [(kernels(t).write_and_reduce, (t, buffers[t.rank], writer, statuses[t.rank])) for t in teams]
+    finish(kernel(1, 128, arguments) for kernel, arguments in calls)
+    assert [int(status.read()[0]) for status in statuses] == [OK] * 3
+    assert {int(value) for buffer in buffers for value in buffer.read()} == {6}
 
 
 @pytest.mark.parametrize("threads", [[33], [32, 32], [1, 3, 64], [32] * 8, [32] * 9], ids=str)

@@ -35,6 +35,7 @@ public:
 
     template <class T>
     GPUNETIO_DEVICE Status all_reduce(Shared data, size_t count, Reduce op = Reduce::sum, Timeout timeout = {}) const {
+        __syncthreads();  // every thread's writes to `data` come before the staging, which no round precedes
         teams::Call call(peers_, teams::Crew::block(), timeout);
         if (teams::try_shortcut(call, data, count, teams::Reduction<T>{op})) return Status::ok;
         teams::all_reduce(call, data, count, teams::Reduction<T>{op});

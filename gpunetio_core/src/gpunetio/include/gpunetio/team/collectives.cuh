@@ -1,6 +1,7 @@
 // How each collective moves its bytes. None writes to a user's buffer before its first round has passed. The caller ends the Call.
 #pragma once
 
+#include <gpunetio/copy.cuh>
 #include <gpunetio/team/shortcut.cuh>
 
 namespace gpunetio::teams {
@@ -52,6 +53,8 @@ GPUNETIO_DEVICE void spread(Peers peers, Share warps, const Shared& data, Range 
     });
 }
 
+GPUNETIO_DEVICE uint64_t address_of(const Shared& data) { return reinterpret_cast<uint64_t>(data.local().ptr<char>()); }
+
 GPUNETIO_DEVICE bool check(Call& call, const Shared& data, uint64_t count, uint64_t item_bytes) {
     call.agree_on(data.raw.number, data.raw.own.offset, count, item_bytes);
     return call.require(data.raw.team == call.peers.raw.state, GPUNETIO_TEAM_FAULT_FOREIGN) &&
@@ -60,7 +63,7 @@ GPUNETIO_DEVICE bool check(Call& call, const Shared& data, uint64_t count, uint6
 
 template <class Arithmetic>
 GPUNETIO_DEVICE bool check_all_reduce(Call& call, const Shared& data, uint64_t count, const Arithmetic& arithmetic) {
-    const uint64_t item = arithmetic.item_bytes(), address = reinterpret_cast<uint64_t>(data.local().ptr<char>());
+    const uint64_t item = arithmetic.item_bytes(), address = address_of(data);
     call.agree_on(Kind::all_reduce, arithmetic.type(), arithmetic.op);
     return check(call, data, count, item) && call.require(!(address & (item - 1)), GPUNETIO_TEAM_FAULT_MISALIGNED);
 }
@@ -84,8 +87,14 @@ public:
 private:
     static constexpr uint64_t kGrain = 512;  // slots are multiples of it
 
+    // The puts read a copy in this rank's own slot: they may still be waiting when the result overwrites the buffer.
     GPUNETIO_DEVICE void all_at_once(uint64_t bytes) {
-        stage([=](int) { return Range{0, bytes}; });
+        const Shared slot = Shared{peers_.state().staging} + own_slot();
+        const Range part = Range{0, bytes}.part(call_.crew.blocks(), kGrain);
+        const Transfer copy{address_of(slot) + part.begin, address_of(data_) + part.begin, part.bytes()};
+        copy_share(peers_.line(peers_.rank()).control(), copy, block_share());  // a failed queue fails the round too
+        __syncthreads();  // each warp puts what others copied
+        spread(peers_, Crew::block().warps(), slot, part);
         if (call_.meet()) arithmetic_(staged(0), 0, bytes, call_.crew.threads());
     }
 
@@ -93,14 +102,17 @@ private:
     GPUNETIO_DEVICE void in_place(uint64_t bytes) {
         if (!call_.meet()) return;
         const Range slice = slice_of({0, bytes}, peers_.rank());
-        const Operands operands{members_, peers_.rank(), address(), {data_.raw.remotes}, data_.raw.own.offset};
+        const Operands operands{members_, peers_.rank(), address_of(data_), {data_.raw.remotes}, data_.raw.own.offset};
         arithmetic_(operands, slice.begin, slice.end, call_.crew.threads());
         call_.meet();
     }
 
     // Each rank gets every operand of one slice, and puts the result into every buffer.
     GPUNETIO_DEVICE bool by_slices(Range chunk) {
-        stage([&](int peer) { return slice_of(chunk, peer); });
+        put_to_each(peers_, call_.crew.warps(), Shared{peers_.state().staging}, data_.local(), [&](int peer) {
+            const Range theirs = slice_of(chunk, peer);
+            return Parcel{own_slot(), theirs.begin, peer == peers_.rank() ? 0 : theirs.bytes()};
+        });
         if (!call_.meet()) return false;
         const Range slice = slice_of(chunk, peers_.rank()), part = slice.part(call_.crew.blocks(), kGrain);
         arithmetic_(staged(slice.begin), part.begin - slice.begin, part.end - slice.begin, block_share());
@@ -109,23 +121,14 @@ private:
         return call_.meet();
     }
 
-    template <class RangeFor>
-    GPUNETIO_DEVICE void stage(RangeFor range_for) const {
-        const uint64_t slot = peers_.rank() * peers_.state().slot_bytes;
-        put_to_each(peers_, call_.crew.warps(), Shared{peers_.state().staging}, data_.local(), [&](int peer) {
-            const Range range = range_for(peer);
-            return Parcel{slot, range.begin, peer == peers_.rank() ? 0 : range.bytes()};
-        });
-    }
-
     GPUNETIO_DEVICE Operands staged(uint64_t offset) const {
         const gpunetio_team_state& state = peers_.state();
-        return {members_, peers_.rank(), address() + offset, {}, 0, state.staging.own.base, state.slot_bytes};
+        return {members_, peers_.rank(), address_of(data_) + offset, {}, 0, state.staging.own.base, state.slot_bytes};
     }
     GPUNETIO_DEVICE Range slice_of(Range whole, int rank) const {
         return whole.part({members_.place_of(rank), members_.count}, kGrain);
     }
-    GPUNETIO_DEVICE uint64_t address() const { return reinterpret_cast<uint64_t>(data_.local().template ptr<char>()); }
+    GPUNETIO_DEVICE uint64_t own_slot() const { return peers_.rank() * peers_.state().slot_bytes; }
 
     Call& call_;
     const Peers peers_;
