@@ -15,6 +15,9 @@ os.environ.setdefault("SYSFS_PATH", os.devnull)
 
 # A shell's background job inherits Ctrl-C ignored, and so would the programs that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Likewise under nohup. A handler that does nothing still keeps this run alive, and children do not inherit it.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @functools.cache

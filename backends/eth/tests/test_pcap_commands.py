@@ -48,9 +48,9 @@ def run(capsys):
 def start():
     with contextlib.ExitStack() as started:
 
-        def command(*arguments, **more):
+        def command(*arguments, under=(), **more):
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-            process = started.enter_context(subprocess.Popen([*PROGRAM, *map(str, arguments)], **pipes | more))
+            process = started.enter_context(subprocess.Popen([*under, *PROGRAM, *map(str, arguments)], **pipes | more))
             started.callback(process.kill)
             return process
 
@@ -257,6 +257,20 @@ def test_capture_outlasts_silence_and_a_signal_leaves_every_packet(run, start, t
     printed, _ = capture.communicate(timeout=PATIENCE)
     assert (capture.returncode, "Wrote     150 packets" in printed) == (0, True)
     assert [record.frame[42:] for record in records_in(out)] == [record.frame[42:] for record in records]
+
+
+@pytest.mark.slow
+def test_capture_under_nohup_outlasts_a_hang_up(run, start, tmp_path, out, listener):
+    place, records = url(listener), numbered(150, gap=MS // 10)
+    listener.close()
+    capture = start("capture", place, "-o", out, "--count", len(records), under=["nohup"], stdin=subprocess.DEVNULL)
+    assert "Capturing" in capture.stderr.readline()
+    capture.send_signal(signal.SIGHUP)
+    with pytest.raises(subprocess.TimeoutExpired):
+        capture.wait(0.5)
+    run("replay", saved(tmp_path, records), place)
+    assert capture.wait(PATIENCE) == 0
+    assert len(records_in(out)) == len(records)
 
 
 @pytest.mark.slow
