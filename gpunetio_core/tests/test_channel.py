@@ -46,7 +46,7 @@ with gpunetio.open("rdma", also=["dma"], executor="cpu") as dev:
     channel.send(b"words")
 """
 
-each_backend = pytest.mark.parametrize("backend", ["verbs_open", "dma"])
+each_backend = pytest.mark.parametrize("backend", [None, "dma"], ids=["own", "p2p"])
 
 
 @pytest.fixture

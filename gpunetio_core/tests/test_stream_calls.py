@@ -33,7 +33,7 @@ def dev():
         yield device
 
 
-@pytest.mark.parametrize("backend", ["verbs_open", "dma"])
+@pytest.mark.parametrize("backend", [None, "dma"], ids=["own", "p2p"])
 @pytest.mark.parametrize("nbytes", [0, 1001, LARGE])
 def test_put_put_signal_and_get_move_exactly_their_range(dev, backend, nbytes):
     (a, _), src, landed = connected(dev, backend), filled(dev, nbytes + 40), dev.signals(3)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from backends.libfabric.tests.installed import run
+from gpunetio_core.tests import above_queues
 
 from gpunetio_conformance.verdict import GUARANTEES
 
@@ -76,3 +77,10 @@ def test_gpu_memory_goes_through_the_copier(libfabric_python):
     variables = {"GPUNETIO_EXECUTOR": "cpu", "GPUNETIO_BACKENDS__LIBFABRIC__DRIVER": "tcp"}
     result = run(*command, PYTHONPATH=str(Path(__file__).parent), **variables)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.thorough
+def test_teams_channels_and_calls_from_python_work(libfabric_python, tmp_path, pytestconfig):
+    variables = {"GPUNETIO_RDMA__BACKEND": "libfabric", "GPUNETIO_BACKENDS__LIBFABRIC__DRIVER": "tcp"}
+    command = above_queues.command(libfabric_python, tmp_path)
+    above_queues.assert_passed(run(*command, timeout=1500, cwd=pytestconfig.rootpath, **variables))

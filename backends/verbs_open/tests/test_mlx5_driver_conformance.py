@@ -5,6 +5,7 @@ import os
 import sys
 
 import pytest
+from gpunetio_core.tests import above_queues
 
 from gpunetio_conformance.verdict import GUARANTEES
 
@@ -34,9 +35,14 @@ SUBSET = (
     "test_puts_reach_another_process",
 )
 
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-@pytest.mark.slow
-@pytest.mark.timeout(900)
+
+def choosing(driver, doorbell="auto"):
+    config = {"DRIVER": driver, "DOORBELL": doorbell, "ACK_TIMEOUT": "15"}  # a lost peer takes 1 s, not 4
+    return {f"GPUNETIO_BACKENDS__VERBS_OPEN__{key}": value for key, value in config.items()}
+
+
 @pytest.mark.parametrize(
     ("driver", "doorbell"),
     [
@@ -49,13 +55,11 @@ def test_the_suite_passes(tmp_path, missing_tool, driver, doorbell):
     if remedy := missing():
         missing_tool(remedy)
     double = Double(tmp_path)
-    config = {"DRIVER": driver, "DOORBELL": doorbell, "ACK_TIMEOUT": "15"}  # a lost peer takes 1 s, not 4
-    variables = {f"GPUNETIO_BACKENDS__VERBS_OPEN__{key}": value for key, value in config.items()}
     report = tmp_path / "report.json"
     command = [sys.executable, "-m", "gpunetio_conformance", "--report", report, "-m", "not large"]
     if os.environ.get("WHOLE_SUITE") != "1":
         command += ["-k", " or ".join(SUBSET)]
-    done = double.run(command, variables, timeout=850)
+    done = double.run(command, choosing(driver, doorbell), timeout=850)
     assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
     assert f"driver {driver} " in done.stdout
     tests = json.loads(report.read_text())["tests"]
@@ -64,3 +68,15 @@ def test_the_suite_passes(tmp_path, missing_tool, driver, doorbell):
     assert {number for test in passed for number in test["guarantees"]} == set(GUARANTEES)
     assert not double.log("stray_doorbell")
     assert not [line for line in double.leaks() if line["event"] == "close"]  # the suite kills some processes
+
+
+@pytest.mark.parametrize("driver", ["mlx5", pytest.param("proxy", marks=pytest.mark.thorough)])
+def test_teams_channels_and_calls_from_python_work(tmp_path, missing_tool, driver):
+    if remedy := missing():
+        missing_tool(remedy)
+    double = Double(tmp_path)
+    above_queues.assert_passed(
+        double.run(above_queues.command(sys.executable, tmp_path), choosing(driver), timeout=850)
+    )
+    assert double.log("modify_qp")
+    assert not double.log("stray_doorbell")

@@ -3,7 +3,7 @@ import pytest
 from .support import local
 
 
-@pytest.fixture(scope="module", params=["p2p", "soft"])
+@pytest.fixture(scope="module", params=["p2p", "own"])
 def route(request):
     return request.param
 

@@ -24,7 +24,7 @@ class Rank:
     def __init__(self, path, rank, size, route, timeout):
         from torch.distributed import FileStore
 
-        self.device = gpunetio.open("rdma", executor="cpu", also=["dma"], timeout=timeout)
+        self.device = gpunetio.open("rdma", also=["dma"], timeout=timeout)
         store = FileStore(path, -1)
         self.team = gpunetio.Team(self.device, store, rank=rank, size=size, timeout=100, depth=64, p2p=route == "p2p")
         self.small, self.large = self.team.alloc(3, "int64"), self.team.alloc(20_000, "int64")

@@ -12,7 +12,7 @@ OK, TIMEOUT, ABORTED, ERROR = range(4)
 
 @contextlib.contextmanager
 def local(n, route="p2p", **keywords):
-    """Both routes have both backends, and so share compiled kernels."""
+    """The other route is the device's "own" backend. Both have both backends, and so share compiled kernels."""
     with contextlib.ExitStack() as stack:
         teams = gpunetio.Team.local(n, p2p=route == "p2p", also=["dma"], **{"depth": 64} | keywords)
         yield [stack.enter_context(team) for team in teams]

@@ -18,7 +18,7 @@ def test_after_a_barrier_every_put_of_every_queue_has_landed(teams, threads, spl
 def test_each_peer_has_its_queues_on_the_route_asked_for(teams, route):
     queues = {teams[0].queue(rank, index) for rank in range(3) for index in range(2)}
     assert len(queues) == 6
-    assert {queue.backend for queue in queues} == {"dma" if route == "p2p" else "verbs_open"}
+    assert {queue.backend for queue in queues} == {"dma" if route == "p2p" else teams[0].device.info.backend}
 
 
 def test_shared_signals_reach_the_rank_named(teams):

@@ -102,7 +102,7 @@ def assert_exchanges(teams, random, most):
 def test_results_are_right_when_one_queue_reads_its_sources_late(sender, receiver):
     """Its rank hears from every peer, and goes on, while its own puts still wait."""
     random = numpy.random.default_rng(sender)
-    with local(3, "soft") as teams:
+    with local(3, "own") as teams:
         teams[sender].queue(receiver).inject(delay=0.02)
         for count in [37, 4096, 20_011]:
             assert_reduces(teams, [draw(random, count, "float32") for _ in teams], "sum", "float32")

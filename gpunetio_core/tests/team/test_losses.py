@@ -1,4 +1,4 @@
-"""Ranks that are killed, stopped and restarted. They run on the cpu executor: on one GPU, processes take turns."""
+"""Ranks that are killed, stopped and restarted. On a GPU their processes take turns, which only slows them."""
 
 import importlib.util
 import signal
@@ -19,7 +19,7 @@ ALL, WITHOUT_1 = 0b1111, 0b1101
 def start(tmp_path, route, missing_tool):
     if not importlib.util.find_spec("torch"):
         missing_tool("pip install torch")
-    with local(1, executor="cpu") as (team,):  # compiles once for all
+    with local(1) as (team,):  # compiles once for all
         kernels(team)
     started = []
 
@@ -112,10 +112,10 @@ def test_a_rank_that_comes_back_with_other_buffers_stays_dead(start):
     assert ask(ranks, "sum") == [WITHOUT_1] * 3
 
 
-def test_memory_that_p2p_cannot_map_moves_the_links_to_the_network(start, route):
-    ranks = start()
+def test_memory_that_p2p_cannot_map_moves_the_links_to_the_network(start, route, any_device):
+    ranks, own = start(), any_device.info.backend
     ask(ranks, "capture")
-    assert ask(ranks, "register") == [("dma" if route == "p2p" else "verbs_open", "verbs_open", {10})] * 4
+    assert ask(ranks, "register") == [("dma" if route == "p2p" else own, own, {10})] * 4
     assert ask(ranks, "graph_holds_frees_back") == [True] * 4  # it can reach the new queues
     assert ask(ranks, "sum") == [ALL] * 4
 

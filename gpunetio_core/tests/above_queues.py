@@ -1,0 +1,26 @@
+"""Runs the tests of teams, channels and calls from Python on another driver. WHOLE_SUITE=1 runs all that apply."""
+
+import os
+import re
+from pathlib import Path
+
+HERE = Path(__file__).parent
+FILES = ("test_channel", "test_stream_calls", "team/test_barrier", "team/test_collectives", "team/test_losses")
+OF_OTHER_DRIVERS = "p2p or test_dma_ or reuse_the_source or sources_late"  # the last two inject faults
+SUBSET = """
+    talks_to_a_waiting_kernel exactly_their_range receive_gives_its_length every_put_of_every_queue
+    calls_each_from_a_kernel after_a_kill
+"""
+
+
+def command(python, folder):
+    chosen = f"not ({OF_OTHER_DRIVERS})"
+    if os.environ.get("WHOLE_SUITE") != "1":
+        chosen += f" and ({' or '.join(SUBSET.split())})"
+    files = [HERE / f"{name}.py" for name in FILES]
+    return [python, "-m", "pytest", "-p", "no:cacheprovider", f"--basetemp={folder / 'inner'}", "-k", chosen, *files]
+
+
+def assert_passed(done):
+    assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) >= len(SUBSET.split()), done.stdout
