@@ -8,6 +8,8 @@ import gpunetio
 
 KERNELS = Path(__file__).with_name("kernels.cu")
 OK, TIMEOUT, ABORTED, ERROR = range(4)
+# For tests that sit one out. Half of it must outlast a first use of the queues, which over libfabric has taken 0.7 s.
+SHORT_DEADLINE = 3
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from gpunetio import TeamError, UsageError
 from gpunetio.team import mail
 from gpunetio.team.words import name_ranks
 
-from .support import ABORTED, ERROR, assert_sums, errors, filled, finish, kernels, local, numbers
+from .support import ABORTED, ERROR, SHORT_DEADLINE, assert_sums, errors, filled, finish, kernels, local, numbers
 
 
 @pytest.mark.parametrize(
@@ -229,7 +229,7 @@ def test_close_ends_a_barrier_and_waits_for_no_peer(route):
 
 
 def test_a_late_rank_fails_the_call_everywhere_and_the_team_recovers(route):
-    with local(3, route, timeout=0.7) as teams:
+    with local(3, route, timeout=SHORT_DEADLINE) as teams:
         buffers = [filled(team.alloc(9000, "int32"), 1) for team in teams]
         launches = [team.all_reduce(buffer) for _ in range(3) for team, buffer in zip(teams[:2], buffers, strict=False)]
         assert {(error.status, error.ranks) for error in errors(reversed(launches))} == {("timeout", (2,))}

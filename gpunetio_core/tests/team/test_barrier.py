@@ -2,7 +2,7 @@
 
 import pytest
 
-from .support import OK, TIMEOUT, assert_sums, errors, finish, kernels, local, numbers
+from .support import OK, SHORT_DEADLINE, TIMEOUT, assert_sums, errors, finish, kernels, local, numbers
 
 
 @pytest.mark.parametrize(("threads", "split"), [(1, False), (64, False), (33, True)])
@@ -40,7 +40,7 @@ def test_an_explicit_timeout_fails_nothing_and_the_wait_can_go_on(teams):
 
 
 def test_a_rank_that_never_arrives_is_named_and_stays_alive(route):
-    with local(3, route, timeout=0.7) as teams:
+    with local(3, route, timeout=SHORT_DEADLINE) as teams:
         seen = numbers(teams[0], [-1] * 1003)
         # A thousand deadlines would outlast the test: after the first, the waits end at once.
         (error,) = errors([kernels(teams[0]).barriers(1, 32, (teams[0], 1000, 0, False, seen))])
@@ -54,7 +54,7 @@ def test_a_rank_that_never_arrives_is_named_and_stays_alive(route):
 
 
 def test_a_wait_for_a_live_peer_s_signal_raises_and_fails_no_queue(route):
-    with local(2, route, timeout=0.7) as teams:
+    with local(2, route, timeout=SHORT_DEADLINE) as teams:
         tokens, seen = [team.signals(2) for team in teams], [numbers(team, [-1, -1]) for team in teams]
         chains = [kernels(team).chain for team in teams]
         (error,) = errors([chains[1](1, 1, (teams[1], tokens[1], 1000, False, seen[1]))])
