@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -183,3 +184,33 @@ def test_it(word, dev, request):
     assert failure["actual"] == repr(("it's $HOME", "7", report["seed"]))
     assert (done.returncode, failure["actual"] in done.stdout, "1 of 1 tests failed" in done.stdout) == (1, True, True)
     assert {"executor", "transfer"} <= {finding["check"] for finding in report["ends"]["near"]["findings"]}
+
+
+# A plugin under which the first worker says that it has a GPU, which no later process then finds.
+LOSES_THE_GPU = """
+from gpunetio_conformance.facts import Facts
+
+if not os.path.exists("opened"):
+    pathlib.Path("opened").touch()
+    true_facts = Facts.of
+    Facts.of = lambda info: true_facts(info).model_copy(update={"executor": "cuda"})
+"""
+
+
+def test_a_later_worker_on_another_executor_fails_the_run(write):
+    write("def test_exit(): os._exit(0)\ndef test_last(dev): assert dev.info.executor == 'cpu'", LOSES_THE_GPU)
+    _, report = run()
+    assert report["ends"]["near"]["executor"] == "cuda"
+    assert report["objections"][0].startswith(
+        "The device opened as verbs_open/soft on the cuda executor, and later as verbs_open/soft on the cpu executor."
+    )
+
+
+@pytest.mark.parametrize("family", ["rdma", "eth", "dma"])
+def test_a_child_process_cannot_pass_on_the_cpu_in_a_run_on_a_gpu(write, monkeypatch, family):
+    Path("instead.py").write_text(HEAD + LOSES_THE_GPU)  # with the suite's own tests
+    monkeypatch.delenv("GPUNETIO_EXECUTOR")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    _, report = run("--family", family, "-x", "-k", "test_interpreter_exit")
+    assert report["tests"][0]["outcome"] == "failed"
+    assert re.search("The cuda executor needs|No GPU can be used", report["tests"][0]["message"])

@@ -67,7 +67,12 @@ def apply(event: Event, verdict: Verdict, direction: str = "", near: str = "near
     match event:
         case Opened():
             for name, facts in event.ends.items():
-                verdict.ends.setdefault(near if name == "near" else name, facts)
+                first = verdict.ends.setdefault(near if name == "near" else name, facts)
+                if facts.identity != first.identity:
+                    verdict.problems.append(
+                        f"The device opened as {first.identity}, and later as {facts.identity}. "
+                        "Run again with the GPU and the card to yourself."
+                    )
         case Planned():
             for test in event.tests:
                 test.direction = direction

@@ -41,6 +41,11 @@ class Facts(BaseModel):
     settings: dict[str, str] = {}
     findings: list[Finding] = []
 
+    @property
+    def identity(self) -> str:
+        """What every process of a run must open, for the report to be true of all its tests."""
+        return f"{self.backend}/{self.driver} on the {self.executor} executor"
+
     @classmethod
     def of(cls, info: gpunetio.DeviceInfo) -> Self:
         """For a device of this process. `doctor.findings` gives the rest."""

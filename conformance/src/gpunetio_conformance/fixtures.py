@@ -97,13 +97,18 @@ def make_rig(pytestconfig: pytest.Config) -> Iterator[MakeRig]:
 
 @pytest.fixture
 def spawn(pytestconfig: pytest.Config) -> Iterator[Spawn]:
-    """Starts a role of `gpunetio_conformance.child`, with pipes to and from it."""
+    """Starts a role of the family's `child` module, with pipes to and from it."""
+    family = pytestconfig.getoption("gpunetio_family")
+    module = "gpunetio_conformance.child" if family == "rdma" else f"gpunetio_conformance.{family}.child"
     with contextlib.ExitStack() as children:
 
-        def start(role: str, **variables: str) -> subprocess.Popen[bytes]:
-            backend = _backend_for(role, pytestconfig)
-            environment = os.environ | ({"GPUNETIO_RDMA__BACKEND": backend} if backend else {})
-            command, pipe = [sys.executable, "-m", "gpunetio_conformance.child", role], subprocess.PIPE
+        def start(role: str, *arguments: str, **variables: str) -> subprocess.Popen[bytes]:
+            environment = dict(os.environ)
+            if executor := pytestconfig.stash.get(planning.EXECUTOR, None):
+                environment["GPUNETIO_EXECUTOR"] = executor  # left to choose, a child could pass on the CPU unseen
+            if family == "rdma" and (backend := _backend_for(role, pytestconfig)):
+                environment["GPUNETIO_RDMA__BACKEND"] = backend
+            command, pipe = [sys.executable, "-m", module, role, *arguments], subprocess.PIPE
             child = children.enter_context(
                 subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment | variables)
             )

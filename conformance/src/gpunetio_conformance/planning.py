@@ -14,6 +14,7 @@ from gpunetio_conformance.verdict import Result
 PACKAGE = Path(__file__).parent
 TEST_SECONDS = 120  # the first test to use a kernel file also compiles it
 CROSSING = pytest.StashKey[Turn]()  # on each test whose links reach another host
+EXECUTOR = pytest.StashKey[str]()  # on the config: the one that the report names
 _NOT_APPLICABLE = pytest.StashKey[str]()
 
 

@@ -35,6 +35,7 @@ class Recorder:
             self._emit(Started(pid=os.getpid(), name=None, limit=planning.time_limit(self._config)))
             found = self._subject.examine()
             self._near, self._lacks = Facts.of(found.info), found.lacks
+            self._config.stash[planning.EXECUTOR] = self._near.executor
             far = {"far": Facts.of(found.peer)} if found.peer else {}
             self._emit(Opened(pid=os.getpid(), ends={"near": self._near} | far))
         return self._near
@@ -43,12 +44,10 @@ class Recorder:
         """A failure can leave a process unfit for the next test, as a dead CUDA context does."""
         near = self.open()
         try:
-            now = self._subject.examine().info
+            now = Facts.of(self._subject.examine().info)
         except Exception as error:  # whatever a third party's code raises
             return printable(f"the device no longer opens: {error}")
-        if (now.backend, printable(now.driver), now.executor) != (near.backend, near.driver, near.executor):
-            return printable(f"the device opens as {now.backend}/{now.driver} on the {now.executor} executor")
-        return None
+        return None if now.identity == near.identity else printable(f"the device opens as {now.identity}")
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:

@@ -1,11 +1,7 @@
 """Guarantee 7: closing, aborting and resetting with posts under way, and waiting with the whole GPU."""
 
-import contextlib
 import signal
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy
@@ -14,7 +10,7 @@ import pytest
 from gpunetio_conformance.dma.child import CHUNK, copy_for_ever
 from gpunetio_conformance.dma.rig import Flags, Rig, each_direction, each_engine, each_memory
 from gpunetio_conformance.dma.steps import SOURCE, TARGET, Call
-from gpunetio_conformance.fixtures import MakeRig
+from gpunetio_conformance.fixtures import MakeRig, Spawn
 from gpunetio_conformance.link import QUIET, promptly
 from gpunetio_conformance.processes import Child, ends, hear
 
@@ -127,26 +123,22 @@ def test_a_grid_that_fills_the_executor_gets_its_reads(
     crowd(rig)
 
 
-@contextlib.contextmanager
-def copying(role: str, rig: Rig) -> Iterator[Child]:
-    command = [sys.executable, "-m", "gpunetio_conformance.dma.child", role, rig.dev.info.backend, rig.queue.engine]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
-        try:
-            assert hear(child) == "copying"
-            yield child
-        finally:
-            child.kill()
+def copying(spawn: Spawn, role: str, rig: Rig) -> Child:
+    child = spawn(role, rig.dev.info.backend, rig.queue.engine)
+    assert hear(child) == "copying"
+    return child
 
 
-def test_ctrl_c_aborts_the_kernel_and_the_program_can_go_on(make_rig: MakeRig) -> None:
-    with copying("interrupted", make_rig()) as child:
-        with promptly():
-            child.send_signal(signal.SIGINT)
-            assert hear(child) == "True aborted"
-        ends(child)
+def test_ctrl_c_aborts_the_kernel_and_the_program_can_go_on(spawn: Spawn, make_rig: MakeRig) -> None:
+    child = copying(spawn, "interrupted", make_rig())
+    with promptly():
+        child.send_signal(signal.SIGINT)
+        assert hear(child) == "True aborted"
+    ends(child)
 
 
 @pytest.mark.parametrize("engine", ["sm", "copy"])
-def test_interpreter_exit_aborts_a_kernel_that_copies_for_ever(make_rig: MakeRig, engine: str) -> None:
-    with copying("leaves", make_rig(engine)) as child, promptly():
+def test_interpreter_exit_aborts_a_kernel_that_copies_for_ever(spawn: Spawn, make_rig: MakeRig, engine: str) -> None:
+    child = copying(spawn, "leaves", make_rig(engine))
+    with promptly():
         assert "Traceback" not in ends(child)

@@ -1,12 +1,8 @@
 """Every wait ends: by silence, the source's end, an abort, a reset, closing, Ctrl-C or exit."""
 
-import contextlib
 import json
 import signal
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import pytest
@@ -15,6 +11,7 @@ from gpunetio_conformance.eth.child import takes_all, wait_for_ever
 from gpunetio_conformance.eth.launches import Run, Scope, kernels, send, take, words
 from gpunetio_conformance.eth.traffic import SMALL_RING, Feed, expect
 from gpunetio_conformance.eth.wires import Wire
+from gpunetio_conformance.fixtures import Spawn
 from gpunetio_conformance.link import SHORT, promptly
 from gpunetio_conformance.processes import Child, ends, hear
 from gpunetio_conformance.script import eventually
@@ -120,27 +117,23 @@ def test_closing_does_not_wait_for_a_timed_frame(wire: Wire) -> None:
     expect(wire, [])
 
 
-@contextlib.contextmanager
-def waiting_child(role: str, wire_options: dict[str, Any]) -> Iterator[Child]:
-    command = [sys.executable, "-m", "gpunetio_conformance.eth.child", role, json.dumps(wire_options)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
-        try:
-            assert hear(child) == "waiting"
-            yield child
-        finally:
-            child.kill()
+def waiting_child(spawn: Spawn, role: str, wire_options: dict[str, Any]) -> Child:
+    child = spawn(role, json.dumps(wire_options))
+    assert hear(child) == "waiting"
+    return child
 
 
 @pytest.mark.guarantee(7)
-def test_ctrl_c_aborts_the_kernel_and_the_program_can_go_on(wire_options: dict[str, Any]) -> None:
-    with waiting_child("interrupted", wire_options) as child:
-        with promptly():
-            child.send_signal(signal.SIGINT)
-            assert hear(child) == "True aborted"
-        ends(child)
+def test_ctrl_c_aborts_the_kernel_and_the_program_can_go_on(spawn: Spawn, wire_options: dict[str, Any]) -> None:
+    child = waiting_child(spawn, "interrupted", wire_options)
+    with promptly():
+        child.send_signal(signal.SIGINT)
+        assert hear(child) == "True aborted"
+    ends(child)
 
 
 @pytest.mark.guarantee(7)
-def test_interpreter_exit_aborts_a_kernel_that_waits_for_ever(wire_options: dict[str, Any]) -> None:
-    with waiting_child("leaves", wire_options) as child, promptly():
+def test_interpreter_exit_aborts_a_kernel_that_waits_for_ever(spawn: Spawn, wire_options: dict[str, Any]) -> None:
+    child = waiting_child(spawn, "leaves", wire_options)
+    with promptly():
         assert "Traceback" not in ends(child)
