@@ -40,6 +40,12 @@ class Rig:
         self.dev.check()
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_graphs():
+    """Destroying one spoils a strict capture, and the collector could do so at any time."""
+    gc.collect()
+
+
 @pytest.fixture
 def dev():
     with gpunetio.open("rdma", executor="cuda", also=["dma"], timeout=3) as device:
