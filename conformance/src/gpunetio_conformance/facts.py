@@ -43,7 +43,7 @@ class Facts(BaseModel):
 
     @property
     def identity(self) -> str:
-        """What every process of a run must open, for the report to be true of all its tests."""
+        """What every worker of a run must open, for the report to be true of all its tests."""
         return f"{self.backend}/{self.driver} on the {self.executor} executor"
 
     @classmethod
