@@ -27,10 +27,15 @@ class Signals(Handle):
     _kernel_type = "@Signal"
     device: CallingDevice
 
-    def __init__(self, device: CallingDevice, words: Memory) -> None:
+    def __init__(self, device: CallingDevice, words: Memory, parts: int = 1) -> None:
+        """`words` holds each part in turn, and a counter is the sum of its parts. A NIC's adds and a GPU's can lose
+        each other in one word, so each kind gets a part of its own."""
+        if parts < 1 or words.nbytes % (parts * WORD):
+            raise UsageError(f"{words.nbytes} bytes are not {parts} equal parts of whole words. Allocate a multiple.")
         executor = device._executor
         self.device = device
-        self._count = count = words.nbytes // WORD
+        self._count = count = words.nbytes // (parts * WORD)
+        self._parts = parts
         self._mirrors = None
         self._awaited: Memory | None = None
         if words.kind == "host":
@@ -39,7 +44,9 @@ class Signals(Handle):
         self._registration = Registration(device, words, "write", "signals", self._lease)
         self._registration.handles.add(self)
         mirrors = self._mirrors.address if self._mirrors else 0
-        self._handle = pack("gpunetio_signal", words=words.address, mirrors=mirrors, count=count, device=device._id)
+        self._handle = pack(
+            "gpunetio_signal", words=words.address, mirrors=mirrors, count=count, parts=parts, device=device._id
+        )
 
     def __len__(self) -> int:
         return self._count
@@ -63,10 +70,11 @@ class Signals(Handle):
         words = self._registration.memory
         self.device._await_caller(reading=True)
         if words.kind == "gpu":
-            return words.read().view(numpy.uint64)
-        values = words.host_bytes().view(numpy.uint64).copy()
-        lib.gpunetio_fence()  # the caller's next reads are of those puts
-        return values
+            values = words.read().view(numpy.uint64)
+        else:
+            values = words.host_bytes().view(numpy.uint64).copy()
+            lib.gpunetio_fence()  # the caller's next reads are of those puts
+        return values if self._parts == 1 else values.reshape(self._parts, -1).sum(axis=0)
 
     @overload
     def wait(self, index: int, at_least: int, *, timeout: float | None = None) -> int: ...
@@ -113,8 +121,8 @@ class Signals(Handle):
         words, aborts, limit = self._registration.memory, self.device._aborts, self.device._timeout(timeout)
         arrivals, vigil = Arrivals(self.device), Vigil()
         start = moved = looked = time.monotonic()
-        seen = None
-        while (value := _load(words, index)) < at_least:
+        seen, places = None, range(index, self._parts * self._count, self._count)
+        while (value := _sum(words, places)) < at_least:
             now = time.monotonic()
             if self.device._aborts != aborts or self._registration.closed:
                 raise QueueError(f"The wait for signal {index} was aborted, at {value} of {at_least}.", "aborted")
@@ -142,6 +150,13 @@ class Signals(Handle):
 
     def _resources(self) -> object:
         return self._registration.memory, self._mirrors, self._awaited
+
+
+def _sum(words: Memory, places: range) -> int:
+    total = 0
+    for place in places:
+        total += _load(words, place)
+    return total % 2**64
 
 
 def _load(words: Memory, index: int) -> int:

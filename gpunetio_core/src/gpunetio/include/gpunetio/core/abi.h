@@ -151,11 +151,13 @@ typedef struct gpunetio_mirror {
     uint64_t due;
 } gpunetio_mirror;
 
+/* A counter is the sum of its parts, since a NIC's atomics and a GPU's are not atomic with each other. */
 typedef struct gpunetio_signal {
-    uint64_t words;
+    uint64_t words;   /* `count` for each part in turn */
     uint64_t mirrors; /* 0 if the words are in GPU memory */
     uint64_t index;
     uint64_t count;
+    uint64_t parts;
     uint64_t device;
 } gpunetio_signal;
 

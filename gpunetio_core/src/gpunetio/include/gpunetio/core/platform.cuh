@@ -96,14 +96,30 @@ GPUNETIO_DEVICE void fence() {
     else asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define GPUNETIO_HAS_ACQUIRE_FENCE
+#endif
+
 // Acquires only. From sm_90 that just drops cache lines, where a full fence waits on memory.
 template <Reach reach>
 GPUNETIO_DEVICE void fence_acquire() {
-#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#ifdef GPUNETIO_HAS_ACQUIRE_FENCE
     if (reach == gpu) asm volatile("fence.acquire.gpu;" ::: "memory");
     else asm volatile("fence.acquire.sys;" ::: "memory");
 #else
     fence<reach>();
+#endif
+}
+
+// Acquires both. An acquiring load holds back the next, so they share one trip only where the fence is cheap.
+template <Reach reach>
+GPUNETIO_DEVICE Pair load_acquire_both(const uint64_t* first, const uint64_t* second) {
+#ifdef GPUNETIO_HAS_ACQUIRE_FENCE
+    const Pair pair{load<reach>(first), load<reach>(second)};
+    fence_acquire<reach>();
+    return pair;
+#else
+    return {load_acquire<reach>(first), load_acquire<reach>(second)};
 #endif
 }
 
@@ -181,6 +197,8 @@ template <Reach>
 inline void fence() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 template <Reach>
 inline void fence_acquire() { __atomic_thread_fence(__ATOMIC_ACQUIRE); }
+template <Reach reach>
+inline Pair load_acquire_both(const uint64_t* first, const uint64_t* second) { return {load<reach>(first), load<reach>(second)}; }
 
 inline void store_words(Words4* at, Words4 value) { __builtin_memcpy(at, &value, sizeof value); }
 inline Words4 load_words(const Words4* at) { return *at; }

@@ -12,9 +12,16 @@ GPUNETIO_DEVICE bool check_signal(Control control, uint64_t device, const gpunet
     return false;
 }
 
-// Acquires the puts that came before the value read.
+// Acquires the puts that came before the value read. Parts only rise, so their sum never runs ahead of the counter.
 GPUNETIO_DEVICE uint64_t read_signal(const gpunetio_signal& signal) {
-    return platform::load_acquire<platform::system>(platform::pointer<uint64_t>(signal.words) + signal.index);
+    using namespace platform;
+    const uint64_t* word = pointer<uint64_t>(signal.words) + signal.index;
+    if (signal.parts == 1) return load_acquire<platform::system>(word);
+    const auto [first, second] = load_acquire_both<platform::system>(word, word + signal.count);
+    uint64_t sum = first + second;
+#pragma unroll 1
+    for (unsigned part = 2; part < unsigned(signal.parts); ++part) sum += load_acquire<platform::system>(word + part * signal.count);
+    return sum;
 }
 
 // Every waiter makes a few reads of its own, for latency. After that they take turns and share what they
@@ -50,7 +57,7 @@ GPUNETIO_DEVICE Status wait_signal(Control control, const gpunetio_signal& signa
         }
         return value >= at_least;
     };
-    auto progress = [&] { return load<gpu>(signal.mirrors ? &mirror->value : pointer<uint64_t>(signal.words) + signal.index); };
+    auto progress = [&] { return signal.mirrors ? load<gpu>(&mirror->value) : read_signal(signal); };
     return control.wait_until(has_come, timeout, [] { return Control::kLongestPauseNs; }, progress, idle);
 }
 
