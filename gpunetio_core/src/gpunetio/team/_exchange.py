@@ -38,7 +38,7 @@ class Round:
     body: Wire
     facts: Mapping[str, object] = field(default_factory=dict)  # on which all must agree
     personal: Mapping[int, Wire] = field(default_factory=dict)  # for every rank or for none
-    dead: Callable[[], Collection[int]] = frozenset  # those to go on without
+    dead: Callable[[], Collection[int]] = frozenset  # those to go on without, whatever they have posted
 
 
 Steps = Generator[Round, dict[int, tuple[Any, Any]], Result]
@@ -49,8 +49,8 @@ def all_gather(ranks: Sequence[int], body: Body, **more: Any) -> Steps[dict[int,
     return {rank: common for rank, (common, _) in (yield Round(ranks, body, **more)).items()}
 
 
-def all_to_all(common: Wire, personal: Mapping[int, Body]) -> Steps[dict[int, tuple[Any, Body]]]:
-    return (yield Round(list(personal), common, personal=personal))
+def all_to_all(common: Wire, personal: Mapping[int, Body], **more: Any) -> Steps[dict[int, tuple[Any, Body]]]:
+    return (yield Round(list(personal), common, personal=personal, **more))
 
 
 def failing(error: BaseException) -> Steps[None]:
@@ -61,7 +61,7 @@ def failing(error: BaseException) -> Steps[None]:
 
 class Exchange:
     def __init__(self, bootstrap: Bootstrap, topic: str, call: str, ranks: Sequence[int], steps: Steps[None]) -> None:
-        self._bootstrap, self._topic, self._call, self._steps = bootstrap, topic, call, steps
+        self.bootstrap, self._topic, self._call, self._steps = bootstrap, topic, call, steps
         self._round = Round(ranks, Wire())
         self.rounds = 0
         self.over = False
@@ -93,9 +93,10 @@ class Exchange:
             error.add_note(f"The other ranks were not told: {also}")
 
     def expire(self, timeout: float) -> None:
-        absent = self._absent() if self.rounds else []
-        present = [rank for rank in self._round.ranks if rank not in absent]
         try:
+            awaited = self._awaited() if self.rounds else []
+            present = [rank for rank in awaited if self.bootstrap.have_posted(self._subject, [rank])]
+            absent = sorted(set(awaited).difference(present))
             if absent:  # the cause may be among the messages that did come, such as another size
                 self._read_messages(present)
             message = f"{self._call} waited {timeout:g} s for {name_ranks(absent) if absent else 'its turn'} in vain."
@@ -112,29 +113,27 @@ class Exchange:
     def _post(self, message: Message, personal: Mapping[int, Wire]) -> None:
         self.rounds += 1
         parts = {rank: part.model_dump_json().encode() for rank, part in personal.items()}
-        self._bootstrap.post(self._subject, self._round.ranks, message.model_dump_json().encode(), parts)
+        self.bootstrap.post(self._subject, self._round.ranks, message.model_dump_json().encode(), parts)
 
-    def _absent(self) -> list[int]:
-        return [rank for rank in self._round.ranks if not self._bootstrap.have_posted(self._subject, [rank])]
+    def _awaited(self) -> list[int]:
+        dead = self._round.dead()
+        return [rank for rank in self._round.ranks if rank not in dead]
 
     def _listen(self) -> dict[int, tuple[Any, Any]] | None:
-        ranks = self._round.ranks
-        if not self._bootstrap.have_posted(self._subject, ranks):
-            dead = self._round.dead()
-            ranks = [rank for rank in ranks if rank not in dead]
-            if len(ranks) == len(self._round.ranks) or not self._bootstrap.have_posted(self._subject, ranks):
-                return None
+        ranks = self._awaited()
+        if not self.bootstrap.have_posted(self._subject, ranks):
+            return None
         messages = self._read_messages(ranks)
         bodies = [self._parse(type(self._round.body), message.body, rank) for rank, message in messages.items()]
         parts: Iterable[Wire | None] = [None] * len(ranks)
-        if own := self._round.personal.get(self._bootstrap.rank):
-            texts = self._bootstrap.read_personal(self._subject, ranks)
+        if own := self._round.personal.get(self.bootstrap.rank):
+            texts = self.bootstrap.read_personal(self._subject, ranks)
             parts = [self._parse(type(own), text, rank) for rank, text in zip(ranks, texts, strict=True)]
-        self._bootstrap.finish(self._subject)
+        self.bootstrap.finish(self._subject, ranks)
         return dict(zip(ranks, zip(bodies, parts, strict=True), strict=True))
 
     def _read_messages(self, ranks: Sequence[int]) -> dict[int, Message]:
-        texts = self._bootstrap.read(self._subject, ranks)
+        texts = self.bootstrap.read(self._subject, ranks)
         messages = {rank: self._parse(Message, text, rank) for rank, text in zip(ranks, texts, strict=True)}
         if failed := {rank: message.error for rank, message in messages.items() if message.error}:
             first = min(failed)
@@ -171,16 +170,15 @@ class Exchange:
 
 
 class Scheduler:
-    """The exchanges under way, in order for each rank. Ranks in one process have one between them."""
+    """The exchanges under way, in order for each rank of each team. Ranks in one process have one between them."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._waiting: collections.defaultdict[int, collections.deque[Exchange]]
-        self._waiting = collections.defaultdict(collections.deque)
+        self._waiting: dict[tuple[int, Bootstrap], collections.deque[Exchange]] = {}
 
     def add(self, rank: int, exchange: Exchange) -> None:
         with self._lock:
-            self._waiting[rank].append(exchange)
+            self._waiting.setdefault((rank, exchange.bootstrap), collections.deque()).append(exchange)
             self._advance()
 
     def wait(self, exchange: Exchange, timeout: float) -> None:
@@ -211,7 +209,8 @@ class Scheduler:
             progress = True
             while progress:
                 progress = False
-                for exchanges in self._waiting.values():
+                self._waiting = {line: exchanges for line, exchanges in self._waiting.items() if exchanges}
+                for exchanges in list(self._waiting.values()):
                     while exchanges and (exchanges[0].over or exchanges[0].advance()):
                         progress = True
                         if exchanges[0].over:

@@ -2,9 +2,12 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 
+from gpunetio._errors import TeamError
 from gpunetio.backend import Wire
 
-LONGEST_PAUSE = 0.02  # seconds
+LONGEST_PAUSE = 0.01  # seconds
+LONGEST_TURN = 1.0  # seconds
+SEPARATOR = b"\0"  # in no topic and no JSON
 
 
 class Entry(Wire):
@@ -20,13 +23,17 @@ class Entry(Wire):
 
 
 class Bootstrap(ABC):
-    """Only `enter` waits for a peer."""
+    """Only `enter` waits for a peer. Ranks take its topics in one order, and post on each before they read it."""
 
     rank: int
     size: int
 
     @abstractmethod
     def enter(self, timeout: float) -> Entry: ...
+
+    @abstractmethod
+    def subset(self, ranks: Sequence[int], name: str) -> "Bootstrap":
+        """A view in which `ranks[i]` is rank i. It needs no `enter`, and its topics are private to `name`."""
 
     @abstractmethod
     def post(self, topic: str, to: Sequence[int], common: bytes, personal: Mapping[int, bytes]) -> None: ...
@@ -43,14 +50,23 @@ class Bootstrap(ABC):
         """What each posted to this rank alone."""
 
     @abstractmethod
-    def finish(self, topic: str) -> None:
-        """Every rank has posted on this topic, so none needs an earlier one."""
+    def finish(self, topic: str, senders: Sequence[int]) -> None:
+        """These have posted on this topic, so they need no earlier one."""
+
+
+def left_out_by(rank: int) -> TeamError:
+    return TeamError(f"Rank {rank} took this rank for dead, and went on without it. Restart this rank.", ranks=[rank])
 
 
 def polls(timeout: float) -> Iterator[None]:
-    """A turn at once, and then with growing pauses until the time is up."""
-    start = time.monotonic()
+    """A turn at once, and then with growing pauses until the time is up.
+
+    A long turn counts for little: the process was suspended in it, and so may its peers have been."""
+    longest = max(min(timeout / 8, LONGEST_TURN), 2 * LONGEST_PAUSE)
+    waited, last = 0.0, time.monotonic()
     yield
-    while (waited := time.monotonic() - start) < timeout:
+    while waited < timeout:
         time.sleep(min(waited / 8 + 0.0001, LONGEST_PAUSE))
+        now = time.monotonic()
+        waited, last = waited + min(now - last, longest), now
         yield

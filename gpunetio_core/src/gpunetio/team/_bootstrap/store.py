@@ -1,26 +1,40 @@
-"""Mail through a torch.distributed store. It outlives a rank, so a restarted one can come back through it."""
+"""Mail through a torch.distributed store. It outlives a rank, so a restarted one can come back through it.
+
+A round takes a key for each sender, and one for each receiver of personal parts. Each rank deletes only its own."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
 
 from gpunetio._errors import TeamError
-from gpunetio.team._bootstrap.base import Bootstrap, Entry, polls
+from gpunetio.team._bootstrap.base import SEPARATOR, Bootstrap, Entry, left_out_by, polls
+from gpunetio.team._bootstrap.keys import ROOT, peek, reaching
 from gpunetio.team._wording import name_ranks
 
 
+@dataclass
+class _Post:
+    keys: list[str]
+    readers: set[int]  # that may still need it
+
+
 class StoreBootstrap(Bootstrap):
-    def __init__(self, store: Any, rank: int, size: int, takes_back: bool) -> None:
-        self._store = store
+    def __init__(self, store: Any, rank: int, size: int, takes_back: bool, prefix: str = ROOT) -> None:
+        self._store, self._prefix = store, prefix
         self.rank, self.size = rank, size
         self.takes_back = takes_back  # a restarted process can reach the same keys
-        self._finished: str | None = None
+        # Other stores append by writing the whole value again, so there a sender's key holds all of its parts.
+        self._appends = hasattr(store, "has_extended_api") and store.has_extended_api()
+        self._posts: dict[str, _Post] = {}  # by topic, oldest first
+        self._left_out: set[int] = set()
 
     def enter(self, timeout: float) -> Entry:
         """A rank that has entered before is either making another team with the rest, or has been restarted."""
-        with _reaching():
+        with reaching():
             team = self._store.add(_key("entries", self.rank), 1)
             behind = list(range(self.size)) if team > 1 else []
             for _ in polls(timeout):
@@ -36,41 +50,69 @@ class StoreBootstrap(Bootstrap):
 
     @contextlib.contextmanager
     def inviting(self, rank: int, entry: Entry) -> Iterator[None]:
-        with _reaching():
-            self._store.set(_key("invitations", rank), entry.model_dump_json())
+        with reaching():
+            self._store.set(_key("invitations", rank), entry.model_dump_json().encode())
         try:
             yield
         finally:
-            with _reaching():
+            with reaching():
                 self._store.delete_key(_key("invitations", rank))
 
+    def subset(self, ranks: Sequence[int], name: str) -> Bootstrap:
+        return StoreBootstrap(self._store, ranks.index(self.rank), len(ranks), False, f"{self._prefix}/{name}:")
+
     def post(self, topic: str, to: Sequence[int], common: bytes, personal: Mapping[int, bytes]) -> None:
-        with _reaching():
-            if personal:  # first, so that the common part vouches for them
-                self._store.multi_set([_key(topic, self.rank, rank) for rank in personal], list(personal.values()))
-            self._store.set(_key(topic, self.rank), common)
+        post = self._posts[topic] = _Post([self._key(topic, self.rank)], set(to))
+        with reaching():
+            for rank in set(range(self.size)) - post.readers - self._left_out:  # before the post: see _fetch
+                self._store.set(self._key("left-out", rank), b"1")
+                self._left_out.add(rank)
+            if personal and self._appends:  # first, so that the common part vouches for them
+                post.keys.append(self._key(topic, "to", self.rank))
+                for rank, part in personal.items():
+                    self._store.append(self._key(topic, "to", rank), _labelled(self.rank, part))
+            else:
+                common += b"".join(_labelled(rank, part) for rank, part in personal.items())
+            self._store.set(post.keys[0], common)
 
     def have_posted(self, topic: str, senders: Sequence[int]) -> bool:
-        with _reaching():
-            return bool(self._store.check([_key(topic, rank) for rank in senders]))
+        with reaching():
+            return bool(self._store.check([self._key(topic, rank) for rank in senders]))
 
     def read(self, topic: str, senders: Sequence[int]) -> list[bytes]:
-        with _reaching():
-            return list(self._store.multi_get([_key(topic, rank) for rank in senders]))
+        return [value.partition(SEPARATOR)[0] for value in self._fetch(topic, senders)]
 
     def read_personal(self, topic: str, senders: Sequence[int]) -> list[bytes]:
-        keys = [_key(topic, rank, self.rank) for rank in senders]
-        with _reaching():
-            parts = list(self._store.multi_get(keys))
-            for key in keys:
-                self._store.delete_key(key)
-        return parts
+        if self._appends:
+            with reaching():
+                inbox = _by_label(peek(self._store, self._key(topic, "to", self.rank)) or b"")
+            parts = [inbox.get(b"%d" % rank) for rank in senders]
+        else:
+            parts = [_by_label(value).get(b"%d" % self.rank) for value in self._fetch(topic, senders)]
+        return _all_there(senders, parts)
 
-    def finish(self, topic: str) -> None:
-        with contextlib.suppress(RuntimeError):  # the store's own rank may have done its work and gone
-            if self._finished:
-                self._store.delete_key(_key(self._finished, self.rank))
-        self._finished = topic
+    def finish(self, topic: str, senders: Sequence[int]) -> None:
+        """A post stays for as long as one of its readers has not been heard from: that rank may only be stopped."""
+        for earlier in list(itertools.takewhile(topic.__ne__, self._posts)):
+            post = self._posts[earlier]
+            post.readers.difference_update(senders)
+            if not post.readers:
+                del self._posts[earlier]
+                with contextlib.suppress(RuntimeError):  # the store's own rank may have done its work and gone
+                    for key in post.keys:
+                        self._store.delete_key(key)
+
+    def _fetch(self, topic: str, senders: Sequence[int]) -> list[bytes]:
+        """`multi_get` blocks on a deleted key. A post outlasts this read unless it left this rank out, and its sender
+        said so before the post that `have_posted` saw."""
+        keys = [self._key(topic, rank) for rank in senders]
+        with reaching():
+            if keys and not self._store.check([self._key("left-out", self.rank)]):
+                return list(self._store.multi_get(keys))
+            return _all_there(senders, [peek(self._store, key) for key in keys])
+
+    def _key(self, *parts: object) -> str:
+        return "/".join(map(str, (self._prefix, *parts)))
 
     def _entries(self, rank: int) -> int:
         return int(self._store.add(_key("entries", rank), 0))
@@ -87,40 +129,20 @@ class StoreBootstrap(Bootstrap):
         return entry
 
 
-class LocalStore:
-    """As much of a store as ranks in one process need."""
+def _labelled(rank: int, part: bytes) -> bytes:
+    return SEPARATOR.join((b"", b"%d" % rank, part))
 
-    def __init__(self) -> None:
-        self._values: dict[str, Any] = {}
 
-    def add(self, key: str, amount: int) -> int:
-        self._values[key] = total = int(self._values.get(key, 0)) + amount
-        return total
+def _by_label(value: bytes) -> dict[bytes, bytes]:
+    fields = value.split(SEPARATOR)
+    return dict(zip(fields[1::2], fields[2::2], strict=False))
 
-    def set(self, key: str, value: bytes) -> None:
-        self._values[key] = value
 
-    def multi_set(self, keys: Sequence[str], values: Sequence[bytes]) -> None:
-        self._values.update(zip(keys, values, strict=True))
-
-    def check(self, keys: Sequence[str]) -> bool:
-        return all(key in self._values for key in keys)
-
-    def multi_get(self, keys: Sequence[str]) -> list[bytes]:
-        return [self._values[key] for key in keys]
-
-    def delete_key(self, key: str) -> None:
-        del self._values[key]
+def _all_there(senders: Sequence[int], values: Sequence[bytes | None]) -> list[bytes]:
+    if None in values:
+        raise left_out_by(senders[values.index(None)])
+    return [value for value in values if value is not None]
 
 
 def _key(*parts: object) -> str:
-    return "/".join(map(str, ("gpunetio", *parts)))
-
-
-@contextlib.contextmanager
-def _reaching() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:  # torch's errors derive from it
-        cause = str(error).partition("\n")[0].rstrip(".")
-        raise TeamError(f"The store failed: {cause}. Keep its server in a process that outlives the ranks.") from None
+    return "/".join(map(str, (ROOT, *parts)))
