@@ -14,7 +14,7 @@ from gpunetio._config import Settings
 from gpunetio._core.families import FAMILIES
 from gpunetio._core.selection import registry
 from gpunetio._core.selection.backends import explain
-from gpunetio._core.selection.ranking import check_names, rank_candidates
+from gpunetio._core.selection.ranking import check_names, network_remedy, rank_candidates
 from gpunetio._open import open_family
 from gpunetio._runtime import choice
 from gpunetio.backend import Candidate, Executor, Finding
@@ -94,6 +94,8 @@ def _machine(settings: Settings) -> Iterator[Finding]:
                 yield Finding(one.label, "warning", f"Unusable: {one.reason}.", one.remedy)
         for name, backend in ranking.backends.items():
             yield from _guarded(name, functools.partial(backend.diagnose, ranking.requests[name]))
+        if family == "rdma" and not any(one.available and "network" in one.capabilities for one in ranking.candidates):
+            yield Finding("network", "ok", "No usable rdma driver reaches other hosts.", network_remedy())
 
 
 def _connections() -> Iterator[Finding]:

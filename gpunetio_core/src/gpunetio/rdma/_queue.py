@@ -8,7 +8,8 @@ from gpunetio import backend
 from gpunetio._core import wire
 from gpunetio._core.kernels.calls import THREADS, CallingDevice
 from gpunetio._core.outcomes import Failure
-from gpunetio._errors import UsageError, WireError, suggest
+from gpunetio._core.selection.ranking import network_remedy
+from gpunetio._errors import Error, UsageError, WireError, suggest
 from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio.rdma._calls import Calls
 
@@ -58,7 +59,12 @@ class Queue(Calls):
             if self._peer or self._look():
                 state = "is already connected" if self._peer else "has failed"
                 raise UsageError(f"{self._name} {state}. Call reset() first.")
-            self._driver.connect(fields)
+            try:
+                self._driver.connect(fields)
+            except Error as error:
+                if "another host" in str(error) and "network" not in self._port.candidate.capabilities:
+                    error.args = (f"{error} {network_remedy()}",)  # the driver does not know what else is installed
+                raise
             self._peer = int(peer.device, 16)
             self._link = sys.intern(f"{self.device._id} {self.backend} {self._peer}")
             self._write_state(self._peer)

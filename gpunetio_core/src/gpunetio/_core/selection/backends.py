@@ -7,7 +7,7 @@ from gpunetio import backend as contract
 from gpunetio._config import Settings
 from gpunetio._core.open_backend import OpenBackend
 from gpunetio._core.selection import unfinished
-from gpunetio._core.selection.ranking import Ranking, rank_candidates
+from gpunetio._core.selection.ranking import Ranking, network_remedy, rank_candidates
 from gpunetio._core.selection.registry import backend_tag
 from gpunetio._errors import ConfigError, Unavailable
 from gpunetio._native import lib
@@ -65,6 +65,8 @@ def open_best(family: str, ranking: Ranking, slot: int) -> tuple[OpenBackend, li
             code, tag = backend.families[family], backend_tag(backend.name)
             return OpenBackend(candidates[place], driver, code, tag, slot), candidates
     reasons = "".join(f"\n  {explain(candidate)}" for candidate in candidates)
+    if ranking.needs_network:
+        reasons += f"\n{network_remedy()}"
     raise NoCandidate(
         f"No {family} device can be opened.{reasons or ' No backend serves it: reinstall gpunetio.'}", candidates
     )

@@ -27,11 +27,24 @@ def check_names(family: str, settings: Settings) -> None:
         settings.check_names(("backends", name), [name], installed, "installed backend")
 
 
+def network_remedy() -> str:
+    """For an error about reaching other hosts."""
+    settings = 'rdma.backend = "libfabric" and backends.libfabric.interface on each host'
+    if "libfabric" in registry.names():
+        return f"To reach other hosts with no RDMA NIC, set {settings}. `gpunetio info` lists the interfaces."
+    return (
+        "To reach other hosts with no RDMA NIC, install the package gpunetio-libfabric, which runs over TCP and is on "
+        "no index: run `sudo apt install libfabric-dev g++`, and `pip install ./backends/libfabric` at the top of "
+        f"gpunetio's checkout. Then set {settings}."
+    )
+
+
 @dataclass(frozen=True)
 class Ranking:
     candidates: list[Candidate]  # in the order to try
     backends: dict[str, Backend]  # those that were probed, by name
     requests: dict[str, Request]
+    needs_network: bool  # for rdma queues
 
 
 def rank_candidates(
@@ -76,7 +89,8 @@ def rank_candidates(
     # A backend from also= is opened by name anyway, so its driver does not bind the main choice.
     exclusive = [name for name in drivers if names is None and name not in settings.also(family)]
     constraints = _Constraints(drivers, exclusive, nic, frozenset(() if extra else section.require))
-    return Ranking(_consult_add_ons(family, sorted(map(constraints.apply, found), key=order)), backends, requests)
+    candidates = _consult_add_ons(family, sorted(map(constraints.apply, found), key=order))
+    return Ranking(candidates, backends, requests, family == "rdma" and "network" in constraints.required)
 
 
 def _validate_configs(
