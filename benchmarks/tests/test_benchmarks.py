@@ -40,13 +40,14 @@ FAULTS = {
     "eth-udp": ("atomicAdd(total, sum)", "atomicAdd(total, sum + 1)"),
     "eth-pcap": ("atomicAdd(total, ", "atomicAdd(total, 1 + "),
     "libfabric": ("index % slots * bytes", "0"),
-    "team-barrier": ("sizeof number, number)", "sizeof number, 0)"),
-    "team-all-reduce": None,  # it has no kernel of its own
+    # Their kernels are compiled in other processes: see test_team_races.py.
+    **dict.fromkeys(("team-barrier", "team-all-reduce", "team-cpu", "team-start")),
     "team-experts": ('#include "experts.cuh"', '#define __float_as_uint(x) 0u\n#include "experts.cuh"'),
 }
 IN_EVERY_RUN = {"rate", "posting", "stream-put", "dma-gather"}
 NAMES = [one.name for one in cli.BENCHMARKS]
 BASELINE_NEEDS_A_GPU = ("posting", "launch", "registers", "dma-")
+WITH_NO_BASELINE = {one.name for one in cli.BENCHMARKS if one.baseline == "none"}
 
 
 def rows_of(capsys, name):
@@ -64,7 +65,7 @@ def rows_of(capsys, name):
 def test_it_gives_figures_beside_its_baseline(capsys, name):
     executor, rows = rows_of(capsys, name)
     assert any(row["value"] > 0 for row in rows)
-    if executor == "cuda" or not name.startswith(BASELINE_NEEDS_A_GPU):
+    if name not in WITH_NO_BASELINE and (executor == "cuda" or not name.startswith(BASELINE_NEEDS_A_GPU)):
         assert any(row["baseline"] or "no baseline" in row["note"] for row in rows)
 
 

@@ -8,8 +8,8 @@ import pytest
 
 import gpunetio
 from gpunetio.cli._main import main
-from gpunetio_benchmarks import cli
-from gpunetio_benchmarks.harness import Benchmark, Row, Session, WrongResult
+from gpunetio_benchmarks import cli, plot
+from gpunetio_benchmarks.harness import Benchmark, Row, Session, WrongResult, not_run
 from gpunetio_benchmarks.plan import KINDS
 
 
@@ -23,10 +23,27 @@ def test_a_plot_has_the_curve_and_its_baseline(capsys, tmp_path):
     assert ">an empty launch and synchronise<" in drawing
 
 
+def test_a_series_with_several_baselines_is_one_panel_with_a_curve_for_each(tmp_path):
+    pytest.importorskip("matplotlib")
+    rows = [
+        Row("4 KiB", 4, "us", baseline=8, against="A", series="sizes"),
+        Row("64 MiB", 500, "us", baseline=550, against="A", series="sizes"),
+        not_run("It is not installed.", "against B"),
+        Row("4 KiB", 5, "us", baseline=6, against="C", series="sizes"),
+    ]
+    figure = plot.new_figure(tmp_path / "curves.png")
+    plot.draw(figure, tmp_path / "curves.png", "", [("race", "several", rows)])
+    (axes,) = figure.axes
+    curves = {line.get_label(): list(line.get_ydata()) for line in axes.lines}
+    assert curves == {"gpunetio": [4, 500], "A": [8, 550], "C": [6]}
+    assert axes.get_yscale() == "log"
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
         (["latancy"], "Did you mean 'latency'"),
+        (["team-barrier", "--against", "nvshmen"], "Did you mean 'nvshmem'"),
         (["rate", "--plot", "curve.txt"], ".png"),
         (["rate", "--plot", "no/such/folder.png"], "a folder that exists"),
     ],

@@ -21,6 +21,7 @@ from gpunetio_benchmarks.mlx5 import posting, proxy
 from gpunetio_benchmarks.perftest.write_bw import WriteBw
 from gpunetio_benchmarks.plan import KINDS, Flags, Plan, make_plan
 from gpunetio_benchmarks.runtime import backlog, launch, registers, stream_put
+from gpunetio_benchmarks.teams import experts, rivals
 from gpunetio_conformance.transport import sockets
 
 BENCHMARKS = (
@@ -43,6 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--plot", type=Path, metavar="F", help="draw the curves to a .png, .svg or .pdf file")
     parser.add_argument("--quick", action="store_true", help="a short run, to see that it works; its figures are rough")
+    about = f"the baselines that the team races run, with commas: {', '.join(rivals.NAMES)}; or none"
+    parser.add_argument("--against", metavar="NAMES", help=about)
     parser.add_argument("-d", "--ib-dev", dest="nic", metavar="NIC", help="the card, and after a colon its port")
 
     ends = parser.add_argument_group("two ends", f"For {', '.join(KINDS)}. With no peer, both ends are this process.")
@@ -63,14 +66,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     known = {one.name: one for one in BENCHMARKS}
     names = _chosen(arguments, list(known))
-    flags, endpoint = _flags(arguments, names), _endpoint(arguments, names)
+    flags, endpoint, against = _flags(arguments, names), _endpoint(arguments, names), _against(arguments)
     if not names:
         methods = [(one.name, one.method) for one in known.values()] + [(k.name, k.method) for k in KINDS.values()]
         output.print_table(("Benchmark", "Measures"), methods)
         return 0
     plans = {name: make_plan(KINDS[name], flags) for name in names if name in KINDS}
     figure = arguments.plot and plot.new_figure(arguments.plot)
-    if any(one.name in names for one in teams.BENCHMARKS):
+    if experts.BENCHMARK.name in names:
         connections.raise_if_unread()  # Team.local would, but the session's device starts CUDA before it
 
     entries, curves, failures = [], [], []
@@ -98,7 +101,9 @@ def run(arguments: argparse.Namespace) -> int:
                 method, baseline, more = known[name].method, known[name].baseline, {}
                 if known[name].runs_on:
                     more["runs_on"] = known[name].runs_on
-                rows, failure = _measure(known[name], Session(device, arguments.quick))
+                    if len(names) == 1:
+                        title = f"{info.hardware}: {known[name].runs_on}"
+                rows, failure = _measure(known[name], Session(device, arguments.quick, against))
                 if failure and not rows and len(names) == 1:
                     raise failure
                 if failure:
@@ -128,6 +133,16 @@ def _chosen(arguments: argparse.Namespace, in_all: list[str]) -> list[str]:
             raise gpunetio.UsageError(f"There is no benchmark '{name}'. {suggest(name, valid)}")
     given = [name for name in arguments.names if name != "all"]
     return list(dict.fromkeys([*in_all, *given] if "all" in arguments.names else given))
+
+
+def _against(arguments: argparse.Namespace) -> list[str] | None:
+    if arguments.against is None:
+        return None
+    names: list[str] = arguments.against.lower().split(",")
+    for name in names:
+        if name not in (valid := [*rivals.NAMES, "none"]):
+            raise gpunetio.UsageError(f"--against knows no baseline '{name}'. {suggest(name, valid)}")
+    return names
 
 
 def _flags(arguments: argparse.Namespace, names: list[str]) -> Flags:
@@ -224,6 +239,10 @@ def _measure(benchmark: Benchmark, session: Session) -> tuple[list[Row], gpuneti
             for row in benchmark.run(session):
                 rows.append(row)
                 progress.update(task, description=f"{benchmark.name}: done {row.series} {row.case}")
+                if benchmark.echoes:
+                    progress.console.print(
+                        "  ".join(filter(None, (f"{benchmark.name}:", *_cells(row)))), soft_wrap=True
+                    )
         except (gpunetio.ConfigError, gpunetio.UsageError):
             raise
         except gpunetio.Error as error:
@@ -238,22 +257,22 @@ def _print(benchmark: Benchmark, rows: list[Row]) -> None:
     if benchmark.runs_on:
         output.console().print(f"Runs on: {benchmark.runs_on}.")
     output.console().print(f"Baseline: {benchmark.baseline}.")
-    lines = [
-        (
-            ", ".join(filter(None, (row.series, row.case))),
-            _figure(row.value),
-            _spread(row.value),
-            "" if row.baseline is None else _figure(row.baseline),
-            _spread(row.baseline),
-            row.unit,
-            f"{_figure(row.value / row.baseline)}x" if row.baseline else "",
-            row.note,
-        )
-        for row in rows
-    ]
     compared = any(row.baseline is not None for row in rows)
     headers = ("", "gpunetio", "", "Baseline" * compared, "", "", "Ratio" * compared, "")
-    output.print_table(headers, lines, right=(1, 2, 3, 4, 6))
+    output.print_table(headers, map(_cells, rows), right=(1, 2, 3, 4, 6))
+
+
+def _cells(row: Row) -> tuple[str, ...]:
+    return (
+        ", ".join(filter(None, (row.series, row.case))),
+        _figure(row.value),
+        _spread(row.value),
+        "" if row.baseline is None else _figure(row.baseline),
+        _spread(row.baseline),
+        row.unit,
+        f"{_figure(row.value / row.baseline)}x" if row.baseline else "",
+        row.note,
+    )
 
 
 def _figure(value: float) -> str:

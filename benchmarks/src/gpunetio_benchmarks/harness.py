@@ -4,7 +4,7 @@ It uses only gpunetio's public interface, so that a benchmark can be run against
 
 import contextlib
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Self, TypeVar
 
@@ -66,6 +66,7 @@ class Row:
     unit: str
     _: KW_ONLY
     baseline: float | None = None
+    against: str = ""  # whose that is, in a benchmark with several baselines
     series: str = ""  # rows of one series make one curve
     note: str = ""
 
@@ -73,9 +74,12 @@ class Row:
         return vars(self) | {"spread": spread(self.value), "baseline_spread": spread(self.baseline)}
 
 
+NOT_RUN = "not run"
+
+
 def not_run(reason: object, series: str = "") -> Row:
     """For what this machine lacks the means to measure."""
-    return Row("not run", 0, "", series=series, note=" ".join(str(reason).split()))
+    return Row(NOT_RUN, 0, "", series=series, note=" ".join(str(reason).split()))
 
 
 @dataclass(frozen=True)
@@ -85,16 +89,22 @@ class Benchmark:
     baseline: str
     run: Callable[["Session"], Iterable[Row]]
     runs_on: str = ""  # its backend and driver, if it opens devices of its own in place of the session's
+    echoes: bool = False  # each row also goes to standard error as it comes
 
 
 class Session:
-    def __init__(self, device: rdma.Device, quick: bool) -> None:
+    def __init__(self, device: rdma.Device, quick: bool, against: Collection[str] | None = None) -> None:
         self.device = device
         self.quick = quick
+        self._against = against
         self.on_gpu = device.info.executor == "cuda"
         self.own_memory: Literal["gpu", "host"] = "gpu" if self.on_gpu else "host"
         # Keywords of gpunetio.open, for another device on this executor.
         self.where: dict[str, Any] = {"executor": device.info.executor, "gpu": device.info.gpu}
+
+    def races(self, baseline: str) -> bool:
+        """Whether --against leaves it in."""
+        return self._against is None or baseline.lower() in self._against
 
     def scaled(self, count: int, least: int = 1) -> int:
         """`count` on a GPU. The cpu executor and --quick each do a thirty-second of it."""

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from gpunetio import Unavailable, UsageError
-from gpunetio_benchmarks.harness import Row
+from gpunetio_benchmarks.harness import NOT_RUN, Row
 
 FORMATS = (".png", ".svg", ".pdf")
-MAX_LEVEL_LABELS = 8
+MAX_LEVEL_CHARACTERS = 48  # of all labels along an axis
+MAX_LINEAR_RANGE = 20
+BASELINE_STYLES = ("s", "grey"), ("^", "tab:orange"), ("v", "tab:green"), ("D", "tab:red")
 
 
 def new_figure(path: Path) -> Any:
@@ -27,25 +29,38 @@ def new_figure(path: Path) -> Any:
 
 def draw(figure: Any, path: Path, title: str, results: Sequence[tuple[str, str, Sequence[Row]]]) -> None:
     """`results` has each benchmark's name, baseline and rows."""
-    panels = [
-        (name, baseline, series, unit, list(rows))
-        for name, baseline, all_rows in results
-        for (series, unit), rows in itertools.groupby(all_rows, lambda row: (row.series, row.unit))
-    ]
+    panels: dict[tuple[str, str, str, str], list[Row]] = {}
+    for name, baseline, rows in results:
+        for row in rows:
+            if row.case != NOT_RUN:
+                panels.setdefault((name, baseline, row.series, row.unit), []).append(row)
     columns = min(len(panels), 3) or 1
     lines = -(-len(panels) // columns) or 1
     figure.set_size_inches(max(5 * columns, 7), 3.8 * lines)
     figure.suptitle(title, parse_math=False, wrap=True)
-    for place, (name, baseline, series, unit, rows) in enumerate(panels, 1):
+    for place, ((name, baseline, series, unit), rows) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(lines, columns, place)
-        axes.plot([row.case for row in rows], [row.value for row in rows], "o-", label="gpunetio")
-        if compared := [row for row in rows if row.baseline is not None]:
-            cases, values = [row.case for row in compared], [row.baseline for row in compared]
-            axes.plot(cases, values, "s--", color="grey", label=baseline)
         axes.set(title=", ".join(filter(None, (name, series))), ylabel=unit)
-        axes.set_ylim(bottom=min(0, *(row.value for row in rows)))
-        if len(rows) > MAX_LEVEL_LABELS:
-            axes.tick_params(axis="x", labelrotation=90)
-        axes.grid(alpha=0.3)
-        axes.legend(fontsize="small")
+        _draw_curves(axes, baseline, rows)
     figure.savefig(path, dpi=110)
+
+
+def _draw_curves(axes: Any, baseline: str, rows: Sequence[Row]) -> None:
+    """A case that was raced against several baselines has a row for each. Our curve takes the first."""
+    ours: dict[str, float] = {}
+    theirs: dict[str, dict[str, float]] = {}
+    for row in rows:
+        ours.setdefault(row.case, row.value)
+        if row.baseline is not None:
+            theirs.setdefault(row.against or baseline, {})[row.case] = row.baseline
+    axes.plot(list(ours), list(ours.values()), "o-", label="gpunetio")
+    for (label, curve), (marker, colour) in zip(theirs.items(), itertools.cycle(BASELINE_STYLES)):
+        axes.plot(list(curve), list(curve.values()), f"{marker}--", color=colour, label=label)
+    if 0 < min(ours.values()) * MAX_LINEAR_RANGE < max(ours.values()):
+        axes.set_yscale("log")
+    else:
+        axes.set_ylim(bottom=min(0, *ours.values()))
+    if sum(map(len, ours)) > MAX_LEVEL_CHARACTERS:
+        axes.tick_params(axis="x", labelrotation=90)
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize="small")

@@ -1,5 +1,5 @@
-"""Benchmarks of teams. All ranks are in one process, since kernels of different processes take turns on a GPU."""
+"""Benchmarks of teams."""
 
-from gpunetio_benchmarks.teams import all_reduce, barrier, experts
+from gpunetio_benchmarks.teams import all_reduce, barrier, experts, on_the_cpu, start
 
-BENCHMARKS = (barrier.BENCHMARK, all_reduce.BENCHMARK, experts.BENCHMARK)
+BENCHMARKS = tuple(module.BENCHMARK for module in (barrier, all_reduce, on_the_cpu, start, experts))

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,6 @@ from gpunetio_benchmarks.teams.from_the_cpu import Conductor
 from gpunetio_benchmarks.teams.ranks import Ranks
 
 REPEATS = 20  # exchanges in a graph, so that launching it counts for little
-PLAYS = 10  # of that graph in a timed run
 
 
 @dataclass(frozen=True)
@@ -27,11 +26,10 @@ def contest(
     ranks: Ranks,
     ours: Form,
     baselines: Callable[[Conductor], Iterable[Form]],
-    plays: int = PLAYS,
-    series: str = "",
-    more: Mapping[str, Callable[[], float]] | None = None,
+    plays: int,
+    series: str,
 ) -> list[Row]:
-    """Microseconds for one exchange: ours, after `more` of ours, each beside the fastest baseline."""
+    """Microseconds for one exchange: ours, beside the fastest baseline. A timed run has `plays` of a graph."""
     session = ranks.session
     repeats = 2 if session.quick or not session.on_gpu else REPEATS
 
@@ -53,7 +51,7 @@ def contest(
             found[f"{form.name}, graph"] = checked(form, runner.capture(form.step, repeats), plays)
         return found
 
-    own, forms = {**(more or {}), **modes(ranks, ours)}, []
+    own, forms = modes(ranks, ours), []
     if from_the_cpu.can_run(session):
         conductor = Conductor(session)
         forms = list(baselines(conductor))  # they own the tensors that their graphs use

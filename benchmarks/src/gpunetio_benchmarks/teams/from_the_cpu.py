@@ -44,9 +44,9 @@ class Conductor:
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> list[Any]:
         return [self.torch.zeros(shape, dtype=dtype, device=self.device) for _ in range(RANKS)]
 
-    def ranks(self, count: int = RANKS) -> Iterator[int]:
+    def ranks(self) -> Iterator[int]:
         """Each in turn, with its stream current."""
-        for rank in range(count):
+        for rank in range(RANKS):
             if self._on_gpu:
                 self.torch.cuda.set_stream(self._streams[rank])
             yield rank

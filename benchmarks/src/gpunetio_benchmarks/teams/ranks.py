@@ -8,7 +8,7 @@ from typing import Any
 import gpunetio
 from gpunetio_benchmarks.harness import Session
 
-KERNELS = Path(__file__).with_name("teams.cu")
+KERNELS = Path(__file__).with_name("experts.cu")
 RANKS = 8
 RUNS_ON = f"{RANKS} ranks in one process, on one GPU or the cpu executor, over dma/p2p"
 GPU_TIMEOUT = 3  # seconds; should kernels not fit the GPU together, that costs little

@@ -1,0 +1,1 @@
+"""What each rank of a race runs: our side, or a baseline's."""
