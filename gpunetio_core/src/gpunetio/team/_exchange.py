@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from gpunetio._errors import Error, TeamError
 from gpunetio.backend import Wire
 from gpunetio.team._bootstrap import Bootstrap
-from gpunetio.team._bootstrap.base import polls
+from gpunetio.team._bootstrap.base import check_agreement, polls
 from gpunetio.team._wording import name_ranks
 
 LONGEST_MESSAGE = 1 << 20  # bytes
@@ -63,12 +63,18 @@ class Exchange:
     def __init__(self, bootstrap: Bootstrap, topic: str, call: str, ranks: Sequence[int], steps: Steps[None]) -> None:
         self.bootstrap, self._topic, self._call, self._steps = bootstrap, topic, call, steps
         self._round = Round(ranks, Wire())
+        self._has_turn = False
         self.rounds = 0
         self.over = False
         self.error: BaseException | None = None
 
     def advance(self) -> bool:
         """Whether it got any further. It waits for no peer."""
+        had_turn, self._has_turn = self._has_turn, True
+        if self.over:
+            if self.error and not had_turn:
+                self._tell(self.error)
+            return True
         try:
             heard = self._listen() if self.rounds else None
             if self.rounds and heard is None:
@@ -87,10 +93,8 @@ class Exchange:
     def abandon(self, error: BaseException) -> None:
         self.over, self.error = True, error
         self._steps.close()
-        try:
-            self._post(Message(error=f"{error}" or type(error).__name__), {})
-        except Error as also:
-            error.add_note(f"The other ranks were not told: {also}")
+        if self._has_turn:  # a post out of turn would be deleted before its readers came to it
+            self._tell(error)
 
     def expire(self, timeout: float) -> None:
         try:
@@ -109,6 +113,12 @@ class Exchange:
     @property
     def _subject(self) -> str:
         return f"{self._topic}/{self.rounds}"
+
+    def _tell(self, error: BaseException) -> None:
+        try:
+            self._post(Message(error=f"{error}" or type(error).__name__), {})
+        except Error as also:
+            error.add_note(f"The other ranks were not told: {also}")
 
     def _post(self, message: Message, personal: Mapping[int, Wire]) -> None:
         self.rounds += 1
@@ -142,18 +152,9 @@ class Exchange:
                 f"{self._call} failed on rank {first}: {failed[first]:.{LONGEST_QUOTE}}{more}", ranks=failed
             )
         for name in dict.fromkeys(name for message in messages.values() for name in message.facts):
-            self._compare(name, {rank: message.facts.get(name, "missing") for rank, message in messages.items()})
+            values = {rank: message.facts.get(name, "missing") for rank, message in messages.items()}
+            check_agreement(self._call, name, values)
         return messages
-
-    def _compare(self, name: str, values: Mapping[int, str]) -> None:
-        groups = collections.defaultdict(list)
-        for rank, value in values.items():
-            groups[value].append(rank)
-        if len(groups) > 1:
-            ordered = sorted(groups.items(), key=lambda group: -len(group[1]))
-            sides = "; ".join(f"{value:.100} on {name_ranks(ranks)}" for value, ranks in ordered[:8])
-            odd = [rank for _, ranks in ordered[1:] for rank in ranks]
-            raise TeamError(f"{self._call}: the ranks disagree on {name:.100}: {sides}. Make it the same.", ranks=odd)
 
     def _parse(self, model: type[Body], text: str | bytes, rank: int) -> Body:
         try:
@@ -211,7 +212,7 @@ class Scheduler:
                 progress = False
                 self._waiting = {line: exchanges for line, exchanges in self._waiting.items() if exchanges}
                 for exchanges in list(self._waiting.values()):
-                    while exchanges and (exchanges[0].over or exchanges[0].advance()):
+                    while exchanges and exchanges[0].advance():
                         progress = True
                         if exchanges[0].over:
                             exchanges.popleft()

@@ -4,13 +4,11 @@ from typing import Any
 
 from gpunetio._core.checks import whole_number
 from gpunetio._errors import UsageError
-from gpunetio.team._bootstrap.base import Bootstrap, Entry
+from gpunetio.team._bootstrap.base import MOST_RANKS, Bootstrap, Entry
 from gpunetio.team._bootstrap.keys import LocalStore
 from gpunetio.team._bootstrap.store import StoreBootstrap
 
 __all__ = ["MOST_RANKS", "Bootstrap", "Entry", "LocalStore", "StoreBootstrap", "bootstrap_for", "check_size"]
-
-MOST_RANKS = 4096
 
 
 def bootstrap_for(peers: Any, rank: int | None, size: int | None) -> Bootstrap:

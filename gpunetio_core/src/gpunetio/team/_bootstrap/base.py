@@ -1,10 +1,13 @@
+import collections
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpunetio._errors import TeamError
 from gpunetio.backend import Wire
+from gpunetio.team._wording import name_ranks
 
+MOST_RANKS = 4096
 LONGEST_PAUSE = 0.01  # seconds
 LONGEST_TURN = 1.0  # seconds
 SEPARATOR = b"\0"  # in no topic and no JSON
@@ -13,13 +16,13 @@ SEPARATOR = b"\0"  # in no topic and no JSON
 class Entry(Wire):
     """Which team a rank joins, and with whom."""
 
-    team: int  # counts the teams made on one store or communicator
+    team: int  # no other team on its store or communicator has it, of this job or an earlier one
     rejoins: int = 0  # how many were tried before
     ranks: tuple[int, ...]
 
     @property
     def topic(self) -> str:
-        return f"{self.team}.{self.rejoins}"
+        return f"{self.team:x}.{self.rejoins}"
 
 
 class Bootstrap(ABC):
@@ -54,8 +57,16 @@ class Bootstrap(ABC):
         """These have posted on this topic, so they need no earlier one."""
 
 
-def left_out_by(rank: int) -> TeamError:
-    return TeamError(f"Rank {rank} took this rank for dead, and went on without it. Restart this rank.", ranks=[rank])
+def check_agreement(call: str, name: str, values: Mapping[int, str]) -> None:
+    """Blames all but the largest group."""
+    groups = collections.defaultdict(list)
+    for rank, value in values.items():
+        groups[value].append(rank)
+    if len(groups) > 1:
+        ordered = sorted(groups.items(), key=lambda group: -len(group[1]))
+        sides = "; ".join(f"{value:.100} on {name_ranks(ranks)}" for value, ranks in ordered[:8])
+        odd = [rank for _, ranks in ordered[1:] for rank in ranks]
+        raise TeamError(f"{call}: the ranks disagree on {name:.100}: {sides}. Make it the same.", ranks=odd)
 
 
 def polls(timeout: float) -> Iterator[None]:

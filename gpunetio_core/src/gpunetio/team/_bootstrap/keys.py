@@ -1,6 +1,7 @@
 """What the bootstrap asks of a torch.distributed store, and a store for ranks in one process."""
 
 import contextlib
+import secrets
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,6 +10,14 @@ from gpunetio._errors import TeamError
 
 ROOT = "gpunetio"
 _NEVER_STORED = b"?"
+
+
+def draw_nonce() -> int:
+    return secrets.randbits(62) + 1  # not from `random`, which programs seed
+
+
+def join(*parts: object) -> str:
+    return "/".join(map(str, parts))
 
 
 def peek(store: Any, key: str) -> bytes | None:
@@ -21,8 +30,6 @@ def peek(store: Any, key: str) -> bytes | None:
 def reaching() -> Iterator[None]:
     try:
         yield
-    except TeamError:
-        raise
     except RuntimeError as error:  # torch's errors derive from it
         cause = str(error).partition("\n")[0].rstrip(".")
         raise TeamError(f"The store failed: {cause}. Keep its server in a process that outlives the ranks.") from None
@@ -32,17 +39,12 @@ class LocalStore:
     """As much of a store as ranks in one process need."""
 
     def __init__(self) -> None:
+        self.team = draw_nonce()  # for ranks that need not look for each other
         self._values: dict[str, bytes] = {}
         self._lock = threading.Lock()
 
     def has_extended_api(self) -> bool:
         return True
-
-    def add(self, key: str, amount: int) -> int:
-        with self._lock:
-            total = int(self._values.get(key, 0)) + amount
-            self._values[key] = b"%d" % total
-            return total
 
     def set(self, key: str, value: bytes) -> None:
         with self._lock:

@@ -8,12 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import ValidationError
-
 from gpunetio._errors import TeamError
-from gpunetio.team._bootstrap.base import SEPARATOR, Bootstrap, Entry, left_out_by, polls
-from gpunetio.team._bootstrap.keys import ROOT, peek, reaching
-from gpunetio.team._wording import name_ranks
+from gpunetio.team._bootstrap import entering
+from gpunetio.team._bootstrap.base import SEPARATOR, Bootstrap, Entry
+from gpunetio.team._bootstrap.keys import ROOT, LocalStore, join, peek, reaching
 
 
 @dataclass
@@ -31,32 +29,27 @@ class StoreBootstrap(Bootstrap):
         self._appends = hasattr(store, "has_extended_api") and store.has_extended_api()
         self._posts: dict[str, _Post] = {}  # by topic, oldest first
         self._left_out: set[int] = set()
+        self._inviting: tuple[int, Entry] | None = None
 
     def enter(self, timeout: float) -> Entry:
-        """A rank that has entered before is either making another team with the rest, or has been restarted."""
-        with reaching():
-            team = self._store.add(_key("entries", self.rank), 1)
-            behind = list(range(self.size)) if team > 1 else []
-            for _ in polls(timeout):
-                if behind and (invitation := self._take_invitation()):
-                    return invitation
-                while behind and self._entries(behind[-1]) >= team:
-                    behind.pop()
-                if not behind:
-                    return Entry(team=team, ranks=tuple(range(self.size)))
-            absent = [rank for rank in behind if self._entries(rank) < team]
-        restart = f" If this rank was restarted, the others must call rejoin({self.rank})." if self.takes_back else ""
-        raise TeamError(f"Team() waited {timeout:g} s for {name_ranks(absent)} in vain.{restart}", "timeout", absent)
+        if isinstance(self._store, LocalStore) and not self.takes_back:  # Team.local's own, entered by one thread
+            entry = Entry(team=self._store.team, ranks=tuple(range(self.size)))
+        else:
+            with reaching():
+                entry = entering.Entrant(self._store, self.rank, self.size, self.takes_back).enter(timeout)
+        self._prefix = join(ROOT, f"{entry.team:x}")
+        return entry
 
     @contextlib.contextmanager
     def inviting(self, rank: int, entry: Entry) -> Iterator[None]:
-        with reaching():
-            self._store.set(_key("invitations", rank), entry.model_dump_json().encode())
+        """While this rank waits for a round, a process that enters as `rank` gets `entry`."""
+        self._inviting = rank, entry
         try:
             yield
         finally:
+            self._inviting = None
             with reaching():
-                self._store.delete_key(_key("invitations", rank))
+                entering.withdraw_invitation(self._store, rank)
 
     def subset(self, ranks: Sequence[int], name: str) -> Bootstrap:
         return StoreBootstrap(self._store, ranks.index(self.rank), len(ranks), False, f"{self._prefix}/{name}:")
@@ -77,6 +70,8 @@ class StoreBootstrap(Bootstrap):
 
     def have_posted(self, topic: str, senders: Sequence[int]) -> bool:
         with reaching():
+            if self._inviting:
+                entering.invite(self._store, *self._inviting)
             return bool(self._store.check([self._key(topic, rank) for rank in senders]))
 
     def read(self, topic: str, senders: Sequence[int]) -> list[bytes]:
@@ -112,21 +107,7 @@ class StoreBootstrap(Bootstrap):
             return _all_there(senders, [peek(self._store, key) for key in keys])
 
     def _key(self, *parts: object) -> str:
-        return "/".join(map(str, (self._prefix, *parts)))
-
-    def _entries(self, rank: int) -> int:
-        return int(self._store.add(_key("entries", rank), 0))
-
-    def _take_invitation(self) -> Entry | None:
-        key = _key("invitations", self.rank)
-        if not self._store.check([key]):
-            return None
-        try:
-            entry = Entry.model_validate_json(self._store.compare_set(key, "?", "?"))  # a read that never blocks
-        except ValidationError:  # withdrawn just now
-            return None
-        self._store.set(_key("entries", self.rank), str(entry.team))
-        return entry
+        return join(self._prefix, *parts)
 
 
 def _labelled(rank: int, part: bytes) -> bytes:
@@ -140,9 +121,6 @@ def _by_label(value: bytes) -> dict[bytes, bytes]:
 
 def _all_there(senders: Sequence[int], values: Sequence[bytes | None]) -> list[bytes]:
     if None in values:
-        raise left_out_by(senders[values.index(None)])
+        rank = senders[values.index(None)]
+        raise TeamError(f"Rank {rank} took this rank for dead, and went on without it. Restart this one.", ranks=[rank])
     return [value for value in values if value is not None]
-
-
-def _key(*parts: object) -> str:
-    return "/".join(map(str, (ROOT, *parts)))
