@@ -1,6 +1,7 @@
 """Draws each benchmark's curves beside their baselines."""
 
 import itertools
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,9 @@ from gpunetio import Unavailable, UsageError
 from gpunetio_benchmarks.harness import NOT_RUN, Row
 
 FORMATS = (".png", ".svg", ".pdf")
-MAX_LEVEL_CHARACTERS = 48  # of all labels along an axis
+LEGEND_WIDTH = 48
+MAX_LEVEL_CHARACTERS = 36  # of all labels along an axis
+MAX_SLANTED_LABELS = 8
 MAX_LINEAR_RANGE = 20
 BASELINE_STYLES = ("s", "grey"), ("^", "tab:orange"), ("v", "tab:green"), ("D", "tab:red")
 
@@ -40,7 +43,7 @@ def draw(figure: Any, path: Path, title: str, results: Sequence[tuple[str, str, 
     figure.suptitle(title, parse_math=False, wrap=True)
     for place, ((name, baseline, series, unit), rows) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(lines, columns, place)
-        axes.set(title=", ".join(filter(None, (name, series))), ylabel=unit)
+        axes.set(title="\n".join(filter(None, (name, series))), ylabel=unit)
         _draw_curves(axes, baseline, rows)
     figure.savefig(path, dpi=110)
 
@@ -55,12 +58,14 @@ def _draw_curves(axes: Any, baseline: str, rows: Sequence[Row]) -> None:
             theirs.setdefault(row.against or baseline, {})[row.case] = row.baseline
     axes.plot(list(ours), list(ours.values()), "o-", label="gpunetio")
     for (label, curve), (marker, colour) in zip(theirs.items(), itertools.cycle(BASELINE_STYLES)):
-        axes.plot(list(curve), list(curve.values()), f"{marker}--", color=colour, label=label)
+        axes.plot(
+            list(curve), list(curve.values()), f"{marker}--", color=colour, label=textwrap.fill(label, LEGEND_WIDTH)
+        )
     if 0 < min(ours.values()) * MAX_LINEAR_RANGE < max(ours.values()):
         axes.set_yscale("log")
     else:
         axes.set_ylim(bottom=min(0, *ours.values()))
     if sum(map(len, ours)) > MAX_LEVEL_CHARACTERS:
-        axes.tick_params(axis="x", labelrotation=90)
+        axes.tick_params(axis="x", labelrotation=90 if len(ours) > MAX_SLANTED_LABELS else 30)
     axes.grid(alpha=0.3)
     axes.legend(fontsize="small")
