@@ -3,8 +3,8 @@
 import concurrent.futures
 import contextlib
 import itertools
+import os
 import random
-import socket
 import threading
 import types
 
@@ -31,9 +31,11 @@ def store(request):
     return request.param()
 
 
-@pytest.fixture(
-    params=["local", pytest.param("file", marks=pytest.mark.slow), pytest.param("tcp", marks=pytest.mark.slow)]
-)
+# torch asks DNS for the names of a TCPStore's sockets, so test_launchers.py runs those tests in a network namespace.
+TORCH_STORES = ["file", "tcp"] if os.environ.get("IN_NETWORK_NAMESPACE") else ["file"]
+
+
+@pytest.fixture(params=["local", *(pytest.param(kind, marks=pytest.mark.slow) for kind in TORCH_STORES)])
 def connect(request, tmp_path, missing_tool):
     """Gives a new client of one store."""
     if request.param == "local":
@@ -45,9 +47,7 @@ def connect(request, tmp_path, missing_tool):
         missing_tool("pip install torch")
     if request.param == "file":
         return lambda: FileStore(str(tmp_path / "store"), -1)
-    listener = socket.create_server(("127.0.0.1", 0))  # torch's own would listen on every interface
-    port = listener.getsockname()[1]
-    server = TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    server = TCPStore("127.0.0.1", 0, is_master=True)
     return lambda: TCPStore("127.0.0.1", server.port)
 
 
