@@ -30,7 +30,7 @@ def examine(lab, *, healthy=True, **variables):
 def test_a_machine_with_no_card_gets_one_line_and_is_healthy(lab):
     lab.machine({})
     found = examine(lab)
-    assert list(found) == ["executor", "cards", "transfer"]
+    assert list(found) == ["executor", "cards", "network", "transfer"]
     assert found["cards"].startswith("ok: There is no RDMA NIC")
 
 
