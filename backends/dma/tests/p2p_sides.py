@@ -1,5 +1,6 @@
 """One side of a p2p link, in this process or another. As a program, it makes the calls that stdin names."""
 
+import ctypes
 import functools
 import gc
 import json
@@ -19,6 +20,7 @@ PATIENCE = 20
 P2P = {"backend": "dma"}
 MIXED = {"backend": "verbs_open", "backends": {"verbs_open": {"driver": "soft"}}, "also": ["dma"]}
 MEMORIES = ["host", pytest.param("gpu", marks=pytest.mark.gpu)]
+CALLS = ["put", "short put_signal", "put_signal", "block put_signal", "signal", "put_value", "get", "fetch_add"]
 
 
 def pattern(seed):
@@ -91,6 +93,17 @@ class Side:
         mapped = self.dev.alloc(1, "uint64")
         self.kernels.invert(1, 1, (self.attach(descriptor), offset, mapped)).wait()
         return bool(mapped.read()[0])
+
+    def hide_peers_table(self):
+        """Any later load from it faults."""
+        (table,) = self.queues[0]._memory[1:]
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(table.address), ctypes.c_size_t(table.nbytes), 0) == 0
+
+    def post(self, call):
+        """One post of that kind, with the memory that was kept."""
+        self.kernels.post_one(
+            1, 1, (self.queues[0], CALLS.index(call), self.kept, self.source, self.peer_signals)
+        ).wait()
 
     def close(self):
         self.dev.close()

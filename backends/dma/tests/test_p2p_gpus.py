@@ -13,7 +13,7 @@ from gpunetio import Unavailable, WireError
 from gpunetio._runtime.cpu.executor import CpuExecutor
 from gpunetio.backend import Memory
 from gpunetio_dma._native import lib
-from gpunetio_dma.p2p import memfd
+from gpunetio_dma.p2p import memfd, mirrors
 
 from .p2p_sides import BYTES, P2P, SENT, Side, join
 
@@ -145,3 +145,23 @@ def test_the_executors_own_memory_travels_by_one_descriptor_for_each_slab(gpus, 
     routes = [attach(elsewhere=elsewhere) for elsewhere in (True, True, False)]
     assert {route.base for route in routes} == {gpus.allocation.ctypes.data + OFFSET}
     assert (imported, granted) == ([(slab.for_peers().inode, OFFSET + BYTES, 1)], [1])
+
+
+@pytest.mark.parametrize("places", [PLACES, PLACES[:1] * 2], ids=["two GPUs", "one"])
+def test_by_default_only_the_keys_of_a_peer_on_another_gpu_are_mirrored(gpus, monkeypatch, places):
+    monkeypatch.setattr(mirrors, "_has_peer_gpus", lambda executor: True)
+    with contextlib.ExitStack() as undo:
+        opened = []
+        for place in places:
+            monkeypatch.setattr(CpuExecutor, "pci_address", place)
+            opened.append(undo.enter_context(contextlib.closing(Side(**P2P, executor="cpu"))))
+        near, far = (side.dev._ports[0].driver._endpoint for side in join(*opened))
+        mirror = near.mirrors.of(far.owner)
+        assert (mirror is not None) == (places == PLACES)
+        assert mirror is None or (mirror.memory.read() == far.table.memory.read()).all()
+
+
+@pytest.mark.parametrize(("count", "atomics", "expected"), [(1, True, False), (2, False, False), (2, True, True)])
+def test_room_for_mirrors_is_set_aside_only_beside_a_gpu_that_p2p_reaches(gpus, count, atomics, expected):
+    gpus.count, gpus.atomics = lambda executor: count, atomics
+    assert mirrors._has_peer_gpus(types.SimpleNamespace(gpu=0)) == expected

@@ -34,7 +34,7 @@ class Dma(Backend):
         if request.family == "rdma":
             from gpunetio_dma.p2p.device import P2pDevice
 
-            return P2pDevice(request.executor)
+            return P2pDevice(request.executor, request.config)
         from gpunetio_dma.local.device import LocalDevice
 
         return LocalDevice(request.executor, request.config)

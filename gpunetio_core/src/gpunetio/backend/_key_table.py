@@ -36,10 +36,10 @@ class AccessKey:
     """One open word of a `KeyTable`. Kernels get its `value`, and peers its `slot` and `generation`."""
 
     def __init__(
-        self, memory: Memory, slot: int, generation: int, value: int, recycle: Callable[[tuple[int, int]], None]
+        self, copies: list[Memory], slot: int, generation: int, value: int, recycle: Callable[[tuple[int, int]], None]
     ) -> None:
         self.slot, self.generation, self.value = slot, generation, value
-        self._memory, self._recycle = memory, recycle
+        self._copies, self._recycle = copies, recycle  # the table, then its mirrors
         self._open_in = [os.getpid()]  # a forked child may share the word, and must leave it alone
 
     def set_rights(self, rights: int) -> None:
@@ -57,7 +57,8 @@ class AccessKey:
         self._recycle((self.slot, self.generation))
 
     def _write(self, word: int) -> None:
-        self._memory.write(word.to_bytes(8, "little"), 8 * self.slot)
+        for memory in tuple(self._copies):
+            memory.write(word.to_bytes(8, "little"), 8 * self.slot)
 
 
 class KeyTable:
@@ -75,13 +76,14 @@ class KeyTable:
         if (memory.address + self.BYTES) >> _GENERATION_SHIFT:
             raise Unavailable(f"A key table needs an address of {_GENERATION_SHIFT} bits, and got {memory.address:#x}.")
         self.memory = memory
+        self._copies = [memory]
         self._fresh = itertools.count()
         self._closed: collections.deque[tuple[int, int]] = collections.deque()
 
     def issue(self, rights: int = Right.OPEN) -> AccessKey:
         """Raises Unavailable if the table is full."""
         slot, generation = self._take()
-        key = AccessKey(self.memory, slot, generation, self.value(slot, generation), self._closed.append)
+        key = AccessKey(self._copies, slot, generation, self.value(slot, generation), self._closed.append)
         key.set_rights(rights)
         return key
 
@@ -93,6 +95,16 @@ class KeyTable:
         """None unless that key is open."""
         word = int.from_bytes(self.memory.read(8 * slot, 8).tobytes(), "little")
         return Right(word % 2**32 if word >> _GENERATION_SHIFT == generation else 0)
+
+    def add_mirror(self, mirror: Memory) -> None:
+        """Copies the table there, and then each change before that returns. No key may change during this call."""
+        self._copies.append(mirror)  # first, in case the copy fails part way
+        mirror.write(self.memory.read())
+
+    def remove_mirror(self, mirror: Memory) -> None:
+        """Leaves it with no key open. No key may change during this call."""
+        mirror.write(bytes(self.BYTES))
+        self._copies.remove(mirror)
 
     def _take(self) -> tuple[int, int]:
         while True:

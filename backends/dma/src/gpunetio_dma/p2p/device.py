@@ -14,6 +14,7 @@ from gpunetio.backend import (
     Route,
 )
 from gpunetio_dma import keys
+from gpunetio_dma.config import Config
 from gpunetio_dma.p2p import imports, wire
 from gpunetio_dma.p2p.endpoint import Endpoint
 from gpunetio_dma.p2p.queue import P2pQueue
@@ -50,9 +51,9 @@ class P2pDevice(Device):
     limits = MappingProxyType({"max_depth": 1 << 16})
     details = MappingProxyType({"card": "none: the posting threads copy the bytes"})
 
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, config: Config) -> None:
         self._executor = executor
-        self._endpoint = Endpoint(executor)
+        self._endpoint = Endpoint(executor, config.mirror_keys)
 
     def allocate(self, nbytes: int, kind: MemoryKind) -> Memory | None:
         self._endpoint.exports.leases.sweep(SWEPT_BY_ALLOCATING)
@@ -71,7 +72,8 @@ class P2pDevice(Device):
         if memory is None:  # it is private or closed, so its key refuses every post
             is_private = rights and Right.READ not in rights
             return Route(0, table.value(slot, generation if is_private else KeyTable.NEVER), close=[table].clear)
-        key = table.value(slot, generation) | keys.place(memory, self._executor.gpu)
+        checked = self._endpoint.mirrors.of(descriptor.owner) or table
+        key = checked.value(slot, generation) | keys.place(memory, self._executor.gpu)
         return Route(memory.address, key, memory.address, [table, lease, memory].clear)
 
     def queue(self, request: QueueRequest) -> Queue:

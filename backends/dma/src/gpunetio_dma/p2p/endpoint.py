@@ -2,16 +2,19 @@
 
 from gpunetio import Unavailable
 from gpunetio.backend import Executor, KeyTable
+from gpunetio_dma.config import MirrorKeys
 from gpunetio_dma.p2p import imports, wire
 from gpunetio_dma.p2p.exports import exports
+from gpunetio_dma.p2p.mirrors import Mirrors
 from gpunetio_dma.p2p.watcher import Watcher
 
 
 class Endpoint:
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, mirror_keys: MirrorKeys) -> None:
         self.executor, self.exports = executor, exports()
         self.table = self.exports.take_table(executor)
         self.owner = self.exports.owner(executor, self.table)
+        self.mirrors = Mirrors(executor, self.table, self.owner, mirror_keys)
         self.watcher = Watcher()
 
     def reach_table(self, owner: wire.Owner) -> tuple[KeyTable, int | None]:

@@ -34,9 +34,12 @@ class Exports:
     def take_table(self, executor: Executor) -> KeyTable:
         with contextlib.suppress(IndexError):
             return self.spare_tables[executor].pop()
+        return KeyTable(self.allocate_own(executor, KeyTable.BYTES))
+
+    def allocate_own(self, executor: Executor, nbytes: int) -> Memory:
         if executor.own_memory == "host":
-            return KeyTable(self.allocate_host(executor, KeyTable.BYTES))
-        return KeyTable(executor.allocate(KeyTable.BYTES, "gpu"))
+            return self.allocate_host(executor, nbytes)
+        return executor.allocate(nbytes, "gpu")
 
     def owner(self, executor: Executor, table: KeyTable) -> wire.Owner:
         return wire.Owner(

@@ -51,7 +51,15 @@ class Owner(Wire):
     key_table: Shared
 
 
-class Address(Wire):
+class Pool(Wire):
+    """Room in a device's own memory for mirrors of its peers' key tables."""
+
+    memory: Shared
+    directory: File
+    always: bool  # also for peers on its own GPU
+
+
+class Key(Wire):
     """Names a key in the owner's table."""
 
     owner: Owner
@@ -59,5 +67,9 @@ class Address(Wire):
     generation: int = Field(ge=1, le=KeyTable.LAST_GENERATION)
 
 
-class Descriptor(Address):
+class Address(Key):
+    pool: Pool | None = None
+
+
+class Descriptor(Key):
     memory: Shared

@@ -110,13 +110,26 @@ inline GPUNETIO_OUTLINED bool copy_in_turns(Control control, Transfer mine, Lane
 
 }  // namespace detail
 
-// One member's part of a transfer; the caller synchronises the members. False if the queue failed meanwhile.
-GPUNETIO_DEVICE bool copy_share(Control control, Transfer transfer, Share share) {
-    using namespace detail;
+// As much as these members copy in one round of loads.
+GPUNETIO_DEVICE unsigned short_bytes(Share share) { return detail::kLoadsAtOnce * detail::kWide * share.members; }
+
+// Whether it is no more than that, in whole and aligned words.
+GPUNETIO_DEVICE bool is_short(Transfer transfer, Share share) {
     const auto [dst, src, bytes] = transfer;
-    if ((dst | src | bytes) % kWide || bytes > kLoadsAtOnce * kWide * share.members) return copy_any(control, transfer, share);
-    copy_round<kLoadsAtOnce>(platform::pointer<Words4>(dst), platform::pointer<const Words4>(src), unsigned(bytes / kWide),
-                             share, [](auto* at) { return platform::load_words(at); });
+    return ((dst | src | bytes) % detail::kWide == 0) & (bytes <= short_bytes(share));
+}
+
+// One member's part of such a transfer.
+GPUNETIO_DEVICE void copy_short(Transfer transfer, Share share) {
+    using namespace detail;
+    copy_round<kLoadsAtOnce>(platform::pointer<Words4>(transfer.dst), platform::pointer<const Words4>(transfer.src),
+                             unsigned(transfer.bytes / kWide), share, [](auto* at) { return platform::load_words(at); });
+}
+
+// One member's part of any transfer; the caller synchronises the members. False if the queue failed meanwhile.
+GPUNETIO_DEVICE bool copy_share(Control control, Transfer transfer, Share share) {
+    if (!is_short(transfer, share)) return detail::copy_any(control, transfer, share);
+    copy_short(transfer, share);
     return true;
 }
 

@@ -28,15 +28,19 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
 
     GPUNETIO_DEVICE Ticket put_signal(Remote dst, Buffer src, size_t bytes, RemoteSignal signal, uint64_t add = 1,
                                       Post when = Post::now) const {
+        Target to, word;
+        Local from;
+        auto list = [&](detail::Checks& checks) {
+            to = checks.remote(dst, bytes);
+            from = checks.local(src, bytes);
+            checks.require_apart(dst, from, bytes);
+            word = checks.signal(signal);
+        };
+        auto attempt = [&](auto* backend, auto terms) { return backend->try_put_signal(terms, to, from, bytes, word, add); };
+        const Ticket tried = try_post<detail::has_try_put_signal>(GPUNETIO_CALL_PUT_SIGNAL, list, attempt);
+        if (!tried.was_refused()) return tried;
         return post(GPUNETIO_CALL_PUT_SIGNAL, [&](auto* backend, Control control, detail::Checks& checks) {
-            Target to, word;
-            Local from;
-            const bool sound = checks.pass([&] {
-                to = checks.remote(dst, bytes);
-                from = checks.local(src, bytes);
-                checks.require_apart(dst, from, bytes);
-                word = checks.signal(signal);
-            });
+            const bool sound = checks.pass([&] { list(checks); });
             return sound ? put_then_signal(backend, control, to, from, bytes, word, add, when) : Ticket::refused();
         });
     }

@@ -12,6 +12,8 @@ using rdma::Target;
 
 struct Queue {
     uint64_t peer_key;  // of the queue at the other end; until there is one, a key that is never open
+    // If the peer's keys are those of a mirror: that queue's slot, above the address of the table itself. Else 0.
+    uint64_t behind_mirror;
 
     GPUNETIO_DEVICE Ticket put(Control control, Target dst, Local src, uint64_t bytes, Post) {
         return ticket(may_put(control, dst, src, dst) && store_mine(control, dst, src, bytes));
@@ -20,6 +22,28 @@ struct Queue {
     GPUNETIO_DEVICE Ticket put_signal(Control control, Target dst, Local src, uint64_t bytes, Target word, uint64_t add,
                                       Post) {
         if (!may_put(control, dst, src, word) || !store_mine(control, dst, src, bytes)) return Ticket::refused();
+        raise(word, add);
+        return ticket(true);
+    }
+
+    // For a short message of whole words. All that it checks takes one trip to memory.
+    template <class Fits>
+    GPUNETIO_DEVICE Ticket try_put_signal(Attempt<Fits> attempt, Target dst, Local src, uint64_t bytes, Target word,
+                                          uint64_t add) const {
+        constexpr Share kAlone{0, 1};
+        const Transfer transfer{dst.address, src.address, bytes};
+        if (bytes > short_bytes(kAlone)) return Ticket::refused();
+        const KeyCheck queue(attempt.first_word, true), source(src.key), target(dst.key, true), counter(word.key, true);
+        const uint64_t key = platform::load<platform::gpu>(&peer_key);
+        const Control::Glance glance = attempt.control.glance();
+        // Two branches, or the compiler would put the arithmetic of `fits` ahead of those loads.
+        if (!is_short(transfer, kAlone) || keys::in_host(dst.key)) return Ticket::refused();
+        if (!attempt.fits()) return Ticket::refused();
+        platform::prefetch(platform::pointer<char>(src.address));  // a load could fault, if the source was closed
+        const uint32_t lacking = queue.lacks(Right::open) | source.lacks(Right::open) | target.lacks(Right::write) |
+                                 counter.lacks(Right::write);
+        if (!(glance.is_clear() & !((key ^ attempt.first_word) | lacking))) return Ticket::refused();
+        copy_short(transfer, kAlone);
         raise(word, add);
         return ticket(true);
     }
@@ -69,7 +93,10 @@ struct Queue {
                       [=](uint64_t* at) { return platform::compare_exchange_system(at, expected, desired); });
     }
 
-    GPUNETIO_DEVICE Queue snapshot() const { return {platform::load<platform::gpu>(&peer_key)}; }
+    GPUNETIO_DEVICE Queue snapshot() const {
+        const auto [key, behind] = platform::load_pair(&peer_key);
+        return {key, behind};
+    }
     GPUNETIO_DEVICE void ring(Control) {}
     GPUNETIO_DEVICE Ticket last(Control) { return ticket(true); }
 
@@ -81,28 +108,41 @@ struct Queue {
 private:
     static GPUNETIO_DEVICE Ticket ticket(bool posted) { return posted ? Ticket{1} : Ticket::refused(); }
 
-    static GPUNETIO_DEVICE bool check_remote(Control control, KeyCheck queue, KeyCheck memory, Right right) {
-        if (queue.is_open() && memory.allows(right)) return true;
+    // A key as the peer's own table knows it.
+    GPUNETIO_DEVICE uint64_t unmirrored(uint64_t key) const {
+        constexpr unsigned kSlotShift = 48;
+        const uint64_t table = KeyCheck::address(behind_mirror);
+        const uint64_t mirror = KeyCheck::address(peer_key) - (behind_mirror >> kSlotShift) * sizeof(uint64_t);
+        return table && KeyCheck::address(key) - mirror < KeyCheck::kTableBytes ? key - mirror + table : key;
+    }
+
+    // For a post whose keys were refused. A mirror is empty until the peer connects, so its table has the last word.
+    static GPUNETIO_OUTLINED bool ask_owner(Queue self, Control control, uint64_t first, uint64_t second, Right right) {
+        const KeyCheck queue(self.unmirrored(self.peer_key)), one(self.unmirrored(first)), other(self.unmirrored(second));
+        const KeyCheck memory = one.allows(right) ? other : one;
         if (!queue.is_open()) return keys::refuse(control, GPUNETIO_DMA_PEER_CLOSED);
-        return keys::refuse(control, memory.is_open() ? GPUNETIO_DMA_REMOTE_ACCESS : GPUNETIO_DMA_REMOTE_CLOSED);
+        return memory.allows(right) ||
+               keys::refuse(control, memory.is_open() ? GPUNETIO_DMA_REMOTE_ACCESS : GPUNETIO_DMA_REMOTE_CLOSED);
     }
 
     GPUNETIO_DEVICE bool may_write(Control control, Target dst) const {
-        return check_remote(control, KeyCheck(peer_key), KeyCheck(dst.key), Right::write);
+        const KeyCheck queue(peer_key), target(dst.key);
+        return !(queue.lacks(Right::open) | target.lacks(Right::write)) || ask_owner(*this, control, dst.key, dst.key, Right::write);
     }
 
     GPUNETIO_DEVICE bool may_put(Control control, Target dst, Local src, Target word) const {
         platform::prefetch(platform::pointer<char>(src.address));  // its trip overlaps these
         const KeyCheck queue(peer_key), source(src.key), target(dst.key), counter(word.key);
         if (!source.is_open()) return keys::refuse(control, GPUNETIO_DMA_LOCAL_CLOSED);
-        return check_remote(control, queue, target.allows(Right::write) ? counter : target,
-                            Right::write);
+        return !(queue.lacks(Right::open) | target.lacks(Right::write) | counter.lacks(Right::write)) ||
+               ask_owner(*this, control, dst.key, word.key, Right::write);
     }
 
     GPUNETIO_DEVICE bool may_fetch(Control control, Local dst, Target src, Right right) const {
         const KeyCheck queue(peer_key), target(dst.key), source(src.key);
-        if (target.allows(Right::local_write)) return check_remote(control, queue, source, right);
-        return keys::refuse(control, target.is_open() ? GPUNETIO_DMA_LOCAL_READ_ONLY : GPUNETIO_DMA_LOCAL_CLOSED);
+        if (!target.allows(Right::local_write))
+            return keys::refuse(control, target.is_open() ? GPUNETIO_DMA_LOCAL_READ_ONLY : GPUNETIO_DMA_LOCAL_CLOSED);
+        return !(queue.lacks(Right::open) | source.lacks(right)) || ask_owner(*this, control, src.key, src.key, right);
     }
 
     static GPUNETIO_DEVICE bool store_mine(Control control, Target dst, Local src, uint64_t bytes) {
@@ -120,8 +160,8 @@ private:
 
     // Orders every earlier put before the access to `word` that follows.
     static GPUNETIO_DEVICE void release_to(Target word) {
-        if (keys::in_this_gpu(word.key)) platform::fence<platform::gpu>();
-        else platform::fence<platform::system>();
+        if (keys::in_this_gpu(word.key)) platform::fence_release<platform::gpu>();
+        else platform::fence_release<platform::system>();
     }
 
     static GPUNETIO_DEVICE void raise(Target word, uint64_t add) {

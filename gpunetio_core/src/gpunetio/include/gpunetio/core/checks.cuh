@@ -13,23 +13,34 @@ struct Local {
     GPUNETIO_DEVICE Local operator+(uint64_t bytes) const { return {address + bytes, key}; }
 };
 
+// A post that has had only part of the core's checks, so that the rest can share a trip to memory with the backend's.
+template <class Fits>
+struct Attempt {
+    Control control;
+    uint64_t first_word;  // of the backend's state, when the handles were found to belong to the queue
+    Fits fits;            // checks bounds and overlaps, which takes a while: start loads before calling it
+};
+
 namespace detail {
 
 class Checks {
 public:
-    GPUNETIO_DEVICE Checks(gpunetio_queue queue, Control control) : slot_(queue.stamp & kBelowStamp), control_(control) {
-        // Issued before the look at the queue's failure, so that both share one trip to memory.
-        const auto [device, peer] = platform::load_pair(&platform::pointer<gpunetio_state>(queue.state)->device);
-        device_ = device, peer_ = peer;
-        holds_ = !control.has_failed();
-    }
+    // `ends` are the queue's device and its peer.
+    GPUNETIO_DEVICE Checks(gpunetio_queue queue, Control control, platform::Pair ends)
+        : slot_(queue.stamp & kBelowStamp), peer_(ends.second), control_(control), device_(ends.first) {}
+
+    // Whether the handles so far are this queue's, and so hold its backend's keys; and whether all else holds.
+    GPUNETIO_DEVICE bool handles_belong() const { return !differences_; }
+    GPUNETIO_DEVICE bool rest_holds() const { return holds_; }
 
     // Calls `list`, which says what the post requires, and fails the queue unless all of it holds. To find out what
     // did not, it calls `list` again: keeping track of that would double the instructions of every good post.
     template <class List>
     GPUNETIO_DEVICE bool pass(List list) {
+        const Control::Glance glance = control_.glance();
         list();
-        if (holds_) return true;
+        // The first branch needs no load, so all that leads to it is done while they are on their way.
+        if (holds_ && ((glance.is_clear() & !differences_) || (!differences_ && !control_.has_failed()))) return true;
         explains_ = true;
         list();
         // With no fault of the post's own, the queue has failed before, and keeps that first failure.
@@ -55,7 +66,12 @@ public:
     }
 
 protected:
-    GPUNETIO_DEVICE void require_own(uint64_t device) { require(device == device_, GPUNETIO_CAUSE_FOREIGN_HANDLE); }
+    // For what ties a handle to the queue.
+    GPUNETIO_DEVICE void require_zero(uint64_t difference, gpunetio_cause cause) {
+        differences_ |= difference;
+        if (explains_) require(!difference, cause);
+    }
+    GPUNETIO_DEVICE void require_own(uint64_t device) { require_zero(device ^ device_, GPUNETIO_CAUSE_FOREIGN_HANDLE); }
 
     // Indexing by a run-time slot would move the whole handle from registers to the stack.
     GPUNETIO_DEVICE uint64_t pick(uint64_t first, uint64_t second, uint64_t third) const {
@@ -68,8 +84,8 @@ protected:
 
 private:
     Control control_;
-    uint64_t device_;
-    bool holds_, explains_ = false;
+    uint64_t device_, differences_ = 0;
+    bool holds_ = true, explains_ = false;
     gpunetio_cause cause_ = GPUNETIO_CAUSE_NONE;
     uint64_t details_[3] = {};
 };

@@ -71,6 +71,18 @@ public:
     GPUNETIO_DEVICE bool has_failed() const { return failure() != 0; }
     GPUNETIO_DEVICE Status status() const { return status_of(failure()); }
 
+    // A look at the queue's failure that waits for nothing until it is asked, so other work can share its trip to memory.
+    struct Glance {
+        platform::Pair failure_and_due;
+        uint64_t now;
+
+        // The queue works, and the host's news is not due. If not, has_failed decides.
+        GPUNETIO_DEVICE bool is_clear() const {
+            return !failure_and_due.first & !detail::is_due(failure_and_due.second, now, detail::kRelayIntervalNs);
+        }
+    };
+    GPUNETIO_DEVICE Glance glance() const { return {platform::load_pair(&state_->failure), platform::now_ns()}; }
+
     // The status of a post that was never made.
     GPUNETIO_DEVICE Status refusal() const {
         Status kept = status();

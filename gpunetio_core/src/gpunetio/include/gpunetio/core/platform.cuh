@@ -59,6 +59,15 @@ GPUNETIO_DEVICE Pair load_pair(const uint64_t* at) {
     return pair;
 }
 
+// A load that the compiler may move, as out of a loop, so its value may be as old as the kernel. It gives 0 unless
+// `wanted`: a branch around it would keep it in the loop.
+GPUNETIO_DEVICE uint64_t load_settled(uint64_t address, bool wanted) {
+    uint64_t value;
+    asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; mov.b64 %0, 0; @p ld.global.b64 %0, [%1]; }"
+        : "=&l"(value) : "l"(address), "r"(unsigned(wanted)));
+    return value;
+}
+
 // Read-modify-writes are for GPU memory: a GPU has no native atomics on the host's.
 #define GPUNETIO_FETCH(name, instruction)                                                    \
     GPUNETIO_DEVICE uint64_t name(uint64_t* at, uint64_t value) {                            \
@@ -97,13 +106,13 @@ GPUNETIO_DEVICE void fence() {
 }
 
 #if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-#define GPUNETIO_HAS_ACQUIRE_FENCE
+#define GPUNETIO_HAS_ONE_WAY_FENCES
 #endif
 
 // Acquires only. From sm_90 that just drops cache lines, where a full fence waits on memory.
 template <Reach reach>
 GPUNETIO_DEVICE void fence_acquire() {
-#ifdef GPUNETIO_HAS_ACQUIRE_FENCE
+#ifdef GPUNETIO_HAS_ONE_WAY_FENCES
     if (reach == gpu) asm volatile("fence.acquire.gpu;" ::: "memory");
     else asm volatile("fence.acquire.sys;" ::: "memory");
 #else
@@ -111,15 +120,31 @@ GPUNETIO_DEVICE void fence_acquire() {
 #endif
 }
 
-// Acquires both. An acquiring load holds back the next, so they share one trip only where the fence is cheap.
+// Releases only, which leaves the cache as it is.
 template <Reach reach>
-GPUNETIO_DEVICE Pair load_acquire_both(const uint64_t* first, const uint64_t* second) {
-#ifdef GPUNETIO_HAS_ACQUIRE_FENCE
-    const Pair pair{load<reach>(first), load<reach>(second)};
-    fence_acquire<reach>();
-    return pair;
+GPUNETIO_DEVICE void fence_release() {
+#ifdef GPUNETIO_HAS_ONE_WAY_FENCES
+    if (reach == gpu) asm volatile("fence.release.gpu;" ::: "memory");
+    else asm volatile("fence.release.sys;" ::: "memory");
 #else
-    return {load_acquire<reach>(first), load_acquire<reach>(second)};
+    fence<reach>();
+#endif
+}
+
+// Any number of polls, and then acquire_polled, acquire what those read. Where that fence is cheap, the polls overlap
+// and leave the cache alone.
+template <Reach reach>
+GPUNETIO_DEVICE uint64_t poll(const uint64_t* at) {
+#ifdef GPUNETIO_HAS_ONE_WAY_FENCES
+    return load<reach>(at);
+#else
+    return load_acquire<reach>(at);
+#endif
+}
+template <Reach reach>
+GPUNETIO_DEVICE void acquire_polled() {
+#ifdef GPUNETIO_HAS_ONE_WAY_FENCES
+    fence_acquire<reach>();
 #endif
 }
 
@@ -174,6 +199,7 @@ template <Reach>
 inline void store(uint64_t* at, uint64_t value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
 
 inline Pair load_pair(const uint64_t* at) { return {load<gpu>(at), load<gpu>(at + 1)}; }
+inline uint64_t load_settled(uint64_t address, bool wanted) { return wanted ? load<gpu>(reinterpret_cast<uint64_t*>(address)) : 0; }
 
 inline uint32_t compare_exchange(uint32_t* at, uint32_t expected, uint32_t desired) {
     return __sync_val_compare_and_swap(at, expected, desired);
@@ -197,8 +223,12 @@ template <Reach>
 inline void fence() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 template <Reach>
 inline void fence_acquire() { __atomic_thread_fence(__ATOMIC_ACQUIRE); }
+template <Reach>
+inline void fence_release() { __atomic_thread_fence(__ATOMIC_RELEASE); }
 template <Reach reach>
-inline Pair load_acquire_both(const uint64_t* first, const uint64_t* second) { return {load<reach>(first), load<reach>(second)}; }
+inline uint64_t poll(const uint64_t* at) { return load_acquire<reach>(at); }
+template <Reach>
+inline void acquire_polled() {}
 
 inline void store_words(Words4* at, Words4 value) { __builtin_memcpy(at, &value, sizeof value); }
 inline Words4 load_words(const Words4* at) { return *at; }

@@ -82,15 +82,42 @@ protected:
             if constexpr (offers<has_snapshot, decltype(backend)>) {
                 // Of the backend's own type: a subclass that inherits its base's would silently lose its overrides.
                 typename Pointee<decltype(backend)>::Type snapshot = backend->snapshot();
-                FamilyChecks checks(raw, control);
+                FamilyChecks checks(raw, control, platform::load_pair(&state()->device));
                 result = body(&snapshot, control, checks);
             } else {
-                FamilyChecks checks(raw, control);
+                FamilyChecks checks(raw, control, platform::load_pair(&state()->device));
                 result = body(backend, control, checks);
             }
         });
         if (result.was_refused()) fail_launch(raw);
         return result;
+    }
+
+    // A short cut ahead of `post`, for a backend that `Has` one. A queue's ends and its backend's first word stay as they
+    // are while it is connected, so a loop reads them only once, and a post's other loads need not wait for them.
+    template <template <class, class> class Has, class List, class Body>
+    GPUNETIO_DEVICE Ticket try_post(gpunetio_call call, List list, Body body) const {
+        const uint64_t second_pair = raw.state + sizeof(platform::Pair), backend_state = raw.state + GPUNETIO_STATE_BYTES;
+        bool has_one = false;
+        Backends::dispatch(raw.tag, backend_state, [&](auto* backend) { has_one = offers<Has, decltype(backend)> && *this; });
+        auto settled = [&](uint64_t address) { return platform::load_settled(address, has_one); };
+        const platform::Pair ends{settled(second_pair), settled(second_pair + sizeof(uint64_t))};
+        const uint64_t first_word = settled(backend_state);
+        const Control control(state(), call, raw.stamp);
+        // Each use keeps only its own part of the work.
+        auto checked = [&] {
+            FamilyChecks checks(raw, control, ends);
+            list(checks);
+            return checks;
+        };
+        auto fits = [&] { return checked().rest_holds(); };
+
+        Ticket ticket = Ticket::refused();
+        if (!has_one || !checked().handles_belong()) return ticket;
+        Backends::dispatch(raw.tag, backend_state, [&](auto* backend) {
+            if constexpr (offers<Has, decltype(backend)>) ticket = body(backend, Attempt<decltype(fits)>{control, first_word, fits});
+        });
+        return ticket;
     }
 
     template <class Body>

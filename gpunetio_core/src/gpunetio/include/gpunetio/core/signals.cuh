@@ -12,16 +12,23 @@ GPUNETIO_DEVICE bool check_signal(Control control, uint64_t device, const gpunet
     return false;
 }
 
-// Acquires the puts that came before the value read. Parts only rise, so their sum never runs ahead of the counter.
-GPUNETIO_DEVICE uint64_t read_signal(const gpunetio_signal& signal) {
+// Parts only rise, so their sum never runs ahead of the counter. The first two share one trip to memory.
+GPUNETIO_DEVICE uint64_t poll_signal(const gpunetio_signal& signal) {
     using namespace platform;
     const uint64_t* word = pointer<uint64_t>(signal.words) + signal.index;
-    if (signal.parts == 1) return load_acquire<platform::system>(word);
-    const auto [first, second] = load_acquire_both<platform::system>(word, word + signal.count);
-    uint64_t sum = first + second;
+    const unsigned parts = unsigned(signal.parts);
+    const uint64_t first = poll<platform::system>(word), second = parts > 1 ? poll<platform::system>(word + signal.count) : 0;
+    uint64_t rest = 0;
 #pragma unroll 1
-    for (unsigned part = 2; part < unsigned(signal.parts); ++part) sum += load_acquire<platform::system>(word + part * signal.count);
-    return sum;
+    for (unsigned part = 2; part < parts; ++part) rest += poll<platform::system>(word + part * signal.count);
+    return first + second + rest;
+}
+
+// Acquires the puts that came before the value read.
+GPUNETIO_DEVICE uint64_t read_signal(const gpunetio_signal& signal) {
+    const uint64_t value = poll_signal(signal);
+    platform::acquire_polled<platform::system>();
+    return value;
 }
 
 // Every waiter makes a few reads of its own, for latency. After that they take turns and share what they
@@ -38,8 +45,11 @@ GPUNETIO_DEVICE Status wait_signal(Control control, const gpunetio_signal& signa
     auto has_come = [&] {
         if (!signal.mirrors) {  // in GPU memory, where a read is quicker than a look at the queue's failure
 #pragma unroll 1
-            for (unsigned i = 0; i < kReadsInARow; ++i)
-                if (read_signal(signal) >= at_least) return true;
+            for (unsigned i = 0; i < kReadsInARow; ++i) {
+                if (poll_signal(signal) < at_least) continue;
+                acquire_polled<platform::system>();  // the puts that came before that value
+                return true;
+            }
             return false;
         }
         if (reads < kOwnReads) {
@@ -57,7 +67,7 @@ GPUNETIO_DEVICE Status wait_signal(Control control, const gpunetio_signal& signa
         }
         return value >= at_least;
     };
-    auto progress = [&] { return signal.mirrors ? load<gpu>(&mirror->value) : read_signal(signal); };
+    auto progress = [&] { return signal.mirrors ? load<gpu>(&mirror->value) : poll_signal(signal); };
     return control.wait_until(has_come, timeout, [] { return Control::kLongestPauseNs; }, progress, idle);
 }
 

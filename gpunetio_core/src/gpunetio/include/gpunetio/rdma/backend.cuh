@@ -16,6 +16,8 @@
 //             Ticket put_together(Control, Group, Target dst, Local src, uint64_t bytes, Post);
 //             Ticket put_signal_together(Control, Group, Target dst, Local src, uint64_t bytes, Target word, uint64_t add, Post);
 //             Ticket get_together(Control, Group, Local dst, Target src, uint64_t bytes, Post);
+//             template <class Fits>
+//             Ticket try_put_signal(Attempt<Fits>, Target dst, Local src, uint64_t bytes, Target word, uint64_t add);
 //             void ring(Control);
 //             Self snapshot() const;              a copy for one post to use, whose loads overlap the core's own
 //             Status acquire_incoming(Control);   makes what came before a signal or message visible; may wait
@@ -27,6 +29,10 @@
 // The core has checked bounds, ownership and earlier failures before any of them runs. A backend that
 // cannot post calls Control::fail and returns Ticket::refused(). Every member of a Group makes a _together call, just
 // after they have synchronised, and gets the same ticket; without that call, their leader posts alone.
+//
+// try_put_signal is the exception: a short cut, whose handles belonged to the queue at some earlier time. It may post only
+// if the Attempt fits, a glance at its Control is clear, and the state's first word, which must differ for each connection,
+// is still the Attempt's. Else it does nothing and returns Ticket::refused(), and the post goes the usual way.
 #pragma once
 
 #include <gpunetio/core/queue.cuh>
@@ -80,6 +86,15 @@ GPUNETIO_DETECT(put_together)
 GPUNETIO_DETECT(put_signal_together)
 GPUNETIO_DETECT(get_together)
 GPUNETIO_DETECT(acquire_incoming)
+
+template <class Backend, class = void>
+struct has_try_put_signal {
+    static constexpr bool value = false;
+};
+template <class Backend>
+struct has_try_put_signal<Backend, decltype(void(&Backend::template try_put_signal<bool (*)()>))> {
+    static constexpr bool value = true;
+};
 
 // One line of the list that the core generates for each compile.
 template <uint32_t tag_, class Backend>

@@ -13,7 +13,7 @@ public:
     template <class List>
     GPUNETIO_DEVICE bool pass(List list) {
         return gpunetio::detail::Checks::pass([&] {
-            require(peer_ != 0, GPUNETIO_CAUSE_UNCONNECTED);
+            require_zero(!peer_, GPUNETIO_CAUSE_UNCONNECTED);
             list();
         });
     }
@@ -51,8 +51,8 @@ private:
     GPUNETIO_DEVICE Target resolve(const Remote& remote) {
         const gpunetio_remote& raw = remote.raw;
         require_own(raw.device);
-        require(raw.peer == peer_, GPUNETIO_CAUSE_WRONG_PEER);
-        require(raw.routed >> slot_ & 1, GPUNETIO_CAUSE_NO_ROUTE);
+        require_zero(raw.peer ^ peer_, GPUNETIO_CAUSE_WRONG_PEER);
+        require_zero(~uint32_t(raw.routed) >> slot_ & 1, GPUNETIO_CAUSE_NO_ROUTE);
         return {pick(raw.routes[0].base, raw.routes[1].base, raw.routes[2].base) + raw.offset,
                 pick(raw.routes[0].key, raw.routes[1].key, raw.routes[2].key), remote.ptr<char>()};
     }

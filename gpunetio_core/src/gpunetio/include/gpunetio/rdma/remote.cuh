@@ -36,4 +36,19 @@ struct RemoteSignal {
     GPUNETIO_DEVICE explicit operator bool() const { return bool(words); }
 };
 
+namespace detail {
+
+// As Span's [], for a table that never changes under a kernel, so that a loop loads the handle once.
+GPUNETIO_DEVICE Remote settled_remote(gpunetio_span table, size_t index) {
+    uint64_t words[sizeof(Remote) / sizeof(uint64_t)];
+#pragma unroll
+    for (unsigned i = 0; i < sizeof words / sizeof(uint64_t); ++i)
+        words[i] = platform::load_settled(table.items + index * sizeof words + i * sizeof(uint64_t), index < table.count);
+    Remote remote;
+    memcpy(&remote.raw, words, sizeof words);
+    remote.raw.offset = 0;  // as in every handle from Python, and now the compiler knows
+    return remote;
+}
+
+}  // namespace detail
 }  // namespace gpunetio::rdma

@@ -13,7 +13,7 @@ struct Shared {
 
     GPUNETIO_DEVICE Buffer local() const { return {raw.own}; }
     GPUNETIO_DEVICE rdma::Remote on(int rank) const {
-        rdma::Remote remote = Span<rdma::Remote>{raw.remotes}[rank] + raw.own.offset;
+        rdma::Remote remote = rdma::detail::settled_remote(raw.remotes, rank) + raw.own.offset;
         if (raw.own.bytes < remote.raw.bytes) remote.raw.bytes = raw.own.bytes;  // a view ends where this rank's does
         return remote;
     }
@@ -34,7 +34,7 @@ struct SharedSignal {
 
     GPUNETIO_DEVICE Signal local() const { return {raw.own}; }
     GPUNETIO_DEVICE rdma::RemoteSignal on(int rank) const {
-        return Span<rdma::RemoteSignal>{raw.remotes}[rank][raw.own.index];
+        return rdma::RemoteSignal{rdma::detail::settled_remote(raw.remotes, rank)}[raw.own.index];
     }
 
     GPUNETIO_DEVICE SharedSignal operator[](size_t index) const { return {{local()[index].raw, raw.remotes}}; }
