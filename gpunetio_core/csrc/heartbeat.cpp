@@ -1,12 +1,18 @@
 // The sign of life by which a team tells a stopped process from one that is only late.
+#include <algorithm>
 #include <cerrno>
 #include <chrono>
 #include <future>
 #include <system_error>
 #include <thread>
+#include <utility>
 
 #include "native.h"
 #include "signals_blocked.hpp"
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int kMostIntervals = 5;  // a longer gap means that the process was suspended
 
 struct gpunetio_heartbeat {
     std::promise<void> stop;
@@ -19,8 +25,12 @@ gpunetio_heartbeat* gpunetio_heartbeat_start(uint64_t* word, uint64_t interval_n
     try {
         heartbeat->thread = std::thread([=, stopped = heartbeat->stop.get_future()] {
             pthread_setname_np(pthread_self(), "gpunetio-beat");
-            while (stopped.wait_for(std::chrono::nanoseconds(interval_ns)) == std::future_status::timeout)
-                __atomic_fetch_add(word, 1, __ATOMIC_RELAXED);
+            const std::chrono::nanoseconds interval(interval_ns);
+            for (auto last = Clock::now(); stopped.wait_for(interval) == std::future_status::timeout;) {
+                const auto now = Clock::now();
+                const std::chrono::nanoseconds passed = now - std::exchange(last, now);
+                __atomic_fetch_add(word, std::min(passed, kMostIntervals * interval).count(), __ATOMIC_RELAXED);
+            }
         });
     } catch (const std::system_error& error) {
         errno = error.code().value();

@@ -20,7 +20,8 @@ void gpunetio_fence(void);
 /* Whether a store to this address would succeed. It changes no byte. */
 int gpunetio_is_writable(uint64_t address);
 
-/* A thread that adds 1 to a word at intervals, whatever Python is doing. Null, with errno set, if it cannot start. */
+/* A thread that adds the nanoseconds for which the process has run to a word, at intervals, whatever Python is doing.
+ * Null, with errno set, if it cannot start. */
 typedef struct gpunetio_heartbeat gpunetio_heartbeat;
 gpunetio_heartbeat* gpunetio_heartbeat_start(uint64_t* word, uint64_t interval_ns);
 void gpunetio_heartbeat_stop(gpunetio_heartbeat*);

@@ -54,7 +54,7 @@ extern "C" __global__ void write_and_reduce(Team team, Shared data, unsigned wri
     *status = int(team.all_reduce<int>(data, count));
 }
 
-// Short sums in a row, of every length up to `most`. Now and then one rank dawdles, so the others leave the small all-reduce.
+// Short sums in a row, of every length up to `most`. Now and then one rank dawdles, so the others' waits take the slow way.
 extern "C" __global__ void short_sums(Team team, Shared data, unsigned most, unsigned* wrong) {
     uint8_t* const bytes = data.local().ptr<uint8_t>();
     const unsigned size = team.size();
@@ -88,4 +88,18 @@ extern "C" __global__ void convert(const float* floats, Float16* halves, BFloat1
         halves[i] = Float16(floats[i]);
         brains[i] = BFloat16(floats[i]);
     }
+}
+
+// Rank 0 puts to the last rank. After the barrier, rank 1 reads the end of that from there.
+extern "C" __global__ void read_third(Team team, Shared box, Buffer mine, Buffer seen) {
+    const int last = team.size() - 1;
+    if (team.rank() == 0 && threadIdx.x == 0) team.queue(last).put(box.on(last), mine, mine.size());
+    if (team.barrier() == Status::ok && team.rank() == 1 && threadIdx.x == 0)
+        team.queue(last).wait(team.queue(last).get(seen, box.on(last) + (box.size() - seen.size()), seen.size()));
+    team.barrier();
+}
+
+extern "C" __global__ void raise_first(Team team, SharedSignal counter, int times) {
+    for (int i = 0; i < times; ++i) team.queue(0).signal(counter.on(0));
+    team.barrier();
 }

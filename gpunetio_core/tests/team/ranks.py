@@ -97,6 +97,9 @@ class Rank:
     def rejoin(self, rank):
         self.team.rejoin(rank)
 
+    def shrink(self):
+        return self.team.shrink()
+
     def alloc(self):
         self.team.alloc(1)
 

@@ -5,6 +5,7 @@ import numpy
 import pytest
 
 import gpunetio
+from gpunetio.team import _geometry
 
 KERNELS = Path(__file__).with_name("kernels.cu")
 OK, TIMEOUT, ABORTED, ERROR = range(4)
@@ -14,10 +15,23 @@ SHORT_DEADLINE = 3
 
 @contextlib.contextmanager
 def local(n, route="p2p", **keywords):
-    """The other route is the device's "own" backend. Both have both backends, and so share compiled kernels."""
+    """The other routes are the device's "own" backend, and "hosts" of two ranks, or of the ranks in given lists. All
+    have both backends, and so share compiled kernels."""
+    pairs = [range(first, min(first + 2, n)) for first in range(0, n, 2)]
+    p2p = {"p2p": True, "own": False, "hosts": pairs}[route] if isinstance(route, str) else route
     with contextlib.ExitStack() as stack:
-        teams = gpunetio.Team.local(n, p2p=route == "p2p", also=["dma"], **{"depth": 64} | keywords)
+        teams = gpunetio.Team.local(n, p2p=p2p, also=["dma"], **{"depth": 64} | keywords)
         yield [stack.enter_context(team) for team in teams]
+
+
+def with_lanes(monkeypatch, lanes, *, threads=32):
+    """Gives the cpu executor a GPU's blocks and threads, and either one so little staging that chunks are many."""
+    monkeypatch.setattr(_geometry, "most_lanes", lambda *_: lanes)
+    for name in list(_geometry.TUNINGS):
+        tuning = _geometry.Tuning(512, one_shot_bytes=2048, two_shot_bytes=8192, slot_bytes=2048, threads=threads)
+        monkeypatch.setitem(_geometry.TUNINGS, name, tuning)
+    monkeypatch.setattr(_geometry, "LARGEST_SLOT", 2048)
+    monkeypatch.setattr(_geometry, "NETWORK_LANE_BYTES", 512)
 
 
 def kernels(team):
@@ -50,10 +64,10 @@ def errors(launches):
 
 
 def assert_sums(teams):
-    buffers = [filled(team.alloc(3, "int64"), 1 << team.rank) for team in teams]
+    buffers = [filled(team.alloc(3, "int64"), 1 << team.rank % 50) for team in teams]
     finish(team.all_reduce(buffer) for team, buffer in zip(teams, buffers, strict=True))
     for buffer in buffers:
-        assert buffer.read().tolist() == [sum(1 << team.rank for team in teams)] * 3
+        assert buffer.read().tolist() == [sum(1 << team.rank % 50 for team in teams)] * 3
         buffer.close()
 
 

@@ -8,10 +8,10 @@ import pytest
 
 import gpunetio
 from gpunetio import TeamError, UsageError
-from gpunetio.team import _bootstrap
+from gpunetio.team import _bootstrap, _connections
 from gpunetio.team._wording import name_ranks
 
-from .support import ABORTED, ERROR, SHORT_DEADLINE, assert_sums, errors, filled, kernels, local, numbers
+from .support import ABORTED, ERROR, SHORT_DEADLINE, assert_sums, errors, filled, finish, kernels, local, numbers
 
 
 @pytest.mark.parametrize(
@@ -49,11 +49,11 @@ def test_one_rank_s_own_error_reaches_the_others(teams):
     "odd",
     [
         lambda team, a, b: team.all_reduce(a, "max"),
-        lambda team, a, b: team.all_reduce(b),
+        lambda team, a, b: team.all_reduce(b[1:]),
         lambda team, a, b: team.broadcast(a, 2),
         lambda team, a, b: team.all_gather(a),
     ],
-    ids=["op", "buffer", "broadcast", "gather"],
+    ids=["op", "shape", "broadcast", "gather"],
 )
 def test_collectives_that_differ_all_raise(teams, odd, count):
     a, b = ([filled(team.alloc((3, count), "int32"), team.rank + 1) for team in teams] for _ in range(2))
@@ -93,7 +93,7 @@ def test_an_all_to_all_in_place_is_refused(teams):
     assert all("overlap" in str(error) for error in raised)
 
 
-@pytest.mark.parametrize(("offset", "count", "words"), [(4, 8, "more elements"), (0, 2**62, "more"), (2, 1, "aligned")])
+@pytest.mark.parametrize(("offset", "count", "words"), [(4, 8, "more elements"), (0, 2**62, "more")])
 def test_a_kernel_s_collective_out_of_range_is_refused(teams, offset, count, words):
     buffers = [filled(team.alloc(8, "int32"), 1) for team in teams]
     calls = [(kernels(t).reduce_part, (t, buffers[t.rank], offset, count, numbers(t, [-1]))) for t in teams]
@@ -120,34 +120,119 @@ def test_an_oversized_put_is_this_rank_s_error_and_is_raised(route):
         assert not buffers[1].read().any()
 
 
-def test_python_refuses_at_once_what_it_can(teams):
-    team = teams[0]
-    fine, flags, swapped = ([t.alloc(4, dtype) for t in teams] for dtype in ("int32", "bool", ">f4"))
-    counts, rows = numbers(team, [0] * 3), numbers(team, [0] * 4)
+REFUSED = {
+    "float8": (TypeError, "cannot take float8_e5m2", lambda t, x: t.all_reduce(t.device.alloc(4, "float8_e5m2"))),
+    "byte order": (TypeError, "cannot take >f4", lambda t, x: t.all_reduce(numpy.zeros(4, ">f4"))),
+    "bool": (TypeError, '"avg" cannot take bool', lambda t, x: t.all_reduce(numpy.zeros(4, bool), "avg")),
+    "list": (TypeError, "must be an array", lambda t, x: t.all_reduce([1, 2])),
+    "none": (TypeError, "not NoneType", lambda t, x: t.all_reduce(None, out=x)),
+    "op": (UsageError, "Did you mean 'max'", lambda t, x: t.all_reduce(x, "maximum")),
+    "stream": (TypeError, "stream", lambda t, x: t.all_reduce(x, stream="default")),
+    "strided": (UsageError, "not contiguous", lambda t, x: t.all_reduce(t.device.xp.zeros(8, "int32")[::2])),
+    "read-only": (UsageError, "read-only", lambda t, x: t.all_reduce(numpy.frombuffer(bytes(16), "int32"))),
+    "out's type": (UsageError, "one type", lambda t, x: t.all_reduce(x, out=numpy.zeros(4, "int64"))),
+    "out's size": (UsageError, "must have 4 elements", lambda t, x: t.all_reduce(x, out=numpy.zeros(5, "int32"))),
+    "parts": (UsageError, "no 3 equal parts", lambda t, x: t.all_gather(x)),
+    "scatter": (UsageError, "must have 1 elements", lambda t, x: t.reduce_scatter(x[:3], out=x[:2])),
+    "root": (UsageError, "no rank 3", lambda t, x: t.broadcast(x, 3)),
+    "rows": (
+        UsageError,
+        "one shape and type",
+        lambda t, x: t.all_to_all(x, numbers(t, [[0]]), *[numbers(t, [0] * 3)] * 2),
+    ),
+    "few counts": (UsageError, "each of the 3 ranks", lambda t, x: t.all_to_all(x, x, x, x)),
+    "float counts": (TypeError, "int32 or int64", lambda t, x: t.all_to_all(x, x, numpy.zeros(3), x)),
+    "one count": (TypeError, "recv_counts must be", lambda t, x: t.all_to_all(x, x, x[:3])),
+}
+
+
+@pytest.mark.parametrize(("error", "words", "call"), REFUSED.values(), ids=REFUSED)
+def test_a_call_that_python_refuses_uses_its_turn_and_fails_on_every_rank(teams, error, words, call):
+    buffers = [filled(team.alloc(4, "int32"), 1) for team in teams]
+    with pytest.raises(error, match=words):
+        call(teams[0], buffers[0])
+    raised = errors(team.all_reduce(buffers[team.rank]) for team in teams[1:])
+    assert [(error.ranks, "own error says why" in str(error)) for error in raised] == [((0,), True)] * 2
+    assert all((buffer.read() == 1).all() for buffer in buffers)
+    assert_sums(teams)
+
+
+def test_a_barrier_that_raises_an_earlier_failure_fails_on_every_rank(teams):
+    buffers = [team.alloc(4, "int32") for team in teams]
+    launches = [team.all_reduce(buffers[team.rank], "min" if team.rank else "max") for team in teams]
+    errors(launches[1:])
+    while not launches[0].done():
+        pass
+    with pytest.raises(TeamError, match="differs"):
+        teams[0].barrier()
+    assert [error.ranks for error in errors(team.barrier() for team in teams[1:])] == [(0,)] * 2
+    finish(team.barrier() for team in teams)
+
+
+def test_python_refuses_at_once_what_takes_no_turn(teams):
+    team, fine = teams[0], [t.alloc(4) for t in teams]
     for error, words, call in [
-        (TypeError, "cannot take bool", lambda: team.all_reduce(flags[0])),
-        (TypeError, "cannot take >f4", lambda: team.all_reduce(swapped[0])),
-        (TypeError, "team.alloc", lambda: team.all_reduce(rows)),
-        (UsageError, "Did you mean 'max'", lambda: team.all_reduce(fine[0], "maximum")),
-        (UsageError, "another team or rank", lambda: team.all_reduce(fine[1])),
-        (UsageError, "no 3 equal parts", lambda: team.all_gather(fine[0])),
-        (UsageError, "no rank 3", lambda: team.broadcast(fine[0], 3)),
         (UsageError, "no rank -1", lambda: fine[0].on(-1)),
         (UsageError, "no queue 2", lambda: team.queue(1, 2)),
         (UsageError, "cannot be reset", lambda: team.queue(1).reset()),
         (UsageError, "only through a store", lambda: team.rejoin(1)),
-        (UsageError, "one shape and type", lambda: team.all_to_all(flags[0], rows, counts, counts)),
-        (UsageError, "each of the 3 ranks", lambda: team.all_to_all(fine[0], rows, rows, counts)),
-        (TypeError, "int32 or int64", lambda: team.all_to_all(fine[0], rows, counts, numpy.zeros(3))),
+        (UsageError, "include this one", lambda: team.subteam([1, 2])),
+        (UsageError, "must differ", lambda: team.subteam([0, 1, 1])),
+        (UsageError, "no rank 7", lambda: team.send(fine[0], 7)),
+        (UsageError, "A tag is", lambda: team.recv(fine[0], 1, tag=-1)),
+        (TypeError, "x, rank", lambda: team.exchange([fine[0]], [])),
+        (UsageError, "takes 120", lambda: team.exchange([(fine[0], 1)] * 10**5, [])),
         (TypeError, "init_process_group", lambda: gpunetio.Team(team.device, None)),
         (TypeError, "rank= and size=", lambda: gpunetio.Team(team.device, _bootstrap.LocalStore())),
         (UsageError, "0 to 1, not 2", lambda: gpunetio.Team(team.device, _bootstrap.LocalStore(), rank=2, size=2)),
         (UsageError, "1 to 4096 ranks", lambda: gpunetio.Team.local(10**9)),
         (UsageError, "queues must be", lambda: gpunetio.Team.local(2, queues=0)),
+        (UsageError, "once, and no other", lambda: gpunetio.Team.local(2, p2p=[[0, 1], [1]])),
+        (TypeError, "lists of ranks", lambda: gpunetio.Team.local(2, p2p=[0, 1])),
+        (UsageError, "'host'", lambda: gpunetio.Team.local(2, sum_order="hosts")),
     ]:
         with pytest.raises(error, match=words):
             call()
     assert_sums(teams)
+
+
+def test_another_rank_s_shared_memory_is_refused(teams):
+    buffers = [team.alloc(4) for team in teams]
+    with pytest.raises(UsageError, match="another team or rank"):
+        teams[0].all_reduce(buffers[1])
+    errors(team.all_reduce(buffers[team.rank]) for team in teams[1:])
+
+
+def test_a_p2p_queue_s_send_names_what_does_work():
+    with local(2, require=["send"]) as teams, pytest.raises(gpunetio.Unavailable, match=r"team.send.*p2p=False"):
+        teams[0].queue(1).send(teams[0].device.alloc(4))
+
+
+def test_ranks_on_two_hosts_with_no_network_are_told_of_libfabric(monkeypatch):
+    names = iter("ab")
+    monkeypatch.setattr(_connections, "_machine", lambda: next(names))
+    with pytest.raises(gpunetio.Error, match=r"reaches only this host.*libfabric"):
+        gpunetio.Team.local(2, backend="dma")
+
+
+def test_a_collective_that_meets_a_barrier_changes_no_byte_and_halts_the_team(route):
+    with local(2, route, timeout=1) as teams:
+        buffers = [filled(team.alloc(4, "float32"), 1) for team in teams]
+        assert "met a barrier" in str(errors([teams[0].all_reduce(buffers[0]), teams[1].barrier()])[0])
+        assert buffers[0].read().tolist() == [1] * 4
+        errors(team.all_reduce(buffers[team.rank]) for team in teams)
+        assert [team.shrink() for team in teams] == [[0, 1]] * 2
+        assert_sums(teams)
+
+
+def test_two_collectives_at_once_halt_the_team():
+    with local(2) as teams:
+        buffers = [[team.alloc(4, "int32") for team in teams] for _ in range(2)]
+        launches = [teams[0].all_reduce(own[0], stream=teams[0].device.stream()) for own in buffers]
+        assert all("ran at once" in str(error) for error in errors(launches))
+        assert errors([teams[1].all_reduce(buffers[0][1])])[0].ranks == (0,)
+        assert [team.shrink() for team in teams] == [[0, 1]] * 2
+        assert_sums(teams)
 
 
 def in_threads(size, make):
@@ -171,12 +256,11 @@ def in_threads(size, make):
     [
         ({"backend": "dma"}, {}, "the wire protocol: soft on ranks 0, 1; p2p on rank 2"),
         ({}, {"queues": 3}, "queues to each peer: 1 on ranks 0, 1; 3 on rank 2"),
+        ({}, {"sum_order": "host"}, "sum_order: rank on ranks 0, 1; host on rank 2"),
     ],
-    ids=["protocol", "queues"],
+    ids=["protocol", "queues", "sum_order"],
 )
-def test_ranks_that_disagree_at_the_start_all_raise(opening, making, words, monkeypatch):
-    monkeypatch.setattr(gpunetio.Team, "_load_kernels", lambda *_: None)  # for p2p alone, that is one more compile
-
+def test_ranks_that_disagree_at_the_start_all_raise(opening, making, words):
     def make(store, rank):
         with gpunetio.open("rdma", **opening if rank == 2 else {}) as dev:
             gpunetio.Team(dev, store, rank=rank, size=3, **making if rank == 2 else {})
@@ -195,14 +279,6 @@ def test_a_rank_that_never_comes_is_named(teams):
     raised = in_threads(2, make)
     assert [(error.status, error.ranks) for error in raised] == [("timeout", (2,))] * 2
     assert "waited 2 s for rank 2" in str(raised[0])
-
-
-@pytest.mark.parametrize("junk", [b"", b"\xff\xfe", b'{"gpunetio": "team", "facts": 3}', b"[" * 10**5, bytes(2 << 20)])
-def test_a_message_that_cannot_be_read_names_its_sender(teams, junk):
-    store = _bootstrap.LocalStore()
-    store.set("gpunetio/1.0/0/1/1", junk)
-    with pytest.raises(TeamError, match="what rank 1 sent cannot be read"):
-        gpunetio.Team(teams[0].device, store, rank=0, size=2)
 
 
 def test_abort_ends_a_collective_and_kills_no_peer(route):
@@ -236,7 +312,7 @@ def test_a_late_rank_fails_the_call_everywhere_and_the_team_recovers(route):
         assert {(error.status, error.ranks) for error in errors(reversed(launches))} == {("timeout", (2,))}
         for _ in range(2):  # one at a time, since a call raises an earlier failure that nobody has collected
             assert [error.ranks for error in errors([teams[2].all_reduce(buffers[2])])] == [(0, 1)]
-        assert all((buffer.read() == 1).all() for buffer in buffers)
+        assert all((buffer.read() == 1).all() for buffer in buffers[:2])
         errors(launches)  # each raises every time
         assert_sums(teams)
 

@@ -1,6 +1,10 @@
 """Queues, signals and the barrier among ranks that are all alive."""
 
+import numpy
 import pytest
+
+import gpunetio
+from gpunetio._native import lib
 
 from .support import OK, SHORT_DEADLINE, TIMEOUT, assert_sums, errors, finish, kernels, local, numbers
 
@@ -61,3 +65,38 @@ def test_a_wait_for_a_live_peer_s_signal_raises_and_fails_no_queue(route):
         assert (error.status, error.ranks, teams[1].dead) == ("timeout", (0,), {})
         finish(chains[r](1, 1, (teams[r], tokens[r], 1, True, seen[r])) for r in (1, 0))
         assert seen[1].read().tolist() == [OK, OK]
+
+
+def test_a_put_to_a_third_rank_has_landed_for_whoever_leaves_the_barrier():
+    with local(3, "own") as teams:
+        boxes, seen = [team.alloc(8, "int32") for team in teams], [numbers(team, [0]) for team in teams]
+        calls = [(kernels(t).read_third, (t, boxes[t.rank], numbers(t, [7] * 8), seen[t.rank])) for t in teams]
+        teams[0].queue(2).inject(delay=0.2)
+        finish(kernel(1, 32, arguments) for kernel, arguments in calls)
+        assert seen[1].read().tolist() == [7]
+
+
+def test_ranks_on_p2p_and_on_the_network_raise_different_words_of_a_counter():
+    with local(3, "hosts") as teams:
+        counters = [team.signals(1) for team in teams]
+        calls = [(kernels(t).raise_first, (t, counters[t.rank], 10**t.rank)) for t in teams]
+        finish(kernel(1, 32, arguments) for kernel, arguments in calls)
+        assert counters[0].read().tolist() == [111 * 32]
+        assert counters[0]._registration.memory.read().view("uint64").tolist() == [100 * 32, 11 * 32]
+
+
+@pytest.mark.slow
+def test_a_large_team_passes_the_news_on_in_rounds():
+    """So many ranks' kernels would not run side by side on a GPU."""
+    with local(67, executor="cpu") as teams:
+        early = [team.barrier() for team in teams[:-1]]
+        with pytest.raises(gpunetio.WaitTimeout):
+            early[30].wait(0.3)
+        assert not any(launch.done() for launch in early)
+        finish([*early, teams[-1].barrier()])
+        staging = teams[0]._workspace.staging
+        words = staging.words.read().view("uint64").reshape(67, -1)
+        assert numpy.count_nonzero(words[:, lib.GPUNETIO_TEAM_WORD_BARRIER + 1]) == 7 + 7 + 1
+        assert_sums(teams)
+        teams.pop(40).close()
+        assert {error.ranks for error in errors([team.barrier() for team in teams])} == {(40,)}

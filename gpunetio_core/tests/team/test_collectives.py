@@ -1,16 +1,19 @@
 """Results against NumPy, for ranks in one process."""
 
 import functools
+import itertools
+from types import SimpleNamespace
 
 import numpy
 import pytest
 
-from gpunetio.team import _connections as connections
+from gpunetio._native import ffi, lib
+from gpunetio.team import _geometry
 
-from .support import OK, filled, finish, from_bfloat16, kernels, local, numbers, to_bfloat16
+from .support import OK, filled, finish, from_bfloat16, kernels, local, numbers, to_bfloat16, with_lanes
 
 TYPES = ["float16", "bfloat16", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))]
-COMBINE = {"sum": numpy.add, "min": numpy.minimum, "max": numpy.maximum}
+COMBINE = {"sum": numpy.add, "min": numpy.minimum, "max": numpy.maximum, "prod": numpy.multiply}
 
 
 def draw(random, count, dtype):
@@ -20,6 +23,7 @@ def draw(random, count, dtype):
     return to_bfloat16(values.astype("float32")) if dtype == "bfloat16" else values.astype(dtype)
 
 
+@numpy.errstate(all="ignore")
 def reference(operands, op, dtype):
     if dtype == "bfloat16":
         return to_bfloat16(functools.reduce(COMBINE[op], map(from_bfloat16, operands)))
@@ -39,7 +43,7 @@ def assert_reduces(teams, operands, op, dtype):
 @pytest.mark.parametrize("dtype", TYPES)
 def test_all_reduce_gives_every_rank_the_bits_of_a_sum_in_rank_order(teams, dtype):
     random = numpy.random.default_rng(TYPES.index(dtype))
-    for op, count in [("sum", 37), ("min", 101), ("max", 1), ("sum", 20_011)]:
+    for op, count in [("sum", 37), ("min", 101), ("max", 1), ("prod", 50), ("sum", 20_011)]:
         assert_reduces(teams, [draw(random, count, dtype) for _ in teams], op, dtype)
 
 
@@ -52,17 +56,96 @@ def test_a_nan_spreads_from_any_rank(teams, op, dtype):
     assert numpy.isnan(buffers[0].read()).tolist() == [True, True, True, False]
 
 
-@pytest.mark.parametrize("size", [1, 2, 5])
-def test_random_calls_with_several_blocks_and_many_chunks(route, size, monkeypatch):
-    monkeypatch.setattr(connections, "STAGING_BYTES", 64 << 10)
+@pytest.mark.parametrize(
+    ("size", "route"),
+    [(1, "p2p"), (2, "p2p"), (5, "p2p"), (2, "own"), (3, "own"), (5, "hosts"), (5, [[0, 3, 4]])],
+    ids=str,
+)
+def test_random_calls_with_several_lanes_and_many_chunks(size, route, monkeypatch):
+    with_lanes(monkeypatch, 3)
     random = numpy.random.default_rng(size)
     with local(size, route) as teams:
-        for count in [0, 4096, 4097, *random.integers(70_000, size=4)]:
-            for team in teams:  # ranks need not agree on this
-                team._most_blocks = int(random.integers(1, 4))
+        for count in [0, 511, 512, 513, 2048, 2049, *random.integers(50_000, size=2) // 4 * 4]:
             assert_reduces(teams, [draw(random, count, "float32") for _ in teams], "sum", "float32")
+            assert_reduces_anywhere(teams, random, count)
             assert_gathers_and_broadcasts(teams, random, count)
             assert_exchanges(teams, random, count // size // 3)
+
+
+def assert_reduces_anywhere(teams, random, count):
+    """Each rank has its operands in shared memory, a view of it, or a host array at any address."""
+    size, part = len(teams), count // len(teams)
+    operands = [draw(random, size * part, "float32") for _ in teams]
+    shared = [team.alloc(size * part + 4, "float32") for team in teams]
+    sources = []
+    for own, operand in zip(shared, operands, strict=True):
+        choice = random.integers(6)
+        start = 0 if choice < 3 else 1 if choice == 3 else 4
+        unaligned = numpy.frombuffer(bytearray(b"." + operand.tobytes()), "float32", offset=1)
+        sources.append(unaligned if choice == 5 else filled(own[start : start + size * part], operand))
+    wholes, parts = ([team.device.alloc(length, "float32") for team in teams] for length in (size * part, part))
+    finish(team.all_reduce(sources[team.rank], out=wholes[team.rank]) for team in teams)
+    finish(team.reduce_scatter(sources[team.rank], out=parts[team.rank]) for team in teams)
+    expected = reference(operands, "sum", "float32").tobytes()
+    assert {whole.read().tobytes() for whole in wholes} == {expected}
+    assert b"".join(one.read().tobytes() for one in parts) == expected
+    finish(team.all_to_all(wholes[team.rank], sources[team.rank]) for team in teams)
+    swapped = numpy.reshape(operands, (size, size, part)).transpose(1, 0, 2)
+    assert [whole.read().tobytes() for whole in wholes] == [rows.tobytes() for rows in swapped]
+    for own in shared:
+        own.close()
+
+
+@pytest.mark.parametrize("hosts", [[[0, 1], [2, 3]], [[0, 2, 3], [1]], [[1, 4], [0, 2]]], ids=str)
+def test_sums_by_host_add_each_host_s_ranks_first(hosts, monkeypatch):
+    with_lanes(monkeypatch, 2)
+    size, random = max(map(max, hosts)) + 1, numpy.random.default_rng(0)
+    groups = sorted([*hosts, *([rank] for rank in range(size) if not any(rank in host for host in hosts))])
+    with local(size, hosts, sum_order="host") as teams:
+        for count in [3, 20_001]:
+            operands = [draw(random, count, "float32") for _ in teams]
+            partials = [reference([operands[rank] for rank in group], "sum", "float32") for group in groups]
+            expected = reference(partials, "sum", "float32") / numpy.float32(size)
+            finish(team.all_reduce(operands[team.rank], "avg") for team in teams)
+            assert {operand.tobytes() for operand in operands} == {expected.tobytes()}
+
+
+@pytest.mark.parametrize("route", ["p2p", "hosts"])
+def test_a_kernel_s_one_block_meets_launches_of_several(route, monkeypatch):
+    with_lanes(monkeypatch, 3)
+    with local(3, route) as teams:
+        for count in [400, 1500, 30_000]:
+            buffers, status = [filled(t.alloc(count, "int32"), t.rank + 1) for t in teams], numbers(teams[1], [-1])
+            reduce_part = kernels(teams[1]).reduce_part
+            launches = [teams[0].all_reduce(buffers[0]), teams[2].all_reduce(buffers[2])]
+            finish([*launches, reduce_part(1, 40, (teams[1], buffers[1], 0, count, status))])
+            assert {int(value) for buffer in buffers for value in buffer.read()} == {6}
+
+
+def test_a_packet_is_never_taken_for_one_from_two_billion_calls_later():
+    def set_calls(count):
+        for team in teams:
+            turn = count << lib.GPUNETIO_TEAM_MOST_LANES
+            team._workspace.state.write(turn.to_bytes(8, "little"), ffi.offsetof("gpunetio_team_state", "turn"))
+
+    def flags():
+        staging = teams[0]._workspace.staging
+        return set(staging.slots.read()[: staging.layout["first_pair_slot"]].view("uint32")[1::2].tolist())
+
+    with local(2) as teams:
+        assert_reduces(teams, [numpy.full(64, 7, "int32")] * 2, "sum", "int32")
+        assert flags() == {0, 2**31 + 1}
+        set_calls(2**31 - 1)
+        assert_reduces(teams, [numpy.ones(1, "int32")] * 2, "sum", "int32")
+        assert flags() == {0}
+        assert_reduces(teams, [numpy.full(64, 9, "int32")] * 2, "sum", "int32")
+
+
+def test_staging_is_bounded_whatever_the_size():
+    executor = SimpleNamespace(name="cuda")
+    for size, spans_hosts in itertools.product([1, 2, 8, 9, 80, 1024], [False, True]):
+        lanes = _geometry.Lanes.choose(executor, [16] * size, spans_hosts=spans_hosts)
+        assert _geometry.staging_layout(executor, lanes, size, spans_hosts=spans_hosts)[1] <= 21 << 20
 
 
 def assert_gathers_and_broadcasts(teams, random, count):
@@ -158,8 +241,7 @@ def test_a_kernel_reduces_what_any_thread_of_its_block_has_just_written(teams, c
 
 
 @pytest.mark.parametrize("threads", [[33], [32, 32], [1, 3, 64], [32] * 8, [32] * 9], ids=str)
-def test_short_sums_are_right_whichever_ranks_take_the_small_allreduce(threads):
-    """A block with fewer threads than there are ranks cannot, and nor can more than eight ranks."""
+def test_short_sums_are_right_with_blocks_of_any_size(threads):
     with local(len(threads)) as teams:
         buffers, wrong = [team.alloc(128) for team in teams], [numbers(team, [0]) for team in teams]
         calls = [(kernels(t).short_sums, threads[t.rank], (t, buffers[t.rank], 100, wrong[t.rank])) for t in teams]

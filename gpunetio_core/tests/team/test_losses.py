@@ -2,13 +2,14 @@
 
 import importlib.util
 import signal
+import time
 
 import pytest
 
 import gpunetio
 
 from .ranks import Process, ask
-from .support import ERROR, OK, TIMEOUT, assert_sums, errors, filled, kernels, local
+from .support import ERROR, OK, TIMEOUT, kernels, local
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +20,7 @@ ALL, WITHOUT_1 = 0b1111, 0b1101
 def start(tmp_path, route, missing_tool):
     if not importlib.util.find_spec("torch"):
         missing_tool("pip install torch")
-    with local(1) as (team,):  # compiles once for all
+    with local(1, route) as (team,):  # compiles once for all
         kernels(team)
     started = []
 
@@ -35,21 +36,53 @@ def start(tmp_path, route, missing_tool):
         process.kill()
 
 
-def test_after_a_kill_one_collective_raises_and_the_rest_go_on(start):
+def test_after_a_kill_every_call_fails_until_the_survivors_shrink(start):
     ranks = start()
     assert ask(ranks, "sum") == [ALL] * 4
     ranks.pop(1).kill()
-    assert ask(ranks, "barriers", 3) == [[ERROR, OK, OK, 1, 0, 1, 1]] * 3
+    assert ask(ranks, "barriers", 3) == [[ERROR, ERROR, ERROR, 1, 0, 1, 1]] * 3
     assert ask(ranks, "blamed") == [(1,)] * 3
-    assert ask(ranks, "barriers", 1) == [[OK, 1, 0, 1, 1]] * 3
-    assert ask(ranks, "blamed") == [None] * 3
     assert ask(ranks, "dead") == [[1]] * 3
     assert ask(ranks, "put_to", 1) == [ERROR] * 3
     assert ask(ranks, "blamed") == [(1,)] * 3
-    assert ask(ranks, "sum") == [(1,)] * 3
+    assert ask(ranks, "sum") == ask(ranks, "sum", "small") == [(1,)] * 3
+    assert ask(ranks, "shrink") == [[0, 2, 3]] * 3
+    assert ask(ranks, "barriers", 1) == [[OK, 1, 0, 1, 1]] * 3
     assert ask(ranks, "sum") == ask(ranks, "sum", "small") == [WITHOUT_1] * 3
     gathered, rows, counts, lost_root = ask(ranks, "others", 1)[1]
     assert (gathered, rows, counts, lost_root) == ([1, 3, 3, 4], [2, 22, 32, 0], [1, 0, 1, 1], (1,))
+
+
+def test_host_calls_notice_a_kill_while_the_team_is_idle(start):
+    ranks = start()
+    ranks.pop(1).kill()
+    ask(ranks, "alloc")
+    assert ask(ranks, "dead") == [[1]] * 3
+
+
+def test_a_rank_that_was_given_up_never_goes_on_alone(start):
+    ranks = start(timeout=2)
+    stopped = ranks.pop(1)
+    stopped.signal(signal.SIGSTOP)
+    assert ask(ranks, "sum") == [(1,)] * 3
+    assert ask(ranks, "shrink") == [[0, 2, 3]] * 3
+    stopped.signal(signal.SIGCONT)
+    assert all(isinstance(ask([stopped], "sum", name)[0], tuple) for name in ("small", "large"))
+    with pytest.raises(gpunetio.TeamError, match="Restart"):
+        ask([stopped], "shrink")
+    assert ask(ranks, "sum") == [WITHOUT_1] * 3
+
+
+def test_a_job_that_is_suspended_whole_goes_on(start):
+    ranks = start(timeout=1)
+    for process in ranks[:3]:
+        process.tell("sum")
+    time.sleep(0.2)
+    for how, seconds in [(signal.SIGSTOP, 3), (signal.SIGCONT, 0)]:
+        for process in ranks:
+            process.signal(how)
+        time.sleep(seconds)
+    assert [*ask(ranks[3:], "sum"), *(process.answer() for process in ranks[:3])] == [ALL] * 4
 
 
 @pytest.mark.parametrize(("name", "delay"), [("small", 0.0007), ("small", 0.011), ("large", 0.002), ("large", 0.017)])
@@ -61,6 +94,7 @@ def test_a_kill_amid_collectives_fails_the_same_one_on_every_survivor(start, nam
     ((step, lost),) = {process.answer() for process in ranks}
     assert step >= 3
     assert lost == (1,)
+    assert ask(ranks, "shrink") == [[0, 2, 3]] * 3
     assert ask(ranks, "sum", name) == [WITHOUT_1] * 3
     assert ask(ranks, "dead") == [[1]] * 3
 
@@ -73,7 +107,7 @@ def test_a_rank_that_only_waited_on_the_dead_one_is_alive(start, how):
     assert [wait for wait, _ in seen] in ([OK, ERROR, TIMEOUT], [OK, TIMEOUT, TIMEOUT])
     assert [barrier for _, barrier in seen] == [ERROR] * 3
     assert ask(ranks, "dead") == [[1]] * 3
-    assert ask(ranks, "sum") == [(1,)] * 3
+    assert ask(ranks, "shrink") == [[0, 2, 3]] * 3
     assert ask(ranks, "sum") == [WITHOUT_1] * 3
 
 
@@ -114,6 +148,7 @@ def test_a_rank_that_comes_back_with_other_buffers_stays_dead(start):
     assert ask(ranks, "rejoin_in_vain", 1) == [(1,)] * 3
     assert ask(ranks, "dead") == [[1]] * 3
     assert ask(ranks, "sum") == [(1,)] * 3
+    assert ask(ranks, "shrink") == [[0, 2, 3]] * 3
     assert ask(ranks, "sum") == [WITHOUT_1] * 3
 
 
@@ -127,18 +162,3 @@ def test_ranks_of_different_versions_all_raise(start):
     for process in start([0, 1, 3], wait=False) + start([2], wait=False, version="99.0"):
         with pytest.raises(gpunetio.TeamError, match=r"version of gpunetio: .* on ranks 0, 1, 3; 99.0 on rank 2"):
             process.answer()
-
-
-def test_a_rank_that_closes_is_lost_too_and_every_queued_call_knows_its_own_outcome(route):
-    with local(4, route, queues=2) as teams:
-        buffers = [filled(team.alloc(50_000, "int32"), 1) for team in teams]
-        for team in teams:
-            team._most_blocks = 3
-        launches = [team.all_reduce(buffer) for team, buffer in zip(teams[:3], buffers, strict=False)]
-        barriers = [team.barrier() for team in teams[:3]]
-        teams.pop().close()
-        assert [error.ranks for error in errors(barriers)] == [(3,)] * 3  # the collective's, which nobody had raised
-        assert [error.ranks for error in errors(launches)] == [(3,)] * 3
-        assert [list(team.dead) for team in teams] == [[3]] * 3
-        assert all(teams[0].queue(3, index).closed for index in range(2))
-        assert_sums(teams)

@@ -68,6 +68,7 @@ class DeviceState:
         self._failed_queues: list[Any] = []  # from the host, since the last launch
         self._uncollected = Uncollected()
         self._watchers: dict[Any, None] = {}  # open channels and teams, each with a `_look`
+        self._abort_hooks: dict[Callable[[], object], None] = {}  # plain stores, since signal handlers abort too
         self._registered: weakref.WeakSet[Any] = weakref.WeakSet()  # each with an `_extend`, for a new backend
         self._checked: weakref.WeakSet[_Checked] = weakref.WeakSet()  # handles that keep arguments
         self._changes = 0  # to what handles give kernels
@@ -101,6 +102,8 @@ class DeviceState:
         for queue in list(self._queues):
             queue._fail(cause)
             self._note_failed(queue)
+        for hook in list(self._abort_hooks):
+            hook()
 
     def _note_failed(self, queue: Any) -> None:
         if not queue._is_noted:

@@ -32,7 +32,8 @@ _CAUSES = {
     "NOT_READABLE": "the file was opened only for writing. Open it with mode 'r', 'r+' or 'w+'",
     "NOT_WRITABLE": "the file was opened read-only. Open it with mode 'r+', which keeps its contents",
     "PEER_SILENT": "the peer gives no sign of life. Its process may be stopped, or its host or link down",
-    "PEER_LOST": "its team gave the peer up, since another queue to it failed or it did not finish rejoining",
+    "PEER_LOST": "its team gave the peer up. It has aborted, closed its team or given this rank up; another queue to "
+    "it failed; or shrink() or rejoin() left it out",
 }
 
 _CALLS = {

@@ -142,6 +142,7 @@ class Executor(ABC):
     hardware: str  #: the processor's name, for reports
     gpu: int | None  #: the CUDA device number
     architecture: int | None = None  #: the GPU's, as 90 for sm_90
+    multiprocessors: int = 0  #: the GPU's
     pci_address: str | None = None  #: the GPU's, as sysfs spells it
     own_memory: MemoryKind  #: the kind on which kernels' atomics work
     xp: ModuleType  #: CuPy or NumPy

@@ -141,9 +141,12 @@ class Calls(queue.Queue):
     def _check_ready(self, capability: str | None = None) -> None:
         self._check_working()
         if capability and capability not in self._port.candidate.capabilities:
-            raise Unavailable(f"{self._name} does not support that call. Open with require=['{capability}'].")
+            raise Unavailable(f"{self._name} does not support that call. {self._remedy_for(capability)}")
         if not self.connected:
             raise UsageError(f"{self._name} is not connected. Call connect() with the peer's address first.")
+
+    def _remedy_for(self, capability: str) -> str:
+        return f"Open with require=['{capability}']."
 
     def _check_put(self, dst: Remote, dst_offset: int, src: Buffer, src_offset: int, nbytes: int | None) -> int:
         # The usual call is decided in one expression, since each function call here shows in a launch's time.

@@ -1,52 +1,52 @@
-"""A rank's queues to its peers, and the memory in which its kernels keep the team's state."""
+"""A rank's queues to its peers, which its subteams share."""
 
+import collections
 import contextlib
-import os
+import hashlib
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TypeVar
 
-import numpy
+from pydantic import Field
 
 from gpunetio import rdma
-from gpunetio._core.buffer import Buffer
-from gpunetio._core.checks import whole_number
 from gpunetio._core.device import MemoryChoice
-from gpunetio._core.handle import Handle, pack, unpack
-from gpunetio._core.table import Table
+from gpunetio._core.kernels.module import Module
+from gpunetio._core.outcomes import Failure
+from gpunetio._core.selection.ranking import network_remedy
 from gpunetio._errors import Unavailable, UsageError
-from gpunetio._native import ffi, lib
-from gpunetio._runtime.activity import ACTIVITY, Running
+from gpunetio._native import lib
+from gpunetio._runtime.activity import ACTIVITY
 from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio._runtime.waiting import stop, wait_for
 from gpunetio._version import __version__
 from gpunetio.backend import Wire
-from gpunetio.rdma._signals import Signals
+from gpunetio.team import _geometry, _kernels
 from gpunetio.team._exchange import Steps, all_gather, all_to_all
 from gpunetio.team._health import Health
-from gpunetio.team._queue import TeamQueue
+from gpunetio.team._heartbeat import Heartbeat
+from gpunetio.team._options import Options
+from gpunetio.team._queue import LastingHandle, TeamQueue
+from gpunetio.team._wording import name_ranks
 
 NEARBY = "dma"  # the backend for peers whose memory can be mapped
-STAGING_BYTES = 8 << 20  # in all, until a rank's slot is down to the smallest
-SMALLEST_SLOT = 4096
-OFFERED = ("signals", "controls", "staging")
 
 Made = TypeVar("Made")
 
 
 class Hello(Wire):
     heartbeat: str
+    machine: str
+    gpu: str | None
 
 
 class Neighbours(Wire):
     mapped: tuple[int, ...]
-
-
-class Control(Wire):
-    signals: str
-    controls: str
-    staging: str
-    gpu: str | None  # where those lie
+    off_p2p: tuple[int, ...]
+    most_lanes: int = Field(ge=1)
+    lanes: _geometry.Lanes | None  # the team's, for a rank that rejoins
 
 
 class Addresses(Wire):
@@ -54,137 +54,107 @@ class Addresses(Wire):
 
 
 @dataclass(frozen=True)
-class Options:
-    queues: int
-    depth: int | None
-    p2p: bool
-
-
-@dataclass(frozen=True)
-class _Own:
-    signals: Signals
-    controls: Buffer
-    staging: Buffer
-    heartbeats: Buffer
+class Peer:
+    heartbeat: rdma.Remote
+    gpu: str | None
+    host: int  # the lowest of the ranks that all map each other's memory
+    most_lanes: int
 
 
 class Connections:
-    """Kernels and graphs hold only addresses that stay the same when `connect` replaces what is behind them."""
+    """Its ranks are those of the whole team, never a subteam's."""
 
-    def __init__(self, device: rdma.Device, rank: int, size: int, options: Options, health: Health) -> None:
-        self.device, self.rank, self.size, self.options, self.health = device, rank, size, options, health
-        self.queues: Mapping[int, Sequence[TeamQueue]] = {}
-        self.shared: dict[Any, None] = {}  # buffers and signals, in the order made
-        self.far: set[int] = set()  # ranks on this host that have memory which p2p cannot map
-        self.all_mapped = self._on_one_gpu = False
-        self.handle = b""
-        self._numbers = 0
-        self._table: Table | None = None
-        self._links_kept: object = None
-        self._close_links: Callable[[], object] = lambda: None
+    kernels: Module
 
-        executor = device._executor
-        self.state = executor.allocate(ffi.sizeof("gpunetio_team_state"), executor.own_memory)
-        self._links = executor.allocate(size * ffi.sizeof("gpunetio_team_link"), executor.own_memory)
-        self._members = executor.allocate(size * ffi.sizeof("uint32_t"), executor.own_memory)
-        self._heartbeat = device.alloc(1, "uint64", memory="host", access="read")
-        self._stop_heartbeat = _start_heartbeat(self._heartbeat)
+    def __init__(
+        self, device: rdma.Device, rank: int, size: int, options: Options, failure_for: Callable[[TeamQueue], Failure]
+    ) -> None:
+        self.device, self.rank, self.size, self.options = device, rank, size, options
+        self.health = Health(rank, size)
+        self.heartbeat = Heartbeat(device)
+        self.peers: dict[int, Peer] = {}
+        self.queues: dict[int, Sequence[TeamQueue]] = {}
+        self.lanes: _geometry.Lanes | None = None  # the whole team's
+        self.on_new_queues: dict[Callable[[], object], None] = {}
+        self._failure_for = failure_for
+        self._has_network_kernels: bool | None = None
+        self._off_p2p: set[int] = set()  # ranks on this host that have memory which p2p cannot map
+        self._own_ends: Sequence[TeamQueue] = ()  # of the link to itself, which nothing else uses
 
-    def check_rank(self, rank: int) -> int:
-        if not 0 <= (rank := whole_number(rank, "rank")) < self.size:
-            raise UsageError(f"There is no rank {rank}: the team has 0 to {self.size - 1}.")
-        return rank
+    @property
+    def is_all_p2p(self) -> bool:
+        return all(queue.backend == NEARBY for queue in self.health.queues)
 
-    def living(self) -> list[int]:
-        dead = self.health.dead()
-        return [rank for rank in self.queues if rank not in dead]
+    def is_near(self, rank: int) -> bool:
+        return self.peers[rank].host == self.peers[self.rank].host
 
-    def reaches(self, rank: int, remote: rdma.Remote) -> bool:
-        return self.queues[rank][0].backend in remote.backends
+    def gpus_on_host(self) -> list[str]:
+        return sorted({peer.gpu or "" for rank, peer in self.peers.items() if self.is_near(rank)})
 
-    def adopt_number(self, number: int | None = None) -> int:
-        """For shared memory: the one that the ranks agreed on, or else the next."""
-        number = self._numbers + 1 if number is None else number
-        self._numbers = max(self._numbers, number)
-        return number
-
-    def in_best_memory(self, make: Callable[[MemoryChoice], Made], all_mapped: bool | None = None) -> Made:
-        """With p2p alone, that is the GPU's, even if the network backend would be slow to reach it."""
-        if self.device.info.executor == "cuda" and (self.all_mapped if all_mapped is None else all_mapped):
+    def in_best_memory(self, make: Callable[[MemoryChoice], Made], ranks: Sequence[int]) -> Made:
+        """Among ranks that need only p2p, that is the GPU's, even if the network backend would be slow to reach it."""
+        if self.device.info.executor == "cuda" and all(self.queues[rank][0].backend == NEARBY for rank in ranks):
             with contextlib.suppress(Unavailable):  # that backend may refuse it altogether
                 return make("gpu")
         return make("auto")
 
     def connect(self, ranks: Sequence[int]) -> Steps[None]:
         """Four rounds, whatever the number of ranks. If it fails, the links stay as they were."""
-        device = self.device
-        if not wait_for(self._running(), device.timeout):
-            raise UsageError("The team must make new queues, but a kernel is still using its old ones. Wait for it.")
-        hellos = yield from all_gather(
-            ranks, Hello(heartbeat=self._heartbeat.descriptor.decode()), facts=self._facts(ranks)
-        )
-        heartbeats = {rank: device.attach(hello.heartbeat.encode()) for rank, hello in hellos.items()}
-        mapped = [
-            rank for rank in ranks if self.options.p2p and NEARBY in heartbeats[rank].backends and rank not in self.far
-        ]
-        neighbours = yield from all_gather(ranks, Neighbours(mapped=tuple(mapped)))
-        near = {rank for rank in mapped if self.rank in neighbours[rank].mapped}
-        all_mapped = all(len(theirs.mapped) == len(ranks) for theirs in neighbours.values())
+        executor = self.device._executor
+        self._await_kernels()
+        own = Hello(heartbeat=self.heartbeat.buffer.descriptor.decode(), machine=_machine(), gpu=executor.pci_address)
+        hellos = yield from all_gather(ranks, own, facts=self._facts(ranks))
+        elsewhere = [rank for rank, hello in hellos.items() if hello.machine != own.machine]
+        if elsewhere and "network" not in self.device.info.capabilities:
+            raise Unavailable(
+                f"{self.device._ports[0].candidate.label} reaches only this host, but the team has "
+                f"{name_ranks(elsewhere)} on another. {network_remedy()}"
+            )
+        heartbeats = {rank: self.device.attach(hello.heartbeat.encode()) for rank, hello in hellos.items()}
+        mapped = [r for r in ranks if self.options.allows_p2p(self.rank, r) and NEARBY in heartbeats[r].backends]
+        on_gpu = sum((hello.machine, hello.gpu) == (own.machine, own.gpu) for hello in hellos.values())
+        most = _geometry.most_lanes(executor, on_gpu)
+        near = Neighbours(mapped=tuple(mapped), off_p2p=tuple(self._off_p2p), most_lanes=most, lanes=self.lanes)
+        heard = yield from all_gather(ranks, near)
+        hosts = _hosts({rank: theirs.mapped for rank, theirs in heard.items()})
+        on_p2p = {rank for rank in mapped if self.rank in set(heard[rank].mapped) - set(heard[rank].off_p2p)}
+        on_p2p -= self._off_p2p
+        peers = {r: Peer(heartbeats[r], hellos[r].gpu, hosts[r], heard[r].most_lanes) for r in ranks}
+        self._load_kernels(with_network=on_p2p != set(ranks) or len(set(hosts.values())) > 1)
 
-        with contextlib.ExitStack() as undo:
-            own = self._allocate(all_mapped, undo)
-            backends = {rank: NEARBY if rank in near else device.info.backend for rank in ranks}
-            queues = {rank: self._make_queues(rank, backend, undo) for rank, backend in backends.items()}
-            # This rank's link to itself ends in queues that nothing else uses.
-            ends = queues | {self.rank: self._make_queues(self.rank, backends[self.rank], undo)}
-            descriptors = {name: getattr(own, name).descriptor.decode() for name in OFFERED}
-            in_gpu = all(getattr(own, name)._registration.memory.kind == "gpu" for name in OFFERED)
-            control = Control(**descriptors, gpu=device._executor.pci_address if in_gpu else None)
-            addresses = {rank: Addresses(queues=tuple(q.address.decode() for q in ends[rank])) for rank in ranks}
-            heard = yield from all_to_all(control, addresses)
-            for rank, (_, theirs) in heard.items():
-                for queue, address in zip(queues[rank], theirs.queues, strict=True):
-                    queue.connect(address.encode())
-            for end, queue in zip(ends[self.rank], queues[self.rank], strict=True):
-                end.connect(queue.address)
-            remotes = {
-                rank: {name: device.attach(getattr(theirs, name).encode()) for name in OFFERED}
-                | {"heartbeat": heartbeats[rank]}
-                for rank, (theirs, _) in heard.items()
-            }
-            yield from all_gather(ranks, Wire())
+        def commit() -> None:
+            self.peers |= peers
+            self.lanes = next(filter(None, (theirs.lanes for theirs in heard.values())), None)
 
-            self._close_links()
-            with CONTROL:
-                self.queues, self.all_mapped = queues, all_mapped
-                self._on_one_gpu = all_mapped and {theirs.gpu for theirs, _ in heard.values()} == {control.gpu} != {
-                    None
-                }
-                self._install(own, remotes)
-                self.health.watch(queues)
-                self._close_links = undo.pop_all().close
-                device._forget_arguments()
+        yield from self._make_links({rank: rank for rank in ranks}, on_p2p, commit)
 
-    def resources(self) -> object:
-        return self.state, self._links, self._members, self.health.memory, self._links_kept
+    def leave_p2p(self, ranks: Mapping[int, int], unmapped: Sequence[int]) -> Steps[None]:
+        """Two rounds, in which `ranks` gives each number's rank. Links between them and `unmapped` take the network."""
+        self._await_kernels()
+        self._load_kernels(with_network=True)
+        on_p2p = {rank for rank in ranks.values() if self.queues[rank][0].backend == NEARBY}.difference(unmapped)
+        yield from self._make_links(ranks, on_p2p, lambda: self._off_p2p.update(unmapped))
 
     def close(self) -> None:
-        for queues in self.queues.values():
-            for queue in queues:
-                queue._fail(lib.GPUNETIO_CAUSE_CLOSED)
+        self.heartbeat.leave()
+        every = [*self._own_ends, *(queue for queues in self.queues.values() for queue in queues)]
+        for queue in every:
+            queue._fail(lib.GPUNETIO_CAUSE_CLOSED)
         if not self.device.closed:  # which has waited for them
-            stop(self._running())
-        self._close_links()
-        for shared in list(self.shared):
-            shared.close()
-        self._stop_heartbeat()
-        self._heartbeat.close()
-        self._table = self._links_kept = None
-        self.device._forget_arguments()
-        self.device._executor.tidy()
+            stop(ACTIVITY.using(self))
+        for queue in every:
+            queue._shut()
+        self.heartbeat.close()
+        self.peers = {}
 
-    def _running(self) -> list[Running]:
-        return ACTIVITY.using(self)
+    def _await_kernels(self) -> None:
+        if not wait_for(ACTIVITY.using(self), self.device.timeout):
+            raise UsageError("The team must make new queues, but a kernel is still using its old ones. Wait for it.")
+
+    def _load_kernels(self, *, with_network: bool) -> None:
+        if self._has_network_kernels is None or with_network > self._has_network_kernels:
+            self.kernels = _kernels.load(self.device, with_network=with_network)
+            self._has_network_kernels = with_network
 
     def _facts(self, ranks: Sequence[int]) -> Mapping[str, object]:
         return {
@@ -193,92 +163,54 @@ class Connections:
             "which ranks are dead": sorted(set(range(self.size)).difference(ranks)),
             "the wire protocol": self.device.info.protocol,
             "the number of queues to each peer": self.options.queues,
+            "sum_order": self.options.sum_order,
         }
 
-    def _make_queues(self, rank: int, backend: str, undo: contextlib.ExitStack) -> list[TeamQueue]:
-        queues = []
-        for _ in range(self.options.queues):
-            with CONTROL:
-                queues.append(queue := TeamQueue._make(self.device, backend, self.options.depth))
-                queue.peer, queue._team_failure_for = rank, self.health.failure_of_queue
-                undo.callback(queue._shut)
-        return queues
+    def _make_links(self, ranks: Mapping[int, int], on_p2p: set[int], commit: Callable[[], object]) -> Steps[None]:
+        with contextlib.ExitStack() as undo:
 
-    def _allocate(self, all_mapped: bool, undo: contextlib.ExitStack) -> _Own:
-        device, size = self.device, self.size
-        slot = max(STAGING_BYTES // size // SMALLEST_SLOT, 1) * SMALLEST_SLOT
+            def make(rank: int) -> list[TeamQueue]:
+                backend = NEARBY if rank in on_p2p else self.device.info.backend
+                return [self._make_queue(rank, backend, undo) for _ in range(self.options.queues)]
 
-        def allocate(memory: MemoryChoice) -> _Own:
-            return _Own(
-                signals=undo.enter_context(
-                    contextlib.closing(device.signals(size * (self.options.queues + 1), memory=memory))
-                ),
-                controls=undo.enter_context(
-                    device.alloc((size, ffi.sizeof("gpunetio_team_peer_control")), memory=memory)
-                ),
-                staging=undo.enter_context(device.alloc((size, slot), memory=memory)),
-                heartbeats=undo.enter_context(device.alloc(size, "uint64", memory=memory, access="none")),
-            )
+            queues = {rank: make(rank) for rank in ranks.values()}
+            ends = queues | {self.rank: make(self.rank)}
+            addresses = {n: Addresses(queues=tuple(q.address.decode() for q in ends[r])) for n, r in ranks.items()}
+            for number, (_, theirs) in (yield from all_to_all(Wire(), addresses)).items():
+                for queue, address in zip(queues[ranks[number]], theirs.queues, strict=True):
+                    queue.connect(address.encode())
+            for end, queue in zip(ends[self.rank], queues[self.rank], strict=True):
+                end.connect(queue.address)
+            for queue in itertools.chain(*queues.values()):
+                queue._lasting = LastingHandle(queue)
+            yield from all_gather(list(ranks), Wire())
+            undo.pop_all()
 
-        return self.in_best_memory(allocate, all_mapped)
+        for queue in [*self._own_ends, *(queue for rank in queues for queue in self.queues.get(rank, ()))]:
+            queue._shut()
+        with CONTROL:
+            self.queues, self._own_ends = self.queues | queues, ends[self.rank]
+            self.health.watch(queues)
+            commit()
+            for refresh in list(self.on_new_queues):
+                refresh()
+            self.device._forget_arguments()
 
-    def _install(self, own: _Own, remotes: Mapping[int, Mapping[str, rdma.Remote]]) -> None:
-        everyone, per_peer = range(self.size), self.options.queues
-        in_order = [queue for rank in everyone for queue in self.queues.get(rank, [None] * per_peer)]
-        if self._table is None:
-            self._table = Table(self.device, in_order)
-        else:
-            self._table._fill(in_order)
-        staging = Table(self.device, [remotes[rank]["staging"] if rank in remotes else None for rank in everyone])
-        self._links.write(b"".join(self._link(rank, remotes.get(rank)) for rank in everyone))
-        self._members.write(numpy.array(sorted(remotes), numpy.uint32).view(numpy.uint8))
-        self.state.write(self._first_state(own, staging, len(remotes)))
-        handles: list[Handle] = [self._table, staging, *vars(own).values()]
-        self._links_kept = [handle._resources() for handle in handles], remotes
-        self.handle = pack(
-            "gpunetio_team",
-            state=self.state.address,
-            links=self._links.address,
-            queues=unpack("gpunetio_span", self._table.handle),
-            rank=self.rank,
-            size=self.size,
-            queues_per_peer=per_peer,
-        )
-
-    def _link(self, rank: int, remotes: Mapping[str, rdma.Remote] | None) -> bytes:
-        if remotes is None:
-            return pack("gpunetio_team_link", loss_reported=1)
-        can_get = "get" in self.queues[rank][0]._port.candidate.capabilities
-        names = ("signals", "controls", "heartbeat") if can_get else ("signals", "controls")
-        return pack("gpunetio_team_link", **{name: unpack("gpunetio_remote", remotes[name].handle) for name in names})
-
-    def _first_state(self, own: _Own, staging: Table, members: int) -> bytes:
-        return pack(
-            "gpunetio_team_state",
-            signals=unpack("gpunetio_signal", own.signals.handle),
-            controls=unpack("gpunetio_buffer", own.controls.handle),
-            heartbeats=unpack("gpunetio_buffer", own.heartbeats.handle),
-            staging={
-                "own": unpack("gpunetio_buffer", own.staging.handle),
-                "remotes": unpack("gpunetio_span", staging.handle),
-            },
-            slot_bytes=own.staging.shape[1],
-            timeout_ns=int(self.device.timeout * 1e9),
-            report=self.health.memory.address,
-            outcomes=self.device._executor.outcomes.address,
-            serial=self.health.serial,
-            all_mapped=self.all_mapped,
-            on_one_gpu=self._on_one_gpu,
-            members=self._members.address,
-            member_count=members,
-        )
+    def _make_queue(self, rank: int, backend: str, undo: contextlib.ExitStack) -> TeamQueue:
+        with CONTROL:
+            queue = TeamQueue._make(self.device, backend, self.options.depth)
+            queue.peer, queue._team_failure_for = rank, self._failure_for
+            undo.callback(queue._shut)
+        return queue
 
 
-def _start_heartbeat(word: Buffer) -> Callable[[], None]:
-    """Gives the function that stops it."""
-    memory = word._memory
-    with CONTROL:
-        heartbeat = lib.gpunetio_heartbeat_start(ffi.cast("uint64_t*", memory.address), lib.GPUNETIO_TEAM_HEARTBEAT_NS)
-        if not heartbeat:
-            raise Unavailable(f"The team's thread could not start: {os.strerror(ffi.errno)}. Raise ulimit -u.")
-        return word.device._scope.add(lambda: (lib.gpunetio_heartbeat_stop(heartbeat), memory))
+def _machine() -> str:
+    return hashlib.sha256(Path("/proc/sys/kernel/random/boot_id").read_bytes()).hexdigest()[:16]
+
+
+def _hosts(mapped: Mapping[int, Sequence[int]]) -> dict[int, int]:
+    """Ranks that map just the same ranks, themselves among them, all map each other."""
+    groups: collections.defaultdict[object, list[int]] = collections.defaultdict(list)
+    for rank, theirs in mapped.items():
+        groups[tuple(theirs) if rank in theirs else rank].append(rank)
+    return {rank: min(group) for group in groups.values() for rank in group}

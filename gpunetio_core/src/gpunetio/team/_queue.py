@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from gpunetio import rdma
 from gpunetio._core.failures import cause_of
+from gpunetio._core.handle import Handle
 from gpunetio._core.outcomes import Failure
 from gpunetio._errors import TeamError, UsageError
 from gpunetio._native import lib
@@ -15,7 +16,8 @@ class TeamQueue(rdma.Queue):
     """From `team.queue`. A wait for its peer's kernel may expire without failing it."""
 
     peer: int
-    _team_failure_for: Callable[["TeamQueue"], Failure]  # its team's `Health` sets it
+    _lasting: "LastingHandle"  # once it is connected
+    _team_failure_for: Callable[["TeamQueue"], Failure]  # its team's `Connections` set it
 
     def reset(self) -> None:
         raise UsageError("A team's queue cannot be reset alone. Use team.rejoin(), or make a new team.")
@@ -37,6 +39,11 @@ class TeamQueue(rdma.Queue):
             )
         super()._check_open()
 
+    def _remedy_for(self, capability: str) -> str:
+        if self.backend == self.device.info.backend:
+            return super()._remedy_for(capability)
+        return "Use team.send() and team.recv(), or make the team with p2p=False."
+
     def _header_fields(self) -> dict[str, int]:
         return super()._header_fields() | {"nonfatal_timeout": lib.GPUNETIO_TIMEOUT_ENDS_LOOP}
 
@@ -57,3 +64,19 @@ class TeamQueue(rdma.Queue):
 
     def _raise_kept(self) -> None:
         """Its failure is raised once, since it cannot be reset."""
+
+
+class LastingHandle(Handle):
+    """A queue in a team's table. Kernels go on reading why a dead peer's has failed, after it has been closed."""
+
+    _kernel_type, _stamp_at = TeamQueue._kernel_type, TeamQueue._stamp_at
+
+    def __init__(self, queue: TeamQueue) -> None:
+        self.device, self._handle, self._kept = queue.device, queue.handle, queue._resources()
+
+    @property
+    def handle(self) -> bytes:
+        return self._handle
+
+    def _resources(self) -> object:
+        return self._kept

@@ -1,19 +1,24 @@
 """Buffers and signals that every rank has, and how ranks hand each other theirs."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Self
 
 from gpunetio._core.buffer import Buffer
+from gpunetio._core.checks import whole_number
+from gpunetio._core.device import MemoryChoice
 from gpunetio._core.handle import Handle, pack, unpack
+from gpunetio._core.registration import Registration
 from gpunetio._core.table import Table
 from gpunetio._errors import TeamError, UsageError
 from gpunetio.backend import Wire
-from gpunetio.rdma._remote import Remote
+from gpunetio.rdma._remote import WORD, Remote
 from gpunetio.rdma._signals import Signals
-from gpunetio.team._connections import Connections
+from gpunetio.team._connections import NEARBY
 from gpunetio.team._exchange import Steps, all_gather
+from gpunetio.team._operands import element_named
 from gpunetio.team._wording import name_ranks
+from gpunetio.team._workspace import Workspace
 
 
 class Offer(Wire):
@@ -23,32 +28,36 @@ class Offer(Wire):
 
 class Reach(Wire):
     unmapped: tuple[int, ...]
+    can_load: bool  # from every member's, at its GPU's speed
 
 
 class Symmetric(Handle):
     """It lives until it or its team is closed, since peers depend on it."""
 
-    _connections: Connections
+    _workspace: Workspace
     _number: int  # names it on every rank
     _await_peers: Callable[[], object]  # ranks in one process make theirs one after another
     _remotes: Table | None = None
+    _attached: Mapping[int, Remote]
+    _all_can_load = False
 
     if TYPE_CHECKING:
+        _registration: Registration
 
         @property
         def descriptor(self) -> bytes: ...
 
     def on(self, rank: int) -> Remote:
         """That rank's, for a queue's Python calls."""
-        remote = self._table[self._connections.check_rank(rank)]
+        remote = self._table[self._workspace.check_rank(rank)]
         if not isinstance(remote, Remote):
             raise TeamError(f"Rank {rank} was dead when this was shared. Check team.dead.", ranks=[rank])
         return remote
 
     def close(self) -> None:
         """It waits for no peer. Close it after a barrier: a peer that still posts to it loses its link to this rank."""
-        self._connections.shared.pop(self, None)
-        self._remotes = None
+        self._workspace.shared.pop(self, None)
+        self._remotes, self._attached = None, {}
         super().close()  # type: ignore[misc]
 
     @abstractmethod
@@ -62,27 +71,46 @@ class Symmetric(Handle):
             raise UsageError("The shared memory or its team was closed. Make a new one.")
         return self._remotes
 
-    def _share(self) -> Steps[None]:
+    def _share(self, dead: Callable[[], Collection[int]]) -> Steps[None]:
         """Two rounds; and if p2p cannot map it somewhere, those that move these ranks' links to the network."""
-        connections = self._connections
+        workspace = self._workspace
         offer = Offer(descriptor=self.descriptor.decode(), number=self._number)
-        offers = yield from all_gather(connections.living(), offer, facts=self._facts(), dead=connections.health.dead)
-        remotes = {rank: connections.device.attach(offer.descriptor.encode()) for rank, offer in offers.items()}
-        if odd := [rank for rank, remote in remotes.items() if remote.nbytes != remotes[connections.rank].nbytes]:
-            # An all-reduce loads and stores mapped memory with no check of its own.
+        offers = yield from all_gather(workspace.members, offer, facts=self._facts(), dead=dead)
+        remotes = {rank: workspace.device.attach(offer.descriptor.encode()) for rank, offer in offers.items()}
+        if odd := [rank for rank, remote in remotes.items() if not self._fits(remote)]:
+            # A reduction loads mapped memory with no check of its own.
             raise TeamError(f"The memory of {name_ranks(odd)} is not of the size stated. Make a new team.", ranks=odd)
-        unmapped = tuple(rank for rank, remote in remotes.items() if not connections.reaches(rank, remote))
-        reaches = yield from all_gather(list(offers), Reach(unmapped=unmapped), dead=connections.health.dead)
+        unmapped = tuple(rank for rank, remote in remotes.items() if workspace.backend_to(rank) not in remote.backends)
+        is_at_hand = self._registration.memory.kind == workspace.device._executor.own_memory
+        can_load = is_at_hand and all(rank in remotes and remotes[rank]._mapped for rank in workspace.members)
+        reaches = yield from all_gather(list(offers), Reach(unmapped=unmapped, can_load=can_load), dead=dead)
         if any(reach.unmapped for reach in reaches.values()):
-            connections.far.update(unmapped)
-            yield from connections.connect(list(reaches))
-        self._number = connections.adopt_number(max(offer.number for offer in offers.values()))  # a restarted rank lags
-        in_order = [remotes.get(rank) for rank in range(connections.size)]
+            # Both ends of a link must leave p2p, even if only one cannot map the other's memory.
+            moved = {*unmapped, *(rank for rank, reach in reaches.items() if workspace.rank in reach.unmapped)}
+            ranks = {rank: workspace.ranks[rank] for rank in reaches}
+            yield from workspace.connections.leave_p2p(ranks, [workspace.ranks[rank] for rank in moved])
+        self._number = workspace.adopt_number(max(offer.number for offer in offers.values()))  # a restarted rank lags
+        self._all_can_load = all(reach.can_load for reach in reaches.values())
+        self._attached = remotes
+        self._fill_table()
+
+    def _fits(self, remote: Remote) -> bool:
+        return remote.nbytes == self._registration.memory.nbytes
+
+    def _target_on(self, rank: int) -> Remote:
+        return self._attached[rank]
+
+    def _fill_table(self) -> None:
+        workspace = self._workspace
+        in_order = [self._target_on(rank) if rank in self._attached else None for rank in range(workspace.size)]
         if self._remotes is None:
-            self._remotes = Table(connections.device, in_order)
+            self._remotes = Table(workspace.device, in_order)
         else:
             self._remotes._fill(in_order)
         self.device._forget_arguments([self])
+
+    def _refresh(self) -> None:
+        """The team has new queues."""
 
     def _resources(self) -> object:
         return super()._resources(), self._remotes
@@ -109,7 +137,12 @@ class Shared(Symmetric, Buffer):
         own = unpack("gpunetio_buffer", super().handle)
         own.base, own.offset, own.bytes = whole._address, self._start, self._start + self.nbytes
         return pack(
-            "gpunetio_shared", own=own, remotes=remotes, team=self._connections.state.address, number=whole._number
+            "gpunetio_shared",
+            own=own,
+            remotes=remotes,
+            team=self._workspace.state.address,
+            number=whole._number * whole._all_can_load,
+            nan=element_named(self._type_name, self.dtype.itemsize).nan,
         )
 
     def on(self, rank: int) -> Remote:
@@ -125,6 +158,16 @@ class Shared(Symmetric, Buffer):
     def _handle_as(self, kernel_type: str) -> bytes | None:
         return super().handle if kernel_type == Buffer._kernel_type else super()._handle_as(kernel_type)
 
+    def _loadable_in(self, workspace: Workspace) -> tuple[int, int, int] | None:
+        """The identity, table and offset of a request, if that team's members can all load from it."""
+        if self._workspace is not workspace:
+            if self.device is not workspace.device:
+                raise UsageError(f"{self!r} belongs to another team or rank. Use this one's.")
+            return None
+        whole = self._whole or self
+        table = whole._remotes or whole._table
+        return (whole._number << 40 ^ self._start, table._memory.address, self._start) if whole._all_can_load else None
+
     def _resources(self) -> object:
         return super()._resources(), self._whole and self._whole._remotes
 
@@ -137,6 +180,14 @@ class SharedSignals(Symmetric, Signals):
 
     _kernel_type = "@SharedSignal"
 
+    @classmethod
+    def _make(cls, workspace: Workspace, count: int, memory: MemoryChoice) -> Self:
+        """The network raises one part of each, and GPUs another. In host memory, two GPUs' adds could lose each other
+        too, so each gets its own."""
+        device, count = workspace.device, whole_number(count, "n")
+        parts = 1 + (len(workspace.connections.gpus_on_host()) if device._memory_kind(memory) == "host" else 1)
+        return cls(device, device._allocate_signals(count * parts if count > 0 else count, memory), parts)
+
     @property
     def handle(self) -> bytes:
         """The kernel's argument, for launchers of your own. Its layout is private."""
@@ -148,3 +199,20 @@ class SharedSignals(Symmetric, Signals):
 
     def _facts(self) -> Mapping[str, object]:
         return {"the number of signals": len(self)}
+
+    def _fits(self, remote: Remote) -> bool:
+        parts, rest = divmod(remote.nbytes, len(self) * WORD)
+        return parts >= 2 and not rest
+
+    def _target_on(self, rank: int) -> Remote:
+        """The part that this rank raises. The network has the first, and GPUs the rest."""
+        workspace, nbytes, part = self._workspace, len(self) * WORD, 0
+        remote, connections = self._attached[rank], workspace.connections
+        if rank in workspace.queues and workspace.backend_to(rank) == NEARBY:
+            gpu = connections.gpus_on_host().index(connections.peers[connections.rank].gpu or "")
+            part = 1 + gpu % (remote.nbytes // nbytes - 1)
+        return remote._part(part * nbytes, nbytes)
+
+    def _refresh(self) -> None:
+        if self._remotes is not None:
+            self._fill_table()

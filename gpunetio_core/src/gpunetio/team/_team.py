@@ -1,8 +1,8 @@
 """gpunetio.Team."""
 
+import collections
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
@@ -13,28 +13,26 @@ from gpunetio._core.checks import whole_number
 from gpunetio._core.device import MemoryChoice
 from gpunetio._core.outcomes import Closing
 from gpunetio._errors import TeamError, Unavailable, UsageError
-from gpunetio._native import ffi
 from gpunetio._runtime import connections as cuda_connections
 from gpunetio._runtime.activity import ACTIVITY
 from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio.team import _bootstrap
 from gpunetio.team._collectives import Collectives
-from gpunetio.team._connections import NEARBY, Connections, Options
-from gpunetio.team._exchange import Exchange, Scheduler, Steps, failing
-from gpunetio.team._health import Health
-from gpunetio.team._joining import Joiner
+from gpunetio.team._connections import NEARBY, Connections
+from gpunetio.team._exchange import Scheduler, Steps, failing
+from gpunetio.team._local import LocalRanks
+from gpunetio.team._options import Options, P2p, SumOrder
+from gpunetio.team._reports import Reports
 from gpunetio.team._shared import Shared, SharedSignals, Symmetric
-
-MOST_QUEUES = 64
+from gpunetio.team._subteams import Subteams
+from gpunetio.team._transfers import Transfers
+from gpunetio.team._workspace import Workspace
 
 AnyShared = TypeVar("AnyShared", bound=Symmetric)
 
 
-class Team(Closing, Collectives):
+class Team(Closing, Collectives, Transfers, Subteams):
     """Ranks that can all reach each other. Kernels take it as `Team`."""
-
-    _kernel_type = "@Team"
-    _stamp_at = ffi.offsetof("gpunetio_team", "queues", "stamp")
 
     def __init__(
         self,
@@ -46,40 +44,50 @@ class Team(Closing, Collectives):
         timeout: float | None = None,
         queues: int = 1,
         depth: int | None = None,
-        p2p: bool = True,
+        p2p: P2p = True,
+        sum_order: SumOrder = "rank",
     ) -> None:
         """`peers` is a torch process group, an mpi4py communicator, or a torch store with `rank` and `size`.
 
         `timeout` is how long the host waits for other ranks; kernels keep the device's. Each peer gets `queues` queues
-        of `depth`. Without `p2p`, peers on this host go through the device's own backend too.
+        of `depth`. Without `p2p`, peers on this host go through the device's own backend too; with lists of ranks,
+        only those in one list use p2p with each other. `sum_order="host"` reduces within each host first.
         """
         if not isinstance(dev, rdma.Device):
             raise TypeError(f'A team needs a device from gpunetio.open("rdma"), not {dev!r:.60}.')
-        self._begin(dev, _bootstrap.bootstrap_for(peers, rank, size), timeout, Options(queues, depth, p2p), None)()
+        bootstrap = _bootstrap.bootstrap_for(peers, rank, size)
+        self._begin(dev, bootstrap, timeout, lambda: Options.checked(bootstrap.size, queues, depth, p2p, sum_order))()
 
     @classmethod
     def local(
-        cls, n: int, *, queues: int = 1, depth: int | None = None, p2p: bool = True, **open_keywords: Any
+        cls,
+        n: int,
+        *,
+        queues: int = 1,
+        depth: int | None = None,
+        p2p: P2p = True,
+        sum_order: SumOrder = "rank",
+        **open_keywords: Any,
     ) -> list[Self]:
         """`n` ranks in this process, each with a device that closes with it. One thread may call them in turn.
 
         Each has a stream of its own, so they run side by side with none named. The caller's stream joins a collective
         once every living rank has issued it, and their other launches at `wait()`, or at a `read()` of that rank's
         buffers. If CUDA has not started, this sets CUDA_DEVICE_MAX_CONNECTIONS to 32."""
-        size, store, scheduler = _bootstrap.check_size(n), _bootstrap.LocalStore(), Scheduler()
+        size, store, local = _bootstrap.check_size(n), _bootstrap.LocalStore(), LocalRanks()
+        options = Options.checked(size, queues, depth, p2p, sum_order)
         teams = [cls.__new__(cls) for _ in range(size)]
         if Settings({"executor": open_keywords.get("executor")}).config.executor != "cpu":
             cuda_connections.raise_if_unread()
-        joiner = Joiner(lambda: [rank for rank, team in enumerate(teams) if not team._closed])
         with contextlib.ExitStack() as undo:
             devices = [undo.enter_context(opening.open("rdma", **open_keywords)) for _ in teams]
             if devices[0].info.executor == "cuda":
                 cuda_connections.warn_if_short(size)
             for team, device in zip(teams, devices, strict=True):
-                team._joiner, device._owner.stream = joiner, device.stream()
+                team._local, device._owner.stream = local, device.stream()
             bootstraps = [_bootstrap.StoreBootstrap(store, rank, size, takes_back=False) for rank in range(size)]
             endings = [
-                team._begin(device, bootstrap, None, Options(queues, depth, p2p), scheduler)
+                team._begin(device, bootstrap, None, lambda: options)
                 for team, device, bootstrap in zip(teams, devices, bootstraps, strict=True)
             ]
             for ending in endings:
@@ -88,13 +96,18 @@ class Team(Closing, Collectives):
         return teams
 
     def __repr__(self) -> str:
-        return f"<gpunetio.Team, rank {self.rank} of {self.size}{', closed' * self._closed}>"
+        place = f", rank {self.rank} of {self.size}" if self._has_begun else ""
+        return f"<gpunetio.Team{place}{', closed' * self._closed}>"
 
-    @property
-    def handle(self) -> bytes:
-        """The kernel's argument, for launchers of your own. Its layout is private."""
-        self._check_open()
-        return self._connections.handle
+    @functools.cached_property
+    def rank(self) -> int:
+        """This rank's number, from 0."""
+        return (self._workspace if self._has_begun else self._settled).rank
+
+    @functools.cached_property
+    def size(self) -> int:
+        """How many ranks there are, the dead included."""
+        return (self._workspace if self._has_begun else self._settled).size
 
     @property
     def closed(self) -> bool:
@@ -104,77 +117,70 @@ class Team(Closing, Collectives):
     @property
     def dead(self) -> dict[int, str]:
         """The ranks that this one has lost, each with the reason."""
-        return self._connections.health.dead()
+        return (self._workspace if self._has_begun else self._settled).dead()
 
     def alloc(self, shape: int | Sequence[int], dtype: Any = "uint8", *, memory: MemoryChoice = "auto") -> Shared:
         """Zeroed memory on every rank. All ranks call it, alike."""
         make = functools.partial(self.device._alloc, Shared, shape, dtype, access="write")
-        return self._share(lambda: self._connections.in_best_memory(make) if memory == "auto" else make(memory))
+        return self._share(lambda: self._workspace.in_best_memory(make) if memory == "auto" else make(memory))
 
     def register(self, array: Any) -> Shared:
-        """Shares a contiguous array in place, and keeps it alive. All ranks call it, with one shape and type."""
+        """Shares a contiguous array in place, and keeps it alive. All ranks call it, with one shape and type.
+
+        Collectives do not need it, but a long reduction of shared memory on one host is quicker."""
         return self._share(lambda: self.device._register(Shared, array, "write"))
 
     def signals(self, n: int = 1) -> SharedSignals:
         """`n` counters on every rank. All ranks call it, alike."""
-
-        def make(memory: MemoryChoice) -> SharedSignals:
-            return SharedSignals(self.device, self.device._allocate_signals(n, memory))
-
-        return self._share(lambda: self._connections.in_best_memory(make))
+        return self._share(
+            lambda: self._workspace.in_best_memory(lambda memory: SharedSignals._make(self._workspace, n, memory))
+        )
 
     def queue(self, rank: int, index: int = 0) -> rdma.Queue:
         """To any rank, this one included. `register` and `rejoin` may replace it."""
         self._check_open()
-        rank, count = self._connections.check_rank(rank), self._connections.options.queues
+        workspace = self._settled
+        rank, count = workspace.check_rank(rank), workspace.connections.options.queues
         if not 0 <= whole_number(index, "index") < count:
             raise UsageError(f"There is no queue {index}: each peer has {count}. Make the team with more queues=.")
-        if rank not in self._connections.queues:
+        if rank not in workspace.queues:
             raise TeamError(f"Rank {rank} is dead. Check team.dead.", ranks=[rank])
-        return self._connections.queues[rank][index]
-
-    def rejoin(self, rank: int) -> None:
-        """Takes back a restarted rank. All survivors call it, while that rank makes its team on the same store and
-        then each buffer and signals that are still open here, in their order."""
-        self._check_open()
-        if not (isinstance(bootstrap := self._bootstrap, _bootstrap.StoreBootstrap) and bootstrap.takes_back):
-            raise UsageError("A rank can rejoin only through a store. Make the team from one, with rank= and size=.")
-        if (rank := self._connections.check_rank(rank)) == self.rank:
-            raise UsageError("The survivors call rejoin(). The restarted rank makes a new Team on the same store.")
-        survivors = [other for other in self._connections.living() if other != rank]
-        self._rejoins += 1
-        entry = _bootstrap.Entry(team=self._entry.team, rejoins=self._rejoins, ranks=tuple(sorted((*survivors, rank))))
-        with bootstrap.inviting(rank, entry) if self.rank == survivors[0] else contextlib.nullcontext():
-            self._connect(entry, self._connections.connect(entry.ranks))()
-        try:
-            for shared in list(self._connections.shared):
-                self._start_exchange("Sharing memory", shared._share())()
-        except BaseException:
-            self._connections.health.drop(rank)  # some buffers still lead to its former self
-            raise
+        return workspace.queues[rank][index]
 
     def check(self) -> None:
         """Raises a failure that nobody has collected, once, as `dev.check()` does: one in a graph, say."""
         ACTIVITY.settle()
         self._look()
-        if error := self._take_failure():
+        if self._has_begun and (error := self._take_failure()):
             raise error
 
     def close(self) -> None:
-        """Aborts the team's running kernels, frees its queues and shared memory, and raises a failure that nobody
-        collected. It waits for no peer."""
+        """Aborts the team's running kernels, closes its subteams, frees its queues and shared memory, and raises a
+        failure that nobody collected. It waits for no peer."""
         if self._closed:
             return
         with contextlib.ExitStack() as steps:
-            if self._is_local:
+            if self._local and not self._parent:
                 steps.callback(self.device.close)
+            family = self._family()
             ACTIVITY.settle()
             self._shut()
-            if error := self._take_failure(every=True):
+            for team in family:
+                team._workspace.reports.look()
+            owners = [team._workspace.reports.owns for team in family]
+            if error := self.device._take_failure(lambda failure: any(owns(failure) for owns in owners), every=True):
                 raise error
 
+    def _family(self) -> list[Self]:
+        return [self, *(team for child in self._children for team in child._family())] if self._has_begun else []
+
     def _look(self) -> None:
-        self._connections.health.look_at_queues()
+        if self._has_begun:
+            workspace = self._workspace
+            workspace.reports.look()
+            if not self._parent:
+                workspace.connections.health.dead()
+                workspace.reports.look_at(workspace.connections.health.queues)
 
     def _shut(self) -> None:
         with CONTROL:
@@ -182,91 +188,73 @@ class Team(Closing, Collectives):
                 return
             self._closed = True
             self.device._watchers.pop(self, None)
-        if hasattr(self, "_connections"):
-            self._connections.close()
+        if not self._has_begun:
+            return
+        workspace = self._workspace
+        if not self._parent:
+            workspace.connections.close()
+        for child in list(self._children):
+            child._shut()
+        if self._parent:
+            self._leave_parent(self._parent)
+        else:
+            for retired in [*self._retired, workspace] if workspace.members else ():
+                retired.staging.close()
+            self._retired.clear()
+        workspace.close()
+        self.device._executor.tidy()
 
     def _begin(
         self,
         device: rdma.Device,
         bootstrap: _bootstrap.Bootstrap,
         timeout: float | None,
-        options: Options,
-        scheduler: Scheduler | None,
+        options: Callable[[], Options],
     ) -> Callable[[], None]:
-        """Gives the function that waits for the other ranks."""
-        self.device, self.rank, self.size = device, bootstrap.rank, bootstrap.size
-        self.timeout = device._timeout(timeout)
-        self._bootstrap, self._scheduler, self._is_local = bootstrap, scheduler or Scheduler(), scheduler is not None
-        self._entry = bootstrap.enter(self.timeout)
-        self._rejoins = self._entry.rejoins
-        return self._connect(self._entry, self._set_up(options))
+        """Gives the function that waits for the other ranks, who hear of it if `options` raises."""
+        self.device, self.timeout, self._bootstrap = device, device._timeout(timeout), bootstrap
+        self._scheduler = self._local.schedulers[None] if self._local else Scheduler()
+        self._children, self._made, self._retired = {}, collections.Counter(), []
+        entry = bootstrap.enter(self.timeout)
+        self._await_peers = lambda: None
+        return self._enter(entry, self._set_up(options, entry.ranks))
 
-    def _set_up(self, options: Options) -> Steps[None]:
-        device = self.device
+    def _set_up(self, options: Callable[[], Options], ranks: Sequence[int]) -> Steps[None]:
+        device, rank, size = self.device, self._bootstrap.rank, self._bootstrap.size
         try:
-            if not 1 <= whole_number(options.queues, "queues") <= MOST_QUEUES:
-                raise UsageError(f"queues must be 1 to {MOST_QUEUES}, not {options.queues}.")
-            if options.p2p:
+            if (chosen := options()).p2p:
                 with contextlib.suppress(Unavailable):  # an add-on may have vetoed it
                     device.add_backend(NEARBY)
-            self._load_kernels(self.size if self._is_local else 1)
-            health = Health(device, self.rank, self.size, self._probe_peers)
-            self._connections = Connections(device, self.rank, self.size, options, health)
+            reports = Reports(device, rank, size, self._find_dead)
+            connections = Connections(device, rank, size, chosen, reports.failure_of_queue)
+            self._workspace = Workspace(connections, range(size), reports, is_subteam=False)
+            if self._local:
+                self._local.connections[rank] = connections
             device._watchers[self] = None  # which also keeps the team alive
-            yield from self._connections.connect(self._entry.ranks)
+            yield from self._connect(ranks)
         except BaseException:
             self._shut()
             raise
 
-    def _connect(self, entry: _bootstrap.Entry, steps: Steps[None]) -> Callable[[], None]:
-        exchange = Exchange(self._bootstrap, f"{entry.topic}/0", "Team()", entry.ranks, steps)
-        self._scheduler.add(self.rank, exchange)
-
-        def wait() -> None:
-            self._scheduler.wait(exchange, self.timeout)
-            self._entry, self._exchanges, self._last_rounds = entry, itertools.count(1), exchange.rounds
-
-        return wait
-
-    def _start_exchange(self, call: str, steps: Steps[None]) -> Callable[[], None]:
-        topic = f"{self._entry.topic}/{next(self._exchanges)}"
-        exchange = Exchange(self._bootstrap, topic, call, self._connections.living(), steps)
-        self._scheduler.add(self.rank, exchange)
-        if exchange.error:
-            raise exchange.error
-        return functools.partial(self._scheduler.wait, exchange, self.timeout)
-
     def _share(self, make: Callable[[], AnyShared]) -> AnyShared:
         self._check_open()
+        workspace = self._settled
         try:
             shared = make()
         except Exception as error:
             self._start_exchange("Sharing memory", failing(error))
             raise
-        shared._connections, shared._number = self._connections, self._connections.adopt_number()
-        self._connections.shared[shared] = None
-        shared._await_peers = self._start_exchange("Sharing memory", _closing_on_failure(shared))
-        if not self._is_local:
+        shared._workspace, shared._number = workspace, workspace.adopt_number()
+        workspace.shared[shared] = None
+
+        def steps() -> Steps[None]:
+            try:
+                yield from shared._share(self._watch())
+            except BaseException:
+                shared.close()
+                raise
+
+        shared._await_peers = self._start_exchange("Sharing memory", steps())
+        if not self._local:
             shared._await_peers()
         return shared
-
-    def _check_open(self) -> None:
-        if self._closed or self.device.closed:
-            raise UsageError("The team or its device is closed. Make a new one.")
-
-    def _queues(self) -> Sequence[rdma.Queue]:
-        return self._connections.health.queues
-
-    def _users(self) -> Sequence[object]:
-        return self._connections, *self._queues()
-
-    def _resources(self) -> object:
-        return self._connections.resources()
-
-
-def _closing_on_failure(shared: Symmetric) -> Steps[None]:
-    try:
-        yield from shared._share()
-    except BaseException:
-        shared.close()
-        raise

@@ -59,6 +59,7 @@ class CudaExecutor(Executor):
         self.architecture = self.context.architecture
         place = (self.context.attribute(f"PCI_{part}_ID") for part in ("DOMAIN", "BUS", "DEVICE"))
         self.pci_address = "{:04x}:{:02x}:{:02x}.0".format(*place)
+        self.multiprocessors = self.context.attribute("MULTIPROCESSOR_COUNT")
         self._compiler = Nvrtc(f"sm_{self.context.architecture}")
         self._streams = streams.Streams(self.context)
         self._transfers = self._streams.take_handle()

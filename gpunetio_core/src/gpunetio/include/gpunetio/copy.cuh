@@ -48,8 +48,8 @@ GPUNETIO_DEVICE void copy_round(Words4* to, const Words4* from, unsigned count, 
         if (at < count) platform::store_words(to + at, words[i]);
 }
 
-template <unsigned loads, class Load>
-GPUNETIO_DEVICE bool copy_words(Control control, Words4* to, const Words4* from, uint64_t count, Share share, Load load) {
+template <unsigned loads, class Watch, class Load>
+GPUNETIO_DEVICE bool copy_words(Watch control, Words4* to, const Words4* from, uint64_t count, Share share, Load load) {
     constexpr unsigned kRoundsBetweenLooks = 64;  // at the queue, so that an abort ends a long copy
     const unsigned step = loads * share.members;
     for (unsigned round = 1; count > step; ++round, count -= step, to += step, from += step) {
@@ -76,7 +76,9 @@ GPUNETIO_DEVICE void copy_edge(uint64_t dst, uint64_t src, unsigned bytes, Share
     else copy_units<uint8_t>(dst, src, bytes, share);
 }
 
-inline GPUNETIO_OUTLINED bool copy_any(Control control, Transfer transfer, Share share) {
+// `control` is a Control, or has its has_failed and note_progress.
+template <class Watch>
+inline GPUNETIO_OUTLINED bool copy_any(Watch control, Transfer transfer, Share share) {
     const auto [dst, src, bytes] = transfer;
     const unsigned skew = (src - dst) % kWide;
     // A skewed word is read as two aligned ones, and both must lie within the source.

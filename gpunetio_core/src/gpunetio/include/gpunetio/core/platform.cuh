@@ -68,6 +68,16 @@ GPUNETIO_DEVICE uint64_t load_settled(uint64_t address, bool wanted) {
     return value;
 }
 
+// The same with the host and other GPUs. Each of the two words is whole, but they need not be of one store.
+GPUNETIO_DEVICE Pair load_pair_system(const uint64_t* at) {
+    Pair pair;
+    asm volatile("ld.relaxed.sys.global.v2.b64 {%0, %1}, [%2];" : "=l"(pair.first), "=l"(pair.second) : "l"(at) : "memory");
+    return pair;
+}
+GPUNETIO_DEVICE void store_pair_system(uint64_t* at, Pair pair) {
+    asm volatile("st.relaxed.sys.global.v2.b64 [%0], {%1, %2};" ::"l"(at), "l"(pair.first), "l"(pair.second) : "memory");
+}
+
 // Read-modify-writes are for GPU memory: a GPU has no native atomics on the host's.
 #define GPUNETIO_FETCH(name, instruction)                                                    \
     GPUNETIO_DEVICE uint64_t name(uint64_t* at, uint64_t value) {                            \
@@ -77,6 +87,7 @@ GPUNETIO_DEVICE uint64_t load_settled(uint64_t address, bool wanted) {
     }
 GPUNETIO_FETCH(fetch_add, "atom.relaxed.gpu.global.add.u64")
 GPUNETIO_FETCH(fetch_add_acq_rel, "atom.acq_rel.gpu.global.add.u64")
+GPUNETIO_FETCH(fetch_or, "atom.relaxed.gpu.global.or.b64")
 GPUNETIO_FETCH(exchange, "atom.relaxed.gpu.global.exch.b64")
 // Those named _system also reach a peer GPU over NVLink. On host memory they are atomic only among this GPU's threads.
 GPUNETIO_FETCH(fetch_add_system, "atom.relaxed.sys.global.add.u64")
@@ -182,6 +193,18 @@ GPUNETIO_DEVICE unsigned lane() {
 
 GPUNETIO_DEVICE uint32_t swap_bytes(uint32_t value) { return __byte_perm(value, 0, 0x0123); }
 
+// As IEEE 754 has them, whatever the kernel's options: --use_fast_math would flush small results to zero.
+#define GPUNETIO_EXACT(name, instruction)                                    \
+    GPUNETIO_DEVICE float name(float a, float b) {                           \
+        float result;                                                        \
+        asm(instruction " %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));     \
+        return result;                                                       \
+    }
+GPUNETIO_EXACT(add, "add.rn.f32")
+GPUNETIO_EXACT(multiply, "mul.rn.f32")
+GPUNETIO_EXACT(divide, "div.rn.f32")
+#undef GPUNETIO_EXACT
+
 GPUNETIO_DEVICE void pause(unsigned ns) {
     if (ns) __nanosleep(ns);
 }
@@ -200,6 +223,8 @@ inline void store(uint64_t* at, uint64_t value) { __atomic_store_n(at, value, __
 
 inline Pair load_pair(const uint64_t* at) { return {load<gpu>(at), load<gpu>(at + 1)}; }
 inline uint64_t load_settled(uint64_t address, bool wanted) { return wanted ? load<gpu>(reinterpret_cast<uint64_t*>(address)) : 0; }
+inline Pair load_pair_system(const uint64_t* at) { return load_pair(at); }
+inline void store_pair_system(uint64_t* at, Pair pair) { store<system>(at, pair.first), store<system>(at + 1, pair.second); }
 
 inline uint32_t compare_exchange(uint32_t* at, uint32_t expected, uint32_t desired) {
     return __sync_val_compare_and_swap(at, expected, desired);
@@ -207,8 +232,13 @@ inline uint32_t compare_exchange(uint32_t* at, uint32_t expected, uint32_t desir
 inline uint64_t compare_exchange(uint64_t* at, uint64_t expected, uint64_t desired) {
     return __sync_val_compare_and_swap(at, expected, desired);
 }
-inline uint64_t fetch_add(uint64_t* at, uint64_t value) { return __atomic_fetch_add(at, value, __ATOMIC_ACQ_REL); }
+inline uint64_t fetch_add(uint64_t* at, uint64_t value) {
+    // Else g++ 12 can turn `value + fetch_add(at, value)` into twice the old word.
+    const volatile uint64_t old = __atomic_fetch_add(at, value, __ATOMIC_ACQ_REL);
+    return old;
+}
 inline uint64_t fetch_add_acq_rel(uint64_t* at, uint64_t value) { return fetch_add(at, value); }
+inline uint64_t fetch_or(uint64_t* at, uint64_t value) { return __atomic_fetch_or(at, value, __ATOMIC_ACQ_REL); }
 inline uint64_t exchange(uint64_t* at, uint64_t value) { return __atomic_exchange_n(at, value, __ATOMIC_ACQ_REL); }
 inline uint64_t fetch_add_system(uint64_t* at, uint64_t value) { return fetch_add(at, value); }
 inline void add_system(uint64_t* at, uint64_t value) { fetch_add(at, value); }
@@ -238,10 +268,17 @@ inline uint64_t now_ns() { return gpunetio_cpu_now_ns(); }
 inline unsigned lane() { return gpunetio_cpu_thread()->lane; }
 inline uint32_t swap_bytes(uint32_t value) { return __builtin_bswap32(value); }
 
+inline float add(float a, float b) { return a + b; }
+inline float multiply(float a, float b) { return a * b; }
+inline float divide(float a, float b) { return a / b; }
+
 // Even a pause of 0 lets the block's other threads run: the one awaited may be among them.
 inline void pause(unsigned ns) { __nanosleep(ns); }
 
 #endif
+
+GPUNETIO_DEVICE double add(double a, double b) { return a + b; }
+GPUNETIO_DEVICE double multiply(double a, double b) { return a * b; }
 
 GPUNETIO_DEVICE uint64_t swap_bytes(uint64_t value) {
     return uint64_t(swap_bytes(uint32_t(value))) << 32 | swap_bytes(uint32_t(value >> 32));

@@ -1,0 +1,145 @@
+// How a rank reaches a member: by stores if it is on this host, and else through the first queue to it.
+#pragma once
+
+#include <gpunetio/rdma.cuh>
+#include <gpunetio/team/context.cuh>
+
+namespace gpunetio::teams {
+
+// A team's queue, with what only the team does to it.
+struct PeerQueue : rdma::Queue {
+    GPUNETIO_DEVICE gpunetio_state& header() const { return *state(); }
+    GPUNETIO_DEVICE Control control() const { return Control(state(), GPUNETIO_CALL_NONE); }
+
+    GPUNETIO_DEVICE Ticket last() const {
+        Ticket ticket;
+        visit(GPUNETIO_CALL_FLUSH, [&](auto* backend, Control control) { ticket = backend->last(control); });
+        return ticket;
+    }
+    GPUNETIO_DEVICE void lend_thread() const {
+        visit(GPUNETIO_CALL_NONE, [&](auto* backend, Control control) { assist(backend, control); });
+    }
+    // True if this queue's backend needs a step before incoming data can be read, and has taken it.
+    GPUNETIO_DEVICE bool acquire_incoming() const {
+        bool acquired = false;
+        visit(GPUNETIO_CALL_READ_SIGNAL, [&](auto* backend, Control control) {
+            if constexpr (rdma::detail::offers<rdma::detail::has_acquire_incoming, decltype(backend)>)
+                acquired = backend->acquire_incoming(control) == Status::ok;
+        });
+        return acquired;
+    }
+};
+
+// Unstamped: the team's own posts to a dead peer fail no launch, its verdicts do.
+GPUNETIO_DEVICE PeerQueue queue_to(const gpunetio_team& team, unsigned rank, unsigned index) {
+    return Span<PeerQueue>{{team.queues.items, team.queues.count, 0}}[rank * team.queues_per_peer + index];
+}
+GPUNETIO_DEVICE PeerQueue queue_to(unsigned place, unsigned index = 0) {
+    return queue_to(context().team, context().route(place).rank, index);
+}
+
+GPUNETIO_DEVICE Control first_control(unsigned place) {
+    return Control(platform::pointer<gpunetio_state>(context().route(place).queue), GPUNETIO_CALL_NONE);
+}
+
+// Which of a link's tickets stands for a control word. A lane's is its number.
+constexpr unsigned kBarrierTicket = GPUNETIO_TEAM_MOST_LANES, kTransferTicket = kBarrierTicket + 1;
+
+// The one copy of each backend call that a kernel holds.
+namespace network {
+#if GPUNETIO_TEAM_NETWORK
+
+// Only a signal is sure to follow the puts before it, so a word is set by adding the difference.
+inline GPUNETIO_OUTLINED Ticket add(unsigned place, unsigned word, uint64_t amount) {
+    const Context& c = context();
+    return queue_to(place).signal(rdma::RemoteSignal{{c.link(place).words}}[c.layout.place * c.layout.stride + word], amount);
+}
+
+// Between offsets in staging memory. The next control word starts it.
+inline GPUNETIO_OUTLINED void put(unsigned place, uint64_t to, uint64_t from, uint64_t bytes) {
+    const Context& c = context();
+    if (bytes) queue_to(place).put(rdma::Remote{c.link(place).staging} + to, Buffer{c.state().staging} + from, bytes, Post::defer);
+}
+
+inline GPUNETIO_OUTLINED Ticket read_heartbeat(unsigned place) {
+    const Context& c = context();
+    const Buffer reading = Buffer{c.state().readings} + place * sizeof(uint64_t);
+    return queue_to(place).get(reading, rdma::Remote{c.link(place).heartbeat}, sizeof(uint64_t));
+}
+
+// Also true once the queue has failed.
+inline GPUNETIO_OUTLINED bool is_done(unsigned place, unsigned index, uint64_t ticket) { return queue_to(place, index).test({ticket}); }
+inline GPUNETIO_OUTLINED Ticket last(unsigned place, unsigned index) { return queue_to(place, index).last(); }
+inline GPUNETIO_OUTLINED void lend_thread(unsigned place) { queue_to(place).lend_thread(); }
+
+// By one thread, after control words have been seen. A device has one NIC, so any working queue of it serves.
+inline GPUNETIO_OUTLINED void acquire() {
+    const Context& c = context();
+#pragma unroll 1
+    for (unsigned step = 1; step < c.layout.count; ++step)
+        if (queue_to((c.layout.place + c.layout.count - step) % c.layout.count).acquire_incoming()) return;
+}
+
+#else
+
+GPUNETIO_DEVICE Ticket add(unsigned, unsigned, uint64_t) { return Ticket::refused(); }
+GPUNETIO_DEVICE void put(unsigned, uint64_t, uint64_t, uint64_t) {}
+GPUNETIO_DEVICE Ticket read_heartbeat(unsigned) { return Ticket::refused(); }
+GPUNETIO_DEVICE bool is_done(unsigned, unsigned, uint64_t) { return true; }
+GPUNETIO_DEVICE Ticket last(unsigned, unsigned) { return {}; }
+GPUNETIO_DEVICE void lend_thread(unsigned) {}
+GPUNETIO_DEVICE void acquire() {}
+
+#endif
+
+inline GPUNETIO_OUTLINED void set(unsigned place, unsigned word, uint64_t value, unsigned ticket) {
+    const Context& c = context();
+    uint64_t* const shadow = platform::pointer<uint64_t>(c.state().shadow) + place * c.layout.stride + word;
+    if (const uint64_t old = platform::exchange(shadow, value); old != value)
+        platform::store<platform::gpu>(&c.link(place).tickets[ticket], add(place, word, value - old).value);
+}
+}  // namespace network
+
+GPUNETIO_DEVICE const uint64_t* word_from(unsigned place, unsigned word) {
+    return platform::pointer<const uint64_t>(context().layout.words) + (place * context().layout.stride + word);
+}
+GPUNETIO_DEVICE uint64_t read_word(unsigned place, unsigned word) { return platform::load<platform::system>(word_from(place, word)); }
+
+GPUNETIO_DEVICE void write_word(unsigned place, unsigned word, uint64_t value, unsigned ticket) {
+    if (!context().is_near(place)) return network::set(place, word, value, ticket);
+    platform::store<platform::system>(platform::pointer<uint64_t>(context().route(place).words) + word, value);
+}
+
+// Whether the last word written under that ticket will arrive even if this rank now exits.
+GPUNETIO_DEVICE bool is_delivered(unsigned place, unsigned ticket) {
+    return context().is_near(place) || network::is_done(place, 0, platform::load<platform::gpu>(&context().link(place).tickets[ticket]));
+}
+
+// Two words and their hash, so that a reader knows a whole one without any order among the three.
+struct Note {
+    uint64_t first, second;
+    bool is_whole;
+
+    static GPUNETIO_DEVICE uint64_t hash(uint64_t seed, uint64_t first, uint64_t second) { return mix(mix(mix(~0ull, seed), first), second); }
+};
+
+GPUNETIO_DEVICE Note read_note(unsigned place, unsigned word, uint64_t seed) {
+    const auto [first, second] = platform::load_pair_system(word_from(place, word));
+    return {first, second, read_word(place, word + 2) == Note::hash(seed, first, second)};
+}
+
+GPUNETIO_DEVICE void write_note(unsigned place, unsigned word, uint64_t seed, uint64_t first, uint64_t second, unsigned ticket) {
+    write_word(place, word, first, ticket);
+    write_word(place, word + 1, second, ticket);
+    write_word(place, word + 2, Note::hash(seed, first, second), ticket);
+}
+
+// What two ends of a call must share, above 24 bits for its shape. 0 stands for a call that its own rank refused.
+GPUNETIO_DEVICE uint64_t sign(uint64_t bytes, uint64_t choices, uint32_t shape) {
+    return (mix(mix(1, bytes), choices) | 1) << 24 | shape;
+}
+GPUNETIO_DEVICE bool agree(uint64_t own, uint64_t theirs) {
+    return own && (own == theirs || ((own ^ theirs) >> 24 == 0 && !(own << 40 && theirs << 40)));
+}
+
+}  // namespace gpunetio::teams

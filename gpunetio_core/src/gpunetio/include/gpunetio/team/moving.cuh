@@ -1,0 +1,149 @@
+// How a block copies and reduces many ranges at once. Each thread has a load from eight of them in flight, since a
+// block that waited for one range at a time would spend its time on memory's latency.
+#pragma once
+
+#include <gpunetio/copy.cuh>
+#include <gpunetio/team/arithmetic.cuh>
+#include <gpunetio/team/links.cuh>
+
+namespace gpunetio::teams {
+
+using platform::Words4;
+
+constexpr unsigned kAtOnce = 8, kWide = sizeof(Words4);
+constexpr unsigned kGrain = 256;  // slots, and ranges' starts within a tensor, are multiples of it
+
+struct Ranges {
+    Transfer copies[kAtOnce];
+    uint64_t operands[GPUNETIO_TEAM_CACHED_ROUTES];
+};
+
+GPUNETIO_DEVICE Ranges& ranges() {
+    __shared__ Ranges shared;
+    return shared;
+}
+
+// Stands for a queue in a copy that is too short to need aborting.
+struct Unwatched {
+    GPUNETIO_DEVICE bool has_failed() const { return false; }
+    GPUNETIO_DEVICE void note_progress() const {}
+};
+
+inline GPUNETIO_OUTLINED void copy_listed() {
+    const Share share = block_share();
+    const Transfer* const copies = ranges().copies;
+#ifdef GPUNETIO_CPU
+    if (share.members == 1) {
+        for (unsigned i = 0; i < kAtOnce; ++i)
+            if (copies[i].bytes) memcpy(platform::pointer<char>(copies[i].dst), platform::pointer<char>(copies[i].src), copies[i].bytes);
+        return;
+    }
+#endif
+    unsigned wide[kAtOnce], longest = 0, uneven = 0;
+#pragma unroll
+    for (unsigned i = 0; i < kAtOnce; ++i) {
+        wide[i] = (copies[i].dst | copies[i].src) % kWide ? 0 : unsigned(copies[i].bytes) / kWide;
+        longest = wide[i] > longest ? wide[i] : longest;
+        uneven |= unsigned(wide[i] * kWide != copies[i].bytes) << i;
+    }
+#pragma unroll 1
+    for (unsigned at = share.rank; at < longest; at += share.members) {
+        Words4 words[kAtOnce] = {};
+#pragma unroll
+        for (unsigned i = 0; i < kAtOnce; ++i)
+            if (at < wide[i]) words[i] = platform::load_words(platform::pointer<const Words4>(copies[i].src) + at);
+#pragma unroll
+        for (unsigned i = 0; i < kAtOnce; ++i)
+            if (at < wide[i]) platform::store_words(platform::pointer<Words4>(copies[i].dst) + at, words[i]);
+    }
+#pragma unroll 1
+    for (; uneven; uneven &= uneven - 1) {
+        const auto [dst, src, bytes] = copies[__ffs(uneven) - 1];
+        const uint64_t done = (dst | src) % kWide ? 0 : bytes - bytes % kWide;
+        detail::copy_any(Unwatched{}, {dst + done, src + done, bytes - done}, share);
+    }
+}
+
+// By the whole block: `count` copies, each of a slot's size at most. Few are cut up, so that there are still eight.
+template <class Describe>
+GPUNETIO_DEVICE void copy_ranges(unsigned count, Describe describe) {
+    const unsigned cuts = count == 1 ? 3 : count == 2 ? 2 : count <= 4;
+#pragma unroll 1
+    for (unsigned first = 0; first < count; first += kAtOnce) {
+        each_index(kAtOnce, [&](unsigned entry) {
+            const unsigned index = first + (entry >> cuts);
+            const Transfer whole = index < count ? describe(index) : Transfer{};
+            const unsigned bytes = unsigned(whole.bytes), each = ((bytes >> cuts) + kGrain) / kGrain * kGrain;
+            const unsigned begin = least((entry & ((1u << cuts) - 1)) * each, bytes);
+            ranges().copies[entry] = {whole.dst + begin, whole.src + begin, least(each, bytes - begin)};
+        });
+        __syncthreads();
+        copy_listed();
+        __syncthreads();  // any thread may now read or put the copies, and list others
+    }
+}
+
+#ifdef GPUNETIO_CPU
+// The sums of a lone thread, in vectors. Gives the number of bytes that it has done.
+template <class T>
+inline unsigned sum_vectors(uint64_t target, const uint64_t* operands, unsigned count, unsigned bytes) {
+    typedef T Vector __attribute__((vector_size(16)));
+    constexpr unsigned kRun = kGrain / sizeof(Vector);
+    unsigned done = 0;
+    for (; done + kGrain <= bytes; done += kGrain) {
+        Vector total[kRun];
+        memcpy(total, platform::pointer<char>(operands[0] + done), kGrain);
+        for (unsigned place = 1; place < count; ++place) {
+#pragma GCC unroll 16
+            for (unsigned i = 0; i < kRun; ++i) total[i] += platform::pointer<const Vector>(operands[place] + done)[i];
+        }
+        if constexpr (T(0.5) != T(0)) {
+#pragma GCC unroll 16
+            for (unsigned i = 0; i < kRun; ++i) total[i] = total[i] == total[i] ? total[i] : Vector{} + T(NAN);
+        }
+        memcpy(platform::pointer<char>(target + done), total, kGrain);
+    }
+    return done;
+}
+#endif
+
+// Everything is aligned to 16 bytes, and may be read and written up to the next multiple of that.
+inline GPUNETIO_OUTLINED void reduce_listed(uint64_t target, const uint64_t* operands, unsigned count, unsigned bytes,
+                                            unsigned type, Reduce op, unsigned divisor) {
+    const Share share = block_share();
+    unsigned done = 0;
+#ifdef GPUNETIO_CPU
+    if (share.members == 1 && arithmetic::adds(op) && divisor == 1) {
+        if (type == GPUNETIO_TEAM_TYPE_FLOAT32) done = sum_vectors<float>(target, operands, count, bytes);
+        else if (type == GPUNETIO_TEAM_TYPE_FLOAT64) done = sum_vectors<double>(target, operands, count, bytes);
+        else if (type < GPUNETIO_TEAM_TYPE_FLOAT64 && type % 4 == 2) done = sum_vectors<uint32_t>(target, operands, count, bytes);
+        else if (type < GPUNETIO_TEAM_TYPE_FLOAT64 && type % 4 == 3) done = sum_vectors<uint64_t>(target, operands, count, bytes);
+    }
+#endif
+    with_reduction(type, op, [&](auto reduction) {
+        constexpr unsigned kBatch = decltype(reduction)::kIsInline ? kAtOnce : 2;
+#pragma unroll 1
+        for (unsigned at = done + share.rank * kWide; at < bytes; at += share.members * kWide) {
+            Total low = {}, high = {};
+#pragma unroll 1
+            for (unsigned first = 0; first < count; first += kBatch) {
+                Words4 loaded[kBatch] = {};
+#pragma unroll
+                for (unsigned i = 0; i < kBatch; ++i)
+                    if (first + i < count) loaded[i] = platform::load_words(platform::pointer<const Words4>(operands[first + i] + at));
+#pragma unroll
+                for (unsigned i = 0; i < kBatch; ++i) {
+                    if (first + i >= count) break;
+                    const uint32_t* const word = loaded[i].word;
+                    low = reduction.fold(low, uint64_t(word[1]) << 32 | word[0], !i && !first);
+                    high = reduction.fold(high, uint64_t(word[3]) << 32 | word[2], !i && !first);
+                }
+            }
+            const uint64_t first = reduction.finish(low, divisor), second = reduction.finish(high, divisor);
+            platform::store_words(platform::pointer<Words4>(target + at),
+                                  {{uint32_t(first), uint32_t(first >> 32), uint32_t(second), uint32_t(second >> 32)}});
+        }
+    });
+}
+
+}  // namespace gpunetio::teams

@@ -1,0 +1,30 @@
+"""The calls that a team's hosts make together, through the bootstrap."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+from gpunetio.team._bootstrap import Bootstrap
+from gpunetio.team._exchange import Exchange, Scheduler, Steps
+from gpunetio.team._probing import Probing
+
+
+class Meeting(Probing):
+    timeout: float
+    """How long the host waits for other ranks, in seconds."""
+    _bootstrap: Bootstrap
+    _scheduler: Scheduler
+    _topic: str
+    _exchanges: Iterator[int]
+
+    def _use_topic(self, topic: str) -> None:
+        self._topic, self._exchanges = topic, itertools.count(1)
+
+    def _start_exchange(self, call: str, steps: Steps[None], ranks: Sequence[int] = ()) -> Callable[[], None]:
+        """Gives the function that waits for the other ranks. By default those are the members."""
+        topic = f"{self._topic}/{next(self._exchanges)}"
+        exchange = Exchange(self._bootstrap, topic, call, ranks or self._workspace.members, steps)
+        self._scheduler.add(self._workspace.rank, exchange)
+        if exchange.error:
+            raise exchange.error
+        return functools.partial(self._scheduler.wait, exchange, self.timeout)
