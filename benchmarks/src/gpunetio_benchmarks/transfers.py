@@ -1,11 +1,14 @@
 """Rate, latency and bandwidth in loopback, on host buffers, through whichever backend was chosen."""
 
+import contextlib
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy
 
 import gpunetio
+from gpunetio import rdma
 from gpunetio_benchmarks.baselines import launch_times, memcpy_seconds
 from gpunetio_benchmarks.harness import PERCENTILES, Benchmark, Row, Session, loopback, percentiles
 from gpunetio_benchmarks.rig import Rig, distinct_words, verify_and_clear
@@ -13,6 +16,7 @@ from gpunetio_benchmarks.rig import Rig, distinct_words, verify_and_clear
 SOURCE = Path(__file__).with_name("transfers.cu")
 DEPTH = 4096
 MESSAGE = 64
+LATENCY_QUEUES = 8
 BANDWIDTH_THREADS, BANDWIDTH_ROUNDS = 512, 2048
 
 
@@ -50,18 +54,23 @@ def rate(session: Session) -> Iterator[Row]:
 
 
 def latency(session: Session) -> Iterator[Row]:
-    device, count = session.device, session.scaled(20_000, 1024)
+    device, count = session.device, session.scaled(5_000, 1024)
     rig, words = Rig(session, device, SOURCE), distinct_words(1024 * MESSAGE)
-    with loopback(device, DEPTH) as (queue, _), rig.host(words) as src, rig.host(words.size) as dst:
+    with contextlib.ExitStack() as stack, rig.host(words) as src, rig.host(words.size) as dst:
+        # Where a queue's memory happens to lie moves its latency by a tenth.
+        queues = [stack.enter_context(loopback(device, DEPTH))[0] for _ in range(LATENCY_QUEUES)]
         far, times = device.attach(dst.descriptor), rig.own(count)
 
-        def puts() -> list[float]:
+        def through(queue: rdma.Queue) -> list[float]:
             rig.kernels.latency(1, 1, (queue, far, src, MESSAGE, count, times)).wait()
             verify_and_clear(dst, words)
             return percentiles(times.read())
 
+        def puts() -> list[float]:
+            return [statistics.fmean(values) for values in zip(*map(through, queues), strict=True)]
+
         found = session.measure_several(
-            {"puts": puts, "launches": lambda: percentiles(launch_times(device, rig.kernels.empty, count // 4, True))}
+            {"puts": puts, "launches": lambda: percentiles(launch_times(device, rig.kernels.empty, count, True))}
         )
     for case, put, launch in zip(PERCENTILES, found["puts"], found["launches"], strict=True):
         yield Row(case, put, "us", baseline=launch)
@@ -97,7 +106,10 @@ BENCHMARKS = (
         rate,
     ),
     Benchmark(
-        "latency", "One 64 B put and its completion, from one thread.", "an empty launch and synchronise", latency
+        "latency",
+        "One 64 B put and its completion, from one thread: the mean of eight queues.",
+        "an empty launch and synchronise",
+        latency,
     ),
     Benchmark(
         "bandwidth",

@@ -116,7 +116,7 @@ class Collectives(Member):
             x = target if source is ABSENT else source
             in_place = x._loadable_in(self._workspace) if isinstance(x, Shared) else None
             rest, widths = self._counts(*counts) if counts else ((NULL, NULL), None)
-            key = kind, choice, type(choice), read and read[1:3], written and written[1:3], in_place, widths
+            key: Any = kind, choice, type(choice), read and read[1:3], written and written[1:3], in_place, widths
             plan = self._plans.get(key) or self._plan(key, kind, choice, read, written, in_place, widths)
             arguments = self, plan.request, read[0] if read else NULL, written[0] if written else NULL
             launch = plan.kernel(

@@ -21,7 +21,7 @@ from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio._runtime.waiting import wait_for
 from gpunetio.backend import Wire
 from gpunetio.team import _geometry
-from gpunetio.team._connections import NEARBY, Connections
+from gpunetio.team._connections import NEARBY, Connections, Made
 from gpunetio.team._exchange import Steps, all_gather
 from gpunetio.team._queue import TeamQueue
 from gpunetio.team._reports import Reports
@@ -111,7 +111,7 @@ class Workspace:
         dead = self.dead()
         return [rank for rank in self.members if rank not in dead]
 
-    def in_best_memory(self, make: Callable[[MemoryChoice], Any]) -> Any:
+    def in_best_memory(self, make: Callable[[MemoryChoice], Made]) -> Made:
         return self.connections.in_best_memory(make, [self.ranks[rank] for rank in self.members])
 
     def backend_to(self, rank: int) -> str:
