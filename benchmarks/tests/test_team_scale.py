@@ -12,16 +12,19 @@ using namespace gpunetio;
 
 extern "C" __global__ void put_some(rdma::Queue q, rdma::Remote dst, Buffer src, int count) {
     for (int i = 0; i < count; ++i) q.put(dst, src, src.size());
+    q.get(src, dst, 8);
     q.flush();
 }
 """
 
 
-def test_each_put_counts_as_one_wqe():
+def test_each_put_counts_as_one_wqe_and_a_read_as_none():
     with gpunetio.open("rdma", executor="cpu", **scale.SOFT) as dev, loopback(dev) as (near, _):
-        source, target, before = dev.alloc(4096), dev.alloc(4096), scale.wqes_rung(dev)
-        gpunetio.compile(PUTS, dev).put_some(1, 1, (near, dev.attach(target.descriptor), source, 7)).wait()
-        assert scale.wqes_rung(dev) - before == 7
+        source, target, kernel = dev.alloc(4096), dev.alloc(4096), gpunetio.compile(PUTS, dev).put_some
+        for count in (near.depth - 4, 7):  # the second goes past the ring's end
+            posts = scale.Posts(dev)
+            kernel(1, 1, (near, dev.attach(target.descriptor), source, count)).wait()
+            assert posts.writes() == count
 
 
 def test_memory_that_is_known_twice_counts_once():

@@ -1,4 +1,4 @@
-"""team-scale. It counts what no public call tells, so it reads the soft driver's doorbells and the core's memory."""
+"""team-scale. It counts what no public call tells, so it reads the soft driver's rings and the core's memory."""
 
 import contextlib
 import ctypes
@@ -15,11 +15,12 @@ from gpunetio._runtime.executor import Memory
 from gpunetio_benchmarks.harness import Benchmark, Row, Session, not_run
 from gpunetio_benchmarks.teams.sides.side import KIB, MIB, Operands
 from gpunetio_verbs_open.soft.queue import SoftQueue
+from gpunetio_verbs_open.wqe.formats import WQE_BYTES
 
 LAYOUTS, QUICK_LAYOUTS = ((8, 8), (80, 80), (80, 10)), ((4, 4), (8, 2))  # ranks and hosts
 SOFT: dict[str, Any] = {"backend": "verbs_open", "backends": {"verbs_open": {"driver": "soft"}}, "nic": "auto"}
 TIMEOUT = 600  # seconds: the ranks may far outnumber the cores
-CALLS = 3
+OPCODE_AT, RDMA_READ = 3, 0x10  # of a WQE's control segment, as in rdma-core's mlx5dv.h
 
 
 class CountingStore:
@@ -44,8 +45,26 @@ def network_queues(device: gpunetio.Device) -> list[SoftQueue]:
     return [queue._driver for queue in device._queues if isinstance(queue._driver, SoftQueue)]
 
 
-def wqes_rung(device: gpunetio.Device) -> int:
-    return sum(ctypes.c_uint32.from_address(queue._doorbell.host_address).value for queue in network_queues(device))
+class Posts:
+    """What a device has rung on its network queues since this was made."""
+
+    def __init__(self, device: gpunetio.Device) -> None:
+        self._starts = {queue: self._end(queue) for queue in network_queues(device)}
+
+    def writes(self) -> int:
+        """All WQEs but the RDMA READs, by which a rank watches a peer's heartbeat for as long as it waits."""
+        count = 0
+        for queue, start in self._starts.items():
+            if (end := self._end(queue)) - start > queue.depth:
+                raise gpunetio.Error("One call went round a queue's ring, so it cannot be counted. Use an idler host.")
+            opcodes = queue._rings.address("send_wqes") + OPCODE_AT
+            for index in range(start, end):
+                count += ctypes.c_uint8.from_address(opcodes + index % queue.depth * WQE_BYTES).value != RDMA_READ
+        return count
+
+    @staticmethod
+    def _end(queue: SoftQueue) -> int:
+        return ctypes.c_uint32.from_address(queue._doorbell.host_address).value
 
 
 def live_memory() -> list[Memory]:
@@ -63,13 +82,10 @@ def bytes_covered(memories: Sequence[Memory]) -> int:
 
 
 def _wqes(teams: Sequence[gpunetio.Team], call: Callable[[], object]) -> list[int]:
-    """By each rank. A rank that waits long also probes its peers, so this is the call with the fewest."""
-    counts = []
-    for _ in range(CALLS):
-        before = [wqes_rung(team.device) for team in teams]
-        call()
-        counts.append([wqes_rung(team.device) - earlier for team, earlier in zip(teams, before, strict=True)])
-    return min(counts, key=sum)
+    """By each rank."""
+    posts = [Posts(team.device) for team in teams]
+    call()
+    return [one.writes() for one in posts]
 
 
 def _count(store: CountingStore, size: int, hosts: int) -> Iterator[Row]:
@@ -101,9 +117,9 @@ def _count(store: CountingStore, size: int, hosts: int) -> Iterator[Row]:
         teams = list(pool.map(join, range(size)))
         data = list(pool.map(lambda team: team.alloc(KIB, "float32"), teams))
         for series, call in (("WQEs for a barrier", barrier), ("WQEs for an all-reduce of 4 KiB", all_reduce)):
-            counts = _wqes(teams, call)
-            note = f"the busiest rank; the mean is {statistics.mean(counts):.1f}"
-            yield Row(case, max(counts), "WQEs", series=series, note=note)
+            first, _, third = (_wqes(teams, call) for _ in range(3))  # a word that has not changed is not sent again
+            note = f"the busiest rank, in a third call ({max(first)} in the first); mean {statistics.mean(third):.1f}"
+            yield Row(case, max(third), "WQEs", series=series, note=note)
         yield Row(case, store.most_keys, "keys", series="store's peak", note=f"{store.most_keys / size:.1f} a rank")
         nbytes = bytes_covered([memory for memory in live_memory() if memory not in earlier])
         queues = [queue for device in devices for queue in network_queues(device)]
@@ -124,8 +140,9 @@ def _run(session: Session) -> Iterator[Row]:
 
 BENCHMARK = Benchmark(
     "team-scale",
-    "Counts, not times: the WQEs that a rank posts to the network for one call, the most keys in the store during "
-    "Team() and an alloc, and the memory that a team allocates for its kernels and its NIC, at the default depth.",
+    "Counts, not times: the WQEs that a rank posts to the network for one call, less its reads of heartbeats; the most "
+    "keys in the store during Team() and an alloc; and the memory that a team allocates for its kernels and queues, at "
+    "the default depth.",
     "none",
     _run,
     runs_on="ranks in one process, on the cpu executor, over p2p within a host and verbs_open/soft between hosts",
