@@ -21,6 +21,7 @@ int cuLaunchKernel(void* function, unsigned, unsigned, unsigned, unsigned, unsig
                    void* stream, void** parameters, void** extra);
 int cuLaunchCooperativeKernel(void* function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                               unsigned shared_mem, void* stream, void** parameters);
+int cuLaunchKernelEx(const void* config, void* function, void** parameters, void** extra);
 int cuGetErrorName(int error, const char** name);
 int cuGetErrorString(int error, const char** text);
 }
@@ -31,6 +32,19 @@ namespace {
 constexpr int kErrorNotReady = 600, kCaptureModeRelaxed = 2;
 constexpr unsigned kEventDisableTiming = 2;  // a timed event behind a waiting kernel stalls other streams
 constexpr uint64_t kSpinNs = 1000000, kLongestSleepNs = 1000000;
+
+// As CUlaunchAttribute and CUlaunchConfig.
+struct LaunchAttribute {
+    static constexpr int kProgrammaticStreamSerialization = 6;
+    int id;
+    alignas(8) int value[16];
+};
+struct LaunchConfig {
+    uint32_t sizes[6], shared_mem;
+    void* stream;
+    const LaunchAttribute* attributes;
+    unsigned attribute_count;
+};
 
 class Cuda : public Target {
 public:
@@ -143,6 +157,11 @@ private:
         void** parameters = request.parameter_pointers;
         if (request.shape.cooperative)
             return cuLaunchCooperativeKernel(request.function, n[0], n[1], n[2], n[3], n[4], n[5], shared_mem, stream, parameters);
+        if (request.shape.starts_early) {
+            const LaunchAttribute early{LaunchAttribute::kProgrammaticStreamSerialization, {1}};
+            const LaunchConfig config{{n[0], n[1], n[2], n[3], n[4], n[5]}, shared_mem, stream, &early, 1};
+            return cuLaunchKernelEx(&config, request.function, parameters, nullptr);
+        }
         return cuLaunchKernel(request.function, n[0], n[1], n[2], n[3], n[4], n[5], shared_mem, stream, parameters, nullptr);
     }
 
@@ -180,6 +199,7 @@ private:
     GPUNETIO_DRIVER(cuEventRecord)
     GPUNETIO_DRIVER(cuEventQuery)
     GPUNETIO_DRIVER(cuLaunchKernel)
+    GPUNETIO_DRIVER(cuLaunchKernelEx)
     GPUNETIO_DRIVER(cuLaunchCooperativeKernel)
     GPUNETIO_DRIVER(cuGetErrorName)
     GPUNETIO_DRIVER(cuGetErrorString)

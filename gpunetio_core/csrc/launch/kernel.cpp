@@ -183,6 +183,7 @@ PyObject* call_kernel(PyObject* self, PyObject* given, PyObject* keywords) {
 
     Request request;
     if (!read_shape(self, grid, block, shared_mem, cooperative, request.shape)) return nullptr;
+    request.shape.starts_early = kernel.starts_early;
     const bool needs_cap = kernel.capped_function && threads_of(request.shape) > kernel.max_threads;
     request.function = needs_cap ? kernel.capped_function : kernel.function;
 
@@ -229,12 +230,15 @@ int init_kernel(PyObject* self, PyObject* arguments, PyObject*) {
     return 0;
 }
 
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"  // it has no virtual base
+PyMemberDef kernel_members[] = {{"_starts_early", T_BOOL, offsetof(Kernel, starts_early)}, {}};
+
 }  // namespace
 
 bool add_kernel(PyObject* module) {
     using Kernels = Type<Kernel>;
     return Kernels::add(module, "gpunetio._runtime._launch.Kernel", Kernels::slot(Py_tp_init, init_kernel),
-                        Kernels::slot(Py_tp_call, call_kernel));
+                        Kernels::slot(Py_tp_call, call_kernel), Kernels::slot(Py_tp_members, kernel_members));
 }
 
 }  // namespace gpunetio::launch

@@ -17,6 +17,7 @@ struct Shape {
     uint32_t sizes[6];  // the grid's x, y and z, then the block's
     uint32_t shared_mem = 0;
     bool cooperative = false;
+    bool starts_early = false;  // CUDA's programmatic dependent launch: the kernel itself waits for the one ahead
 };
 
 struct Request {

@@ -126,6 +126,7 @@ struct Kernel {
     size_t parameter_bytes = 0;
     void *function = nullptr, *capped_function = nullptr;
     unsigned max_threads = 0;
+    char starts_early = false;
 
     template <class Visit>
     void each_ref(Visit visit) {

@@ -65,7 +65,7 @@ def test_random_calls_with_several_lanes_and_many_chunks(size, route, monkeypatc
     with_lanes(monkeypatch, 3)
     random = numpy.random.default_rng(size)
     with local(size, route) as teams:
-        for count in [0, 511, 512, 513, 2048, 2049, *random.integers(50_000, size=2) // 4 * 4]:
+        for count in [0, 511, 512, 513, 2048, 2049, random.integers(9000), 4 * random.integers(9000, 12_000)]:
             assert_reduces(teams, [draw(random, count, "float32") for _ in teams], "sum", "float32")
             assert_reduces_anywhere(teams, random, count)
             assert_gathers_and_broadcasts(teams, random, count)

@@ -87,6 +87,7 @@ class Launcher:
     def after_fork(self) -> None: ...
 
 class Kernel:
+    _starts_early: bool  # from sm_90, for one that calls platform::await_previous_kernel
     def __init__(
         self,
         launcher: Launcher,

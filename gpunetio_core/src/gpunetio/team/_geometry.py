@@ -54,7 +54,7 @@ class Lanes(Wire):
         size, tuning = len(wishes), TUNINGS[executor.name]
         affordable = SLOTS_BYTES // (_slots_in_lane(size, spans_hosts) * USEFUL_SLOT)
         count = max(1, min(*wishes, affordable, NETWORK_LANES if spans_hosts else lib.GPUNETIO_TEAM_MOST_LANES))
-        if spans_hosts or size > lib.GPUNETIO_TEAM_PACKET_RANKS:
+        if spans_hosts or size > lib.GPUNETIO_TEAM_FEW_RANKS:
             return cls(count=count, lane_bytes=NETWORK_LANE_BYTES if spans_hosts else tuning.lane_bytes)
         packets = {"one_shot_bytes": tuning.one_shot_bytes, "two_shot_bytes": tuning.two_shot_bytes}
         return cls(count=count, lane_bytes=tuning.lane_bytes, **packets)

@@ -14,7 +14,13 @@ def load(device: rdma.Device, *, with_network: bool) -> Module:
     """All at once, since no module loads beside a kernel that waits. The compilers run side by side."""
 
     def build(source: Path) -> Module:
-        return compile(source, device, defines={"GPUNETIO_TEAM_NETWORK": with_network})
+        # These two serve only ranks on one host, and never post.
+        has_network = with_network and source.stem not in ("packets", "direct")
+        options = ["-Ofc=min"] if has_network else []
+        return compile(source, device, defines={"GPUNETIO_TEAM_NETWORK": has_network}, options=options)
 
     with ThreadPoolExecutor(len(SOURCES)) as pool:
-        return Module({name: module[name] for module in pool.map(build, SOURCES) for name in module})
+        kernels = Module({name: module[name] for module in pool.map(build, SOURCES) for name in module})
+    for kernel in (kernels.short_all_reduce, kernels.long_all_reduce, kernels.collective):
+        kernel._starts_early = (device._executor.architecture or 0) >= 90
+    return kernels

@@ -1,6 +1,7 @@
 """What the parts of `Team` share: launching its kernels, and raising their failures."""
 
 import functools
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from gpunetio._core.handle import Handle
 from gpunetio._core.kernels.launch import Launch
 from gpunetio._errors import Error, UsageError
 from gpunetio._native import ffi
+from gpunetio._runtime.activity import ACTIVITY
 from gpunetio.team._joining import Ticket
 from gpunetio.team._local import LocalRanks
 from gpunetio.team._workspace import Workspace
@@ -55,16 +57,18 @@ class Member(Handle):
         if self._closed or self.device.closed:
             raise UsageError("The team or its device is closed. Make a new one.")
 
+    def _is_quiet(self) -> bool:
+        """Whether no failure has shown itself. It asks CUDA nothing."""
+        device = self.device
+        return self._settled.reports.failures[0] == self._failures_seen and not (
+            device._uncollected.failures or device._executor.launcher.failed
+        )
+
     def _earlier_failure(self) -> Error | None:
-        """As `_take_failure`, but it asks CUDA nothing unless a failure has shown itself."""
-        failures, device = self._settled.reports.failures[0], self.device
-        if (
-            failures == self._failures_seen
-            and not device._uncollected.failures
-            and not device._executor.launcher.failed
-        ):
+        if self._is_quiet():
             return None
-        if not device._executor.kernels():  # else the launch that failed may not have ended yet
+        failures = self._workspace.reports.failures[0]
+        if not ACTIVITY.using(self._workspace):  # else the launch that failed may not have ended yet
             self._failures_seen = failures
         return self._take_failure()
 
@@ -78,7 +82,7 @@ class Member(Handle):
         if self._local:
             blocks = self._local.joiner.add(self._workspace.connections.rank, launch, tickets, blocks=blocks)
         if blocks:
-            launch.wait()
+            launch.wait(math.inf)  # its kernel has a deadline
             self.device._executor.tidy()  # unpins the array
         return launch
 

@@ -1,9 +1,11 @@
 """The arrays and buffers that a team's calls take, and what kernels must know of their elements."""
 
 import functools
+import operator
 import zlib
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpunetio._core.buffer import Buffer
 from gpunetio._errors import UsageError
@@ -44,8 +46,18 @@ class Element:
         return zlib.crc32(f"{self.name} {tuple(shape)}".encode()) % 0xFFFFFF + 1
 
 
-Operand = tuple[Any, Element, tuple[int, ...], bool]
-"""What a kernel takes as its pointer, its element, its shape, and whether it is a plain host array."""
+class Operand(NamedTuple):
+    pointer: Any  # as a kernel takes it
+    element: Element
+    shape: tuple[int, ...]
+    address: int
+    is_host_array: bool = False
+    form_of: Callable[[Any], Hashable] | None = None  # all that a call depends on, of another value of this class
+
+
+_BUFFER_FORM = operator.attrgetter("_type_name", "shape", "device")
+_TENSOR_FORM = operator.attrgetter("dtype", "shape", "is_cuda")
+_CUPY_FORM = operator.attrgetter("dtype", "shape")
 
 
 @functools.cache
@@ -63,12 +75,15 @@ def operand(executor: Executor, value: Any, name: str, *, writes: bool) -> Opera
     if isinstance(value, Buffer):
         if writes and value._readonly:
             raise UsageError(f"{name} is read-only. Register a writable array.")
-        return value, element_named(value._type_name, value.dtype.itemsize), value.shape, False
-    if (tensors.is_tensor(value) and value.is_cuda) or (arrays.is_cupy(value) and arrays.is_array(value)):
-        return value, _element_of(value.dtype), value.shape, False
+        element = element_named(value._type_name, value.dtype.itemsize)
+        return Operand(value, element, value.shape, value._address, form_of=_BUFFER_FORM)
+    if tensors.is_tensor(value) and value.is_cuda:
+        return Operand(value, _element_of(value.dtype), value.shape, value.data_ptr(), form_of=_TENSOR_FORM)
+    if arrays.is_cupy(value) and arrays.is_array(value):
+        return Operand(value, _element_of(value.dtype), value.shape, value.data.ptr, form_of=_CUPY_FORM)
     address, kept, view = locate(executor, value, name, writes=writes)
     argument = Argument(address.to_bytes(8, "little"), kept, follows_caller=view.gpu is not None)
-    return argument, element_in(view), view.shape, view.gpu is None
+    return Operand(argument, element_in(view), view.shape, address, is_host_array=view.gpu is None)
 
 
 def locate(executor: Executor, value: Any, name: str, *, writes: bool) -> tuple[int, object, arrays.ArrayView]:

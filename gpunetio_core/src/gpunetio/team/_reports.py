@@ -106,7 +106,7 @@ class Reports:
         return self._add("POST", "LATE", sorted({one.peer for one in late}))
 
     def _failure_for(self, code: int, details: Sequence[int]) -> Failure:
-        subject, fault = _name("subject", details[0], ""), _name("fault", code, "FAULT_")
+        subject, fault = _name("subject", details[0], ""), _name("fault", code, "FAULT_").removesuffix("_BY_PEER")
         number, culprit = details[1] >> 20, details[1] % (1 << lib.GPUNETIO_TEAM_RANK_BITS)
         ranks = set() if fault in _BLAMELESS else {culprit}
         if subject not in ("COLLECTIVE", "BARRIER"):

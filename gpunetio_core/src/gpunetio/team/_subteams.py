@@ -80,7 +80,7 @@ class Subteams(Membership):
     def _new_child(self) -> Self:
         child = type(self).__new__(type(self))
         child.device, child.timeout, child._local, child._parent = self.device, self.timeout, self._local, self
-        child._children, child._made, child._retired = {}, collections.Counter(), self._retired
+        child._children, child._plans, child._made, child._retired = {}, {}, collections.Counter(), self._retired
         return child
 
     def _begin_child(self, child: Self, ranks: tuple[int, ...]) -> None:

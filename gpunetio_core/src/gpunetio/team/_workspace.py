@@ -303,4 +303,4 @@ class Workspace:
         if "words" in route or "get" in self.queues[rank][0]._port.candidate.capabilities:
             remotes["heartbeat"] = self._heartbeats[rank]
         handles = {name: unpack("gpunetio_remote", remote.handle) for name, remote in remotes.items()}
-        return pack("gpunetio_team_link", route=route, **handles)
+        return pack("gpunetio_team_link", route=route, is_p2p=self.backend_to(rank) == NEARBY, **handles)

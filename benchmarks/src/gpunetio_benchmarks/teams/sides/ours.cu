@@ -45,6 +45,6 @@ extern "C" __global__ void warp_trips(Team team, Shared inbox, Buffer mine, Shar
     round_trips<Scope::warp>(team, inbox, mine, arrivals, earlier, calls);
 }
 
-extern "C" __global__ void __launch_bounds__(512) all_reduces(Team team, Shared data, size_t count, int calls) {
+extern "C" __global__ void __launch_bounds__(512, 1) all_reduces(Team team, Shared data, size_t count, int calls) {
     for (int i = 0; i < calls; ++i) team.all_reduce<float>(data, count);
 }

@@ -3,6 +3,7 @@
 
 #include <gpunetio/team/barrier.cuh>
 #include <gpunetio/team/collective.cuh>
+#include <gpunetio/team/packets.cuh>
 #include <gpunetio/team/shared.cuh>
 #include <gpunetio/team/transfers.cuh>
 
@@ -37,15 +38,9 @@ public:
 
     // Every rank's puts have landed.
     GPUNETIO_DEVICE Status barrier(Timeout timeout = {}) const { return teams::barrier::arrive_and_wait(raw, timeout); }
-    GPUNETIO_DEVICE void arrive() const {
-        teams::barrier::enter(raw, {});
-        if (const teams::Fault fault = teams::barrier::arrive(false)) teams::barrier::fail(fault);
-    }
+    GPUNETIO_DEVICE void arrive() const { teams::barrier::arrive(raw); }
     // For the latest arrival. After a timeout it may be called again.
-    GPUNETIO_DEVICE Status wait(Timeout timeout = {}) const {
-        teams::barrier::enter(raw, timeout);
-        return teams::barrier::wait();
-    }
+    GPUNETIO_DEVICE Status wait(Timeout timeout = {}) const { return teams::barrier::wait(raw, timeout); }
 
     template <class T>
     GPUNETIO_DEVICE Status all_reduce(T* out, const T* x, size_t count, Reduce op = Reduce::sum, Timeout timeout = {}) const {
@@ -153,14 +148,17 @@ private:
         using namespace teams;
         if (kIsBool<T> && op != Reduce::avg) op = op == Reduce::sum ? Reduce::max : op == Reduce::prod ? Reduce::min : op;
         given.request.type = Element<T>::kType, given.request.op = uint8_t(op);
-        enter(raw, given, timeout, true);
-        if (!may_start()) return leave(refuse());
-        return leave(packets::can_carry(given.request) ? packets::AllReduce().run(Element<T>::kType, op) : run_pipeline());
+        // Its trip overlaps those that entering takes.
+        if (const uint64_t at = Lanes::thread_in_block() * sizeof(uint64_t); at < given.request.bytes && !given.request.fault)
+            platform::prefetch(platform::pointer<char>(given.source + at));
+        enter(raw, given, timeout);
+        if (given.request.kind != GPUNETIO_TEAM_ALL_REDUCE || !packets::can_carry(given.request.bytes)) return leave(run_pipeline());
+        return packets::run<false>(Element<T>::kType, op);
     }
 
     GPUNETIO_DEVICE Status move(const teams::Arguments& given, Timeout timeout) const {
-        teams::enter(raw, given, timeout, true);
-        return teams::leave(teams::may_start() ? teams::run_pipeline() : teams::refuse());
+        teams::enter(raw, given, timeout);
+        return teams::leave(teams::run_pipeline());
     }
 
     template <class T>

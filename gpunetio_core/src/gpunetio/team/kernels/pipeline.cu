@@ -7,6 +7,8 @@ extern "C" __global__ void __launch_bounds__(512, 1) collective(Team team, gpune
                                                                 const void* sent_counts, void* received_counts) {
     const auto address = [](const void* pointer) { return reinterpret_cast<uint64_t>(pointer); };
     const uint64_t in_place = address(target) + (request.kind == GPUNETIO_TEAM_ALL_GATHER ? team.rank() * request.bytes : 0);
-    enter(team.raw, {request, source ? address(source) : in_place, address(target), address(sent_counts), address(received_counts)}, {}, false);
-    leave(may_start() ? run_pipeline() : refuse());
+    prepare_launch(team.raw, {request, source ? address(source) : in_place, address(target), address(sent_counts), address(received_counts)});
+    platform::await_previous_kernel();
+    enter_launch([] {});
+    leave(run_pipeline());
 }

@@ -171,12 +171,33 @@ GPUNETIO_DEVICE Words4 load_words(const Words4* at) {
     return value;
 }
 
+// Plain accesses that are known to be to global memory.
+GPUNETIO_DEVICE uint64_t load_word(const uint64_t* at) {
+    uint64_t value;
+    asm volatile("ld.global.b64 %0, [%1];" : "=l"(value) : "l"(at) : "memory");
+    return value;
+}
+GPUNETIO_DEVICE void store_word(uint64_t* at, uint64_t value) { asm volatile("st.global.b64 [%0], %1;" ::"l"(at), "l"(value) : "memory"); }
+
 // Starts fetching these bytes into the cache, so that dependent loads do not each cross the bus.
 GPUNETIO_DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
 
 // One store to a card's register, never merged with another or split.
 GPUNETIO_DEVICE void store_register(uint64_t* at, uint64_t value) {
     asm volatile("st.mmio.relaxed.sys.global.b64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
+}
+
+// For a kernel that may start before the one ahead of it in its stream has ended: waits for that end.
+GPUNETIO_DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+// Once every block has said so, such a kernel may start behind this one.
+GPUNETIO_DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 GPUNETIO_DEVICE uint64_t now_ns() {
@@ -262,8 +283,12 @@ inline void acquire_polled() {}
 
 inline void store_words(Words4* at, Words4 value) { __builtin_memcpy(at, &value, sizeof value); }
 inline Words4 load_words(const Words4* at) { return *at; }
+inline uint64_t load_word(const uint64_t* at) { return *at; }
+inline void store_word(uint64_t* at, uint64_t value) { *at = value; }
 inline void prefetch(const void* at) { __builtin_prefetch(at); }
 inline void store_register(uint64_t* at, uint64_t value) { __atomic_store_n(at, value, __ATOMIC_SEQ_CST); }
+inline void await_previous_kernel() {}
+inline void admit_next_kernel() {}
 inline uint64_t now_ns() { return gpunetio_cpu_now_ns(); }
 inline unsigned lane() { return gpunetio_cpu_thread()->lane; }
 inline uint32_t swap_bytes(uint32_t value) { return __builtin_bswap32(value); }

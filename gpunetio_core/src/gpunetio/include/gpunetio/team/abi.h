@@ -11,7 +11,7 @@ enum {
     GPUNETIO_TEAM_LEFT_BIT = 63,           /* set in a heartbeat once its rank has aborted or closed */
     GPUNETIO_TEAM_MOST_LANES = 16,         /* a lane is one block's share of a collective */
     GPUNETIO_TEAM_CACHED_ROUTES = 16,
-    GPUNETIO_TEAM_PACKET_RANKS = 8, /* the most that short all-reduces serve */
+    GPUNETIO_TEAM_FEW_RANKS = 8,    /* on one host, up to so many have quicker paths */
     GPUNETIO_TEAM_REQUESTS = 16,    /* receives from one peer that can be open at once */
     GPUNETIO_TEAM_FEW_TRANSFERS = 4,
     GPUNETIO_TEAM_MOST_TRANSFERS = 120, /* in one launch, whose arguments have 4 KiB */
@@ -44,6 +44,7 @@ enum gpunetio_team_fault {
     GPUNETIO_TEAM_FAULT_OUT_OF_STEP,
     GPUNETIO_TEAM_FAULT_BUSY,
     GPUNETIO_TEAM_FAULT_STALE_KERNEL,
+    GPUNETIO_TEAM_FAULT_LOST_BY_PEER, /* which is no reason to lose that rank here */
     GPUNETIO_TEAM_FAULT_CLOSED,
     GPUNETIO_TEAM_FAULT_LOST,
     GPUNETIO_TEAM_FAULT_EVICTED,
@@ -130,6 +131,7 @@ typedef struct gpunetio_team_link {
     gpunetio_team_route route;
     gpunetio_remote words, staging;
     gpunetio_remote heartbeat; /* empty if the queue cannot read it */
+    uint64_t is_p2p;           /* its queues */
 
     uint64_t beat, beats;            /* its last heartbeat, and how many have differed */
     uint64_t heard, looked;          /* by this rank's own heartbeat */

@@ -154,11 +154,32 @@ private:
     }
 };
 
+// The same for 16 bytes.
+struct WideTotal {
+    Total low, high;
+
+    template <class Reduction>
+    GPUNETIO_DEVICE void fold(Reduction reduction, platform::Words4 next, bool is_first) {
+        low = reduction.fold(low, uint64_t(next.word[1]) << 32 | next.word[0], is_first);
+        high = reduction.fold(high, uint64_t(next.word[3]) << 32 | next.word[2], is_first);
+    }
+    template <class Reduction>
+    GPUNETIO_DEVICE platform::Words4 finish(Reduction reduction, unsigned divisor) const {
+        const uint64_t first = reduction.finish(low, divisor), second = reduction.finish(high, divisor);
+        return {{uint32_t(first), uint32_t(first >> 32), uint32_t(second), uint32_t(second >> 32)}};
+    }
+};
+
+template <class Act>
+GPUNETIO_DEVICE void with_float_sum(unsigned type, Act act) {
+    if (type == GPUNETIO_TEAM_TYPE_FLOAT32) act(FloatSum<GPUNETIO_TEAM_TYPE_FLOAT32>{});
+    else if (type == GPUNETIO_TEAM_TYPE_BFLOAT16) act(FloatSum<GPUNETIO_TEAM_TYPE_BFLOAT16>{});
+    else act(FloatSum<GPUNETIO_TEAM_TYPE_FLOAT16>{});
+}
+
 template <class Act>
 GPUNETIO_DEVICE void with_reduction(unsigned type, Reduce op, Act act) {
-    if (arithmetic::adds(op) && type == GPUNETIO_TEAM_TYPE_FLOAT32) act(FloatSum<GPUNETIO_TEAM_TYPE_FLOAT32>{});
-    else if (arithmetic::adds(op) && type == GPUNETIO_TEAM_TYPE_BFLOAT16) act(FloatSum<GPUNETIO_TEAM_TYPE_BFLOAT16>{});
-    else if (arithmetic::adds(op) && type == GPUNETIO_TEAM_TYPE_FLOAT16) act(FloatSum<GPUNETIO_TEAM_TYPE_FLOAT16>{});
+    if (arithmetic::adds(op) && type >= GPUNETIO_TEAM_TYPE_FLOAT32) with_float_sum(type, act);
     else act(AnyReduction{type, op});
 }
 

@@ -4,7 +4,7 @@
 // In a small team each rank tells every other. In a large one, news spreads eight times as far in each round.
 #pragma once
 
-#include <gpunetio/team/waiting.cuh>
+#include <gpunetio/team/few.cuh>
 
 namespace gpunetio::teams::barrier {
 
@@ -12,10 +12,6 @@ constexpr unsigned kMostInOneRound = 32, kRadix = 8;
 
 GPUNETIO_DEVICE uint64_t number() { return (context().layout.barriers + 1) / 2; }
 GPUNETIO_DEVICE bool is_told() { return context().layout.barriers % 2 == 0; }
-GPUNETIO_DEVICE bool is_simple() {
-    const Context& c = context();
-    return !c.layout.must_flush && !c.layout.halted && c.layout.count <= kMostInOneRound && c.team.queues_per_peer == 1;
-}
 
 // By the whole block.
 GPUNETIO_DEVICE void set_count(uint64_t barriers) {
@@ -66,31 +62,10 @@ inline GPUNETIO_OUTLINED Fault flush_and_tell() {
     });
     if (fault) return fault;
     Round{1}.tell();
+    // So that a later wait() can take the quick way, which looks at every member alike.
+    if (leads_block()) write_word(c.layout.place, GPUNETIO_TEAM_WORD_BARRIER + number() % 2, number() << 16 | c.state().withdrawal, kBarrierTicket);
     set_count(2 * number());
     return {};
-}
-
-// With the context loaded. `withdraws` makes the barrier fail on every rank.
-GPUNETIO_DEVICE Fault arrive(bool withdraws) {
-    Context& c = context();
-    const uint64_t next = number() + 1, withdrawal = withdraws ? c.team.rank + 1 : 0;
-    bool is_sound = is_simple();
-    if (is_sound)
-        each_index(c.layout.count, [&](unsigned place) {
-            is_sound &= !first_control(place).has_failed();
-            c.release();  // the block's puts come before the words below
-        });
-    is_sound = __syncthreads_and(is_sound);
-    if (is_sound)
-        each_index(c.layout.count, [&](unsigned place) {
-            write_word(place, GPUNETIO_TEAM_WORD_BARRIER + next % 2, next << 16 | withdrawal, kBarrierTicket);
-        });
-    if (leads_block()) {
-        platform::store<platform::gpu>(&c.state().layout.barriers, c.layout.barriers = 2 * next - !is_sound);
-        platform::store<platform::gpu>(&c.state().withdrawal, withdrawal);
-    }
-    __syncthreads();
-    return is_sound ? Fault{} : flush_and_tell();
 }
 
 GPUNETIO_DEVICE Seen look_at(unsigned place) {
@@ -127,44 +102,90 @@ inline GPUNETIO_OUTLINED Fault await_rounds() {
     return withdrawal ? Fault::of(GPUNETIO_TEAM_FAULT_REFUSED, withdrawal - 1) : Fault{};
 }
 
-inline GPUNETIO_OUTLINED Status fail(Fault fault) {
+inline GPUNETIO_OUTLINED Status conclude(Fault fault) {
+    if (!fault) return Status::ok;
     if (fault.halts()) halt(next_call(), fault), await_delivery();
     if (leads_block()) report(GPUNETIO_TEAM_BARRIER, number(), fault);
     __syncthreads();
     return fault.status();
 }
 
-// For the latest arrival, with the context loaded.
-GPUNETIO_DEVICE Status wait() {
-    const Context& c = context();
-    const uint64_t latest = number();
-    bool is_over = is_simple() && is_told();
-    if (is_over)
-        each_index(c.layout.count, [&](unsigned place) {
-            bool has_come = false;
-#pragma unroll 1
-            for (unsigned polls = 0; is_over && !has_come && polls < kQuickPolls; ++polls)
-                has_come = read_word(place, GPUNETIO_TEAM_WORD_BARRIER + latest % 2) == latest << 16;
-            is_over = has_come;
-            c.acquire();
-            // Waits for that member's signals get their whole deadline again.
-            if (has_come) platform::store<platform::gpu>(&platform::pointer<gpunetio_state>(c.route(place).queue)->expired_launch, 0u);
-        });
-    if (__syncthreads_and(is_over)) return Status::ok;
-    const Fault fault = await_rounds();
-    return fault ? fail(fault) : Status::ok;
-}
-
+// By the whole block.
 GPUNETIO_DEVICE void enter(const gpunetio_team& team, Timeout timeout) {
-    __syncthreads();  // every thread has made its puts, and has left the last call
+    __syncthreads();  // the leader's count comes first
     load_context(team, timeout);
     __syncthreads();
 }
 
+// A barrier of at most 16 members that need only p2p, with a thread for each. It keeps all that it needs in registers.
+class Quick {
+public:
+    GPUNETIO_DEVICE explicit Quick(const gpunetio_team& team) : state_(platform::pointer<gpunetio_team_state>(team.state)) {
+        __syncthreads();  // every thread has made its puts, and has left the last call
+        const gpunetio_team_layout& layout = state_->layout;
+        const unsigned place = Lanes::thread_in_block();
+        const auto [halted, barriers] = platform::load_pair(&layout.halted);
+        route_ = layout.routes[place % GPUNETIO_TEAM_CACHED_ROUTES], barriers_ = barriers;
+        serves_ = place < layout.count, is_own_ = place == layout.place, on_one_gpu_ = layout.on_one_gpu;
+        from_ = platform::pointer<const uint64_t>(layout.words) + (place * layout.stride + GPUNETIO_TEAM_WORD_BARRIER);
+        applies_ = !halted & !layout.must_flush & (team.queues_per_peer == 1) &
+                   (layout.count <= least<unsigned>(GPUNETIO_TEAM_CACHED_ROUTES, block_share().members));
+    }
+
+    // Counts the arrival. False if the members have yet to be told of it.
+    GPUNETIO_DEVICE bool arrive(uint64_t withdrawal) {
+        const uint64_t next = (barriers_ + 1) / 2 + 1;
+        bool is_sound = applies_;
+        if (applies_ && serves_) {
+            is_sound = few::is_up(route_.queue, is_own_);  // a queue that has failed may have dropped puts
+            if (on_one_gpu_) platform::fence<platform::gpu>();  // the block's puts come before the word below
+            else platform::fence<platform::system>();
+        }
+        is_sound = __syncthreads_and(is_sound);
+        if (is_sound && serves_)
+            platform::store<platform::system>(platform::pointer<uint64_t>(route_.words) + GPUNETIO_TEAM_WORD_BARRIER + next % 2, next << 16 | withdrawal);
+        barriers_ = 2 * next - !is_sound;
+        if (leads_block()) platform::store<platform::gpu>(&state_->layout.barriers, barriers_), platform::store<platform::gpu>(&state_->withdrawal, withdrawal);
+        return is_sound;
+    }
+
+    GPUNETIO_DEVICE bool ends_soon() const {
+        const uint64_t latest = barriers_ / 2;
+        bool has_come = applies_ && barriers_ % 2 == 0;
+        if (has_come && serves_) {
+            has_come = false;
+#pragma unroll 1
+            for (unsigned polls = 0; !has_come && polls < kQuickPolls; ++polls) has_come = platform::load<platform::system>(from_ + latest % 2) == latest << 16;
+            platform::fence_acquire<platform::system>();  // that member's puts
+            // Waits for its signals get their whole deadline again.
+            if (has_come) platform::store<platform::gpu>(&platform::pointer<gpunetio_state>(route_.queue)->expired_launch, 0u);
+        }
+        return __syncthreads_and(has_come);
+    }
+
+private:
+    gpunetio_team_state* state_;
+    gpunetio_team_route route_;
+    const uint64_t* from_;
+    uint64_t barriers_;
+    bool applies_, serves_, is_own_, on_one_gpu_;
+};
+
+GPUNETIO_DEVICE void arrive(const gpunetio_team& team) {
+    if (!Quick(team).arrive(0)) enter(team, {}), conclude(flush_and_tell());
+}
+
+// For the latest arrival.
+GPUNETIO_DEVICE Status wait(const gpunetio_team& team, Timeout timeout) {
+    if (Quick(team).ends_soon()) return Status::ok;
+    return enter(team, timeout), conclude(await_rounds());
+}
+
+// `withdraws` makes the barrier fail on every rank.
 GPUNETIO_DEVICE Status arrive_and_wait(const gpunetio_team& team, Timeout timeout, bool withdraws = false) {
-    enter(team, timeout);
-    const Fault fault = arrive(withdraws);
-    return fault ? fail(fault) : wait();
+    Quick quick(team);
+    if (quick.arrive(withdraws ? team.rank + 1 : 0) && quick.ends_soon()) return Status::ok;
+    return enter(team, timeout), conclude(await_rounds());
 }
 
 }  // namespace gpunetio::teams::barrier

@@ -27,8 +27,10 @@ GPUNETIO_DEVICE T least(T a, T b) { return a < b ? a : b; }
 template <class T>
 GPUNETIO_DEVICE T divide_up(T a, T b) { return a / b + (a % b != 0); }
 
+constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;  // a product with it spreads each bit over those above
+
 GPUNETIO_DEVICE uint64_t mix(uint64_t digest, uint64_t value) {
-    digest = (digest ^ value) * 0x9e3779b97f4a7c15;
+    digest = (digest ^ value) * kOdd;
     return digest ^ digest >> 29;
 }
 

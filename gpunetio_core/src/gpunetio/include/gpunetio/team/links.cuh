@@ -4,6 +4,10 @@
 #include <gpunetio/rdma.cuh>
 #include <gpunetio/team/context.cuh>
 
+namespace gpunetio::p2p {
+struct Queue;
+}
+
 namespace gpunetio::teams {
 
 // A team's queue, with what only the team does to it.
@@ -11,23 +15,34 @@ struct PeerQueue : rdma::Queue {
     GPUNETIO_DEVICE gpunetio_state& header() const { return *state(); }
     GPUNETIO_DEVICE Control control() const { return Control(state(), GPUNETIO_CALL_NONE); }
 
-    GPUNETIO_DEVICE Ticket last() const {
-        Ticket ticket;
-        visit(GPUNETIO_CALL_FLUSH, [&](auto* backend, Control control) { ticket = backend->last(control); });
-        return ticket;
+    GPUNETIO_DEVICE rdma::Target target(const gpunetio_remote& remote, uint64_t offset) const {
+        const gpunetio_route& route = remote.routes[raw.stamp];
+        return rdma::Target{route.base, route.key, platform::pointer<char>(remote.mapped)} + offset;
     }
-    GPUNETIO_DEVICE void lend_thread() const {
-        visit(GPUNETIO_CALL_NONE, [&](auto* backend, Control control) { assist(backend, control); });
-    }
-    // True if this queue's backend needs a step before incoming data can be read, and has taken it.
-    GPUNETIO_DEVICE bool acquire_incoming() const {
-        bool acquired = false;
-        visit(GPUNETIO_CALL_READ_SIGNAL, [&](auto* backend, Control control) {
-            if constexpr (rdma::detail::offers<rdma::detail::has_acquire_incoming, decltype(backend)>)
-                acquired = backend->acquire_incoming(control) == Status::ok;
+    GPUNETIO_DEVICE Local local(const gpunetio_buffer& buffer, uint64_t offset) const { return {buffer.base + offset, buffer.keys[raw.stamp]}; }
+
+    // Gives what `act` makes of the backend. The team's own posts are in range, so they skip the checks, and it reaches
+    // p2p's peers by its own stores. Both spare each kernel much code. A failed queue gives a refused ticket.
+    template <class Act>
+    GPUNETIO_DEVICE uint64_t ask(gpunetio_call call, Act act) const {
+        uint64_t result = Ticket::refused().value;
+        visit(call, [&](auto* backend, Control control) {
+            if constexpr (!is_p2p(decltype(backend){})) {
+                if (control.has_failed()) return;
+                if constexpr (rdma::detail::offers<detail::has_snapshot, decltype(backend)>) {
+                    auto snapshot = backend->snapshot();  // as a post expects
+                    result = call == GPUNETIO_CALL_NONE ? act(backend, control) : act(&snapshot, control);
+                } else {
+                    result = act(backend, control);
+                }
+            }
         });
-        return acquired;
+        return result;
     }
+
+private:
+    static GPUNETIO_DEVICE constexpr bool is_p2p(const p2p::Queue*) { return true; }
+    static GPUNETIO_DEVICE constexpr bool is_p2p(const void*) { return false; }
 };
 
 // Unstamped: the team's own posts to a dead peer fail no launch, its verdicts do.
@@ -49,35 +64,73 @@ constexpr unsigned kBarrierTicket = GPUNETIO_TEAM_MOST_LANES, kTransferTicket = 
 namespace network {
 #if GPUNETIO_TEAM_NETWORK
 
+using rdma::detail::offers;
+
 // Only a signal is sure to follow the puts before it, so a word is set by adding the difference.
 inline GPUNETIO_OUTLINED Ticket add(unsigned place, unsigned word, uint64_t amount) {
     const Context& c = context();
-    return queue_to(place).signal(rdma::RemoteSignal{{c.link(place).words}}[c.layout.place * c.layout.stride + word], amount);
+    const gpunetio_team_link& link = c.link(place);
+    const PeerQueue queue = queue_to(place);
+    const rdma::Target target = queue.target(link.words, (c.layout.place * c.layout.stride + word) * sizeof(uint64_t));
+    if (!link.is_p2p) return {queue.ask(GPUNETIO_CALL_SIGNAL, [&](auto* backend, Control control) { return backend->signal(control, target, amount, Post::now).value; })};
+    platform::fence<platform::system>();  // the block's puts come first
+    return platform::add_system(reinterpret_cast<uint64_t*>(target.mapped), amount), Ticket{};
 }
 
-// Between offsets in staging memory. The next control word starts it.
+// Between slots of staging memory. The next control word starts it.
 inline GPUNETIO_OUTLINED void put(unsigned place, uint64_t to, uint64_t from, uint64_t bytes) {
     const Context& c = context();
-    if (bytes) queue_to(place).put(rdma::Remote{c.link(place).staging} + to, Buffer{c.state().staging} + from, bytes, Post::defer);
+    const PeerQueue queue = queue_to(place);
+    const rdma::Target target = queue.target(c.link(place).staging, to);
+    const Local source = queue.local(c.state().staging, from);
+    if (!c.link(place).is_p2p) {
+        if (bytes) queue.ask(GPUNETIO_CALL_PUT, [&](auto* backend, Control control) { return backend->put(control, target, source, bytes, Post::defer).value; });
+        return;
+    }
+#pragma unroll 1
+    for (uint64_t at = 0; at < bytes; at += sizeof(platform::Words4))
+        platform::store_words(reinterpret_cast<platform::Words4*>(target.mapped + at), platform::load_words(platform::pointer<platform::Words4>(source.address + at)));
 }
 
 inline GPUNETIO_OUTLINED Ticket read_heartbeat(unsigned place) {
     const Context& c = context();
-    const Buffer reading = Buffer{c.state().readings} + place * sizeof(uint64_t);
-    return queue_to(place).get(reading, rdma::Remote{c.link(place).heartbeat}, sizeof(uint64_t));
+    const PeerQueue queue = queue_to(place);
+    const Local reading = queue.local(c.state().readings, place * sizeof(uint64_t));
+    return {queue.ask(GPUNETIO_CALL_GET, [&](auto* backend, Control control) -> uint64_t {
+        if constexpr (offers<rdma::detail::has_get, decltype(backend)>)
+            return backend->get(control, reading, queue.target(c.link(place).heartbeat, 0), sizeof(uint64_t), Post::now).value;
+        else
+            return 0;
+    })};
 }
 
 // Also true once the queue has failed.
-inline GPUNETIO_OUTLINED bool is_done(unsigned place, unsigned index, uint64_t ticket) { return queue_to(place, index).test({ticket}); }
-inline GPUNETIO_OUTLINED Ticket last(unsigned place, unsigned index) { return queue_to(place, index).last(); }
-inline GPUNETIO_OUTLINED void lend_thread(unsigned place) { queue_to(place).lend_thread(); }
+inline GPUNETIO_OUTLINED bool is_done(unsigned place, unsigned index, uint64_t ticket) {
+    return Ticket{ticket}.was_refused() ||
+           queue_to(place, index).ask(GPUNETIO_CALL_NONE, [&](auto* backend, Control control) -> uint64_t { return backend->test(control, {ticket}); });
+}
+
+GPUNETIO_DEVICE Ticket last(unsigned place, unsigned index) {
+    return {queue_to(place, index).ask(GPUNETIO_CALL_NONE, [](auto* backend, Control control) { return backend->last(control).value; })};
+}
+
+GPUNETIO_DEVICE void lend_thread(unsigned place) {
+    queue_to(place).ask(GPUNETIO_CALL_NONE, [](auto* backend, Control control) -> uint64_t {
+        if constexpr (offers<detail::has_assist, decltype(backend)>) backend->assist(control);
+        return 0;
+    });
+}
 
 // By one thread, after control words have been seen. A device has one NIC, so any working queue of it serves.
 inline GPUNETIO_OUTLINED void acquire() {
     const Context& c = context();
+    const auto acquire_incoming = [](auto* backend, Control control) -> uint64_t {
+        if constexpr (offers<rdma::detail::has_acquire_incoming, decltype(backend)>) return backend->acquire_incoming(control) != Status::ok;
+        else return 0;
+    };
 #pragma unroll 1
     for (unsigned step = 1; step < c.layout.count; ++step)
-        if (queue_to((c.layout.place + c.layout.count - step) % c.layout.count).acquire_incoming()) return;
+        if (!queue_to((c.layout.place + c.layout.count - step) % c.layout.count).ask(GPUNETIO_CALL_NONE, acquire_incoming)) return;
 }
 
 #else
@@ -120,7 +173,7 @@ struct Note {
     uint64_t first, second;
     bool is_whole;
 
-    static GPUNETIO_DEVICE uint64_t hash(uint64_t seed, uint64_t first, uint64_t second) { return mix(mix(mix(~0ull, seed), first), second); }
+    static GPUNETIO_DEVICE uint64_t hash(uint64_t seed, uint64_t first, uint64_t second) { return ~seed * kOdd + (first ^ (second * kOdd >> 32 | second * kOdd << 32)); }
 };
 
 GPUNETIO_DEVICE Note read_note(unsigned place, unsigned word, uint64_t seed) {
@@ -136,7 +189,7 @@ GPUNETIO_DEVICE void write_note(unsigned place, unsigned word, uint64_t seed, ui
 
 // What two ends of a call must share, above 24 bits for its shape. 0 stands for a call that its own rank refused.
 GPUNETIO_DEVICE uint64_t sign(uint64_t bytes, uint64_t choices, uint32_t shape) {
-    return (mix(mix(1, bytes), choices) | 1) << 24 | shape;
+    return ((bytes * kOdd + choices) * kOdd >> 24 | 1) << 24 | shape;
 }
 GPUNETIO_DEVICE bool agree(uint64_t own, uint64_t theirs) {
     return own && (own == theirs || ((own ^ theirs) >> 24 == 0 && !(own << 40 && theirs << 40)));

@@ -124,7 +124,7 @@ inline GPUNETIO_OUTLINED void reduce_listed(uint64_t target, const uint64_t* ope
         constexpr unsigned kBatch = decltype(reduction)::kIsInline ? kAtOnce : 2;
 #pragma unroll 1
         for (unsigned at = done + share.rank * kWide; at < bytes; at += share.members * kWide) {
-            Total low = {}, high = {};
+            WideTotal total = {};
 #pragma unroll 1
             for (unsigned first = 0; first < count; first += kBatch) {
                 Words4 loaded[kBatch] = {};
@@ -132,16 +132,10 @@ inline GPUNETIO_OUTLINED void reduce_listed(uint64_t target, const uint64_t* ope
                 for (unsigned i = 0; i < kBatch; ++i)
                     if (first + i < count) loaded[i] = platform::load_words(platform::pointer<const Words4>(operands[first + i] + at));
 #pragma unroll
-                for (unsigned i = 0; i < kBatch; ++i) {
-                    if (first + i >= count) break;
-                    const uint32_t* const word = loaded[i].word;
-                    low = reduction.fold(low, uint64_t(word[1]) << 32 | word[0], !i && !first);
-                    high = reduction.fold(high, uint64_t(word[3]) << 32 | word[2], !i && !first);
-                }
+                for (unsigned i = 0; i < kBatch; ++i)
+                    if (first + i < count) total.fold(reduction, loaded[i], !i && !first);
             }
-            const uint64_t first = reduction.finish(low, divisor), second = reduction.finish(high, divisor);
-            platform::store_words(platform::pointer<Words4>(target + at),
-                                  {{uint32_t(first), uint32_t(first >> 32), uint32_t(second), uint32_t(second >> 32)}});
+            platform::store_words(platform::pointer<Words4>(target + at), total.finish(reduction, divisor));
         }
     });
 }

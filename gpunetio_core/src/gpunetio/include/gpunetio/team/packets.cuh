@@ -1,186 +1,216 @@
-// Short all-reduces on one host. Data travels in packets, in which each 8-byte word holds the call's number beside 4
-// bytes of data. So a receiver polls the data itself, and nobody waits for a fence.
+// Short all-reduces among few members. Data travels in packets, in which each 8-byte word holds the call's number
+// beside 4 bytes of data. So a receiver polls the data itself, and nobody waits for a fence.
 //
 // In one shot, every member gets every operand. In two, each gets one slice's, and then all get every slice's result.
 // Either way a thread serves a column: the packets at one index, from or to all members.
 #pragma once
 
 #include <gpunetio/team/arithmetic.cuh>
-#include <gpunetio/team/steps.cuh>
+#include <gpunetio/team/turns.cuh>
 
 namespace gpunetio::teams::packets {
 
-constexpr unsigned kRanks = GPUNETIO_TEAM_PACKET_RANKS, kUnit = sizeof(uint64_t), kPacket = 2 * kUnit;
-constexpr uint64_t kFlagPeriod = uint64_t(1) << 31;
+using few::kRanks;
 
-GPUNETIO_DEVICE bool can_carry(const gpunetio_team_request& request) {
-    return request.kind == GPUNETIO_TEAM_ALL_REDUCE && request.bytes - 1 < context().layout.two_shot_bytes;
-}
+constexpr unsigned kUnit = sizeof(uint64_t);
 
-GPUNETIO_DEVICE uint64_t offset_of(unsigned shot, unsigned sender, unsigned column) {
-    const gpunetio_team_layout& layout = context().layout;
-    return uint64_t((shot * layout.count + sender) * layout.columns + column) * kPacket;
-}
+GPUNETIO_DEVICE bool can_carry(uint64_t bytes) { return bytes - 1 < context().layout.two_shot_bytes; }
 
-// By the whole block, once in each period of the flags, so that no old packet is taken for a new one.
-inline GPUNETIO_OUTLINED void erase_own() {
-    const gpunetio_team_layout& layout = context().layout;
-    each_index(2 * layout.count * layout.columns, [&](unsigned index) {
-        const unsigned column = index % layout.columns, place = index / layout.columns / 2, shot = index / layout.columns % 2;
-        platform::store_pair_system(platform::pointer<uint64_t>(layout.routes[place].staging + offset_of(shot, layout.place, column)), {0, 0});
-    });
-    platform::fence<platform::system>();  // before any thread's packets of the next call
-}
-
-inline GPUNETIO_OUTLINED uint64_t load_bytes(uint64_t address, unsigned count) {
+inline GPUNETIO_OUTLINED uint64_t load_bytes(uint64_t tensor, unsigned index, unsigned bytes) {
     uint64_t unit = 0;
 #pragma unroll 1
-    for (unsigned i = 0; i < count; ++i) unit |= uint64_t(platform::pointer<uint8_t>(address)[i]) << 8 * i;
+    for (unsigned at = index * kUnit; at < least((index + 1) * kUnit, bytes); ++at) unit |= uint64_t(platform::pointer<uint8_t>(tensor)[at]) << at % kUnit * 8;
     return unit;
 }
 
-inline GPUNETIO_OUTLINED void store_bytes(uint64_t address, uint64_t unit, unsigned count) {
+inline GPUNETIO_OUTLINED void store_bytes(uint64_t tensor, unsigned index, unsigned bytes, uint64_t unit) {
 #pragma unroll 1
-    for (unsigned i = 0; i < count; ++i) platform::pointer<uint8_t>(address)[i] = uint8_t(unit >> 8 * i);
+    for (unsigned at = index * kUnit; at < least((index + 1) * kUnit, bytes); ++at) platform::pointer<uint8_t>(tensor)[at] = uint8_t(unit >> at % kUnit * 8);
 }
 
+// The shot, and the block's first column in it, whose packets did not come at once.
+struct Stall {
+    static constexpr unsigned kNone = 2;
+    unsigned shot, first;
+};
+
+// One thread's part. It is made from the context before the call has its turn.
 class AllReduce {
 public:
-    GPUNETIO_DEVICE AllReduce()
-        : count_(context().layout.count), bytes_(unsigned(call().request.bytes)), flag_(uint32_t(call().number | kFlagPeriod)),
-          is_one_shot_(bytes_ <= context().layout.one_shot_bytes) {
+    GPUNETIO_DEVICE AllReduce() : source_(call().source), target_(call().target), bytes_(unsigned(call().request.bytes)) {
+        const gpunetio_team_layout& layout = context().layout;
         const unsigned units = (bytes_ + kUnit - 1) / kUnit;
+        count_ = layout.count, stride_ = layout.columns, is_one_shot_ = bytes_ <= layout.one_shot_bytes;
         columns_ = is_one_shot_ ? units : (units + count_ - 1) / count_;
-        const unsigned each = (columns_ + call().lanes - 1) / call().lanes;
-        begin_ = call().first_lane * each;
-        end_ = least(begin_ + call().own_lanes * each, columns_);
+        const unsigned each = call().own_lanes == call().lanes ? columns_ : (columns_ + call().lanes - 1) / call().lanes;
+        begin_ = call().first_lane * each, end_ = least(begin_ + each, columns_);
+        inbox_ = platform::pointer<const platform::Pair>(layout.staging);
+#pragma unroll
+        for (unsigned place = 0; place < kRanks; ++place)
+            outboxes_[place] = platform::pointer<platform::Pair>(layout.routes[place].staging) + packet_index(0, layout.place, 0);
     }
 
-    // By the whole block. `type` and `op` are the request's, but may be known to the compiler.
-    GPUNETIO_DEVICE bool run(unsigned type, Reduce op) {
-        const Share share = block_share();
-        bool is_sound = links_are_up();
+    // Of this thread's first column, so that their trip overlaps that for the call's turn.
+    GPUNETIO_DEVICE void load_first() { load_operands(begin_ + block_share().rank); }
+
+    GPUNETIO_DEVICE void begin(uint64_t number) { flag_ = uint32_t(number | kFlagPeriod); }
+
+    GPUNETIO_DEVICE void send_operands() {
 #pragma unroll 1
-        for (unsigned column = begin_ + share.rank; column < end_; column += share.members) send_operands(column);
-#pragma unroll 1
-        for (unsigned shot = 0; shot < 2u - is_one_shot_; ++shot) {
-            const unsigned step = shot ? 1 : kHello;
-            const bool is_last_shot = shot || is_one_shot_;
-            __syncthreads();  // whoever sees the step knows that every packet is on its way
-            post(step, false);
-            if (!shot) is_sound &= reach_soon(kHello);
-            unsigned first = begin_;
-#pragma unroll 1
-            do {
-                const unsigned column = first + share.rank;
-                uint64_t units[kRanks];
-                while (!__syncthreads_and((column >= end_ || receive_soon(shot, column, units)) && is_sound)) {
-                    if (!await_slowly(step)) return false;
-                    is_sound = true;
-                }
-                first += share.members;
-                if (is_last_shot && first >= end_) post(kVote, false);
-                if (column < end_ && shot) store_slices(column, units);
-                if (column < end_ && !shot) deliver(column, fold(type, op, units));
-            } while (first < end_);
+        for (unsigned column = begin_ + block_share().rank; column < end_; load_operands(column += block_share().members)) {
+            uint64_t unit = units_[0];
+#pragma unroll
+            for (unsigned place = 0; place < kRanks; ++place) {
+                const uint64_t slice = units_[place];
+                unit = is_one_shot_ ? unit : slice;
+                if (place < count_) send(place, column, unit);
+            }
         }
-        return await_votes();
+    }
+
+    GPUNETIO_DEVICE Stall first_stall() const { return {0, begin_}; }
+
+    // By the whole block, until it has voted or stalls. `type` and `op` may be known to the compiler.
+    template <class Vote>
+    GPUNETIO_DEVICE Stall go_on(Stall from, bool agrees, unsigned type, Reduce op, Vote vote) {
+        const Share share = block_share();
+#pragma unroll 1
+        for (auto [shot, first] = from;;) {
+            const unsigned column = first + share.rank;
+            if (!__syncthreads_and((column >= end_ || receive_soon(shot, column)) && agrees)) return {shot, first};
+            first += share.members;
+            const bool is_last = first >= end_ && (shot || is_one_shot_);
+            if (is_last) vote();
+            admit_next();
+            if (column < end_ && shot) store_slices(column);
+            if (column < end_ && !shot) deliver(column, fold(type, op));
+            if (is_last) return {Stall::kNone, 0};
+            if (first >= end_) shot = 1, first = begin_;
+        }
     }
 
 private:
-    GPUNETIO_DEVICE uint64_t load(unsigned index) const {
-        const uint64_t address = call().source + index * kUnit;
-        if (address % kUnit == 0 && (index + 1) * kUnit <= bytes_) return *platform::pointer<uint64_t>(address);
-        return load_bytes(address, least(kUnit, unsigned(detail::remaining(index * kUnit, bytes_))));
-    }
-
-    GPUNETIO_DEVICE void store(unsigned index, uint64_t unit) const {
-        const uint64_t address = call().target + index * kUnit;
-        if (address % kUnit == 0 && (index + 1) * kUnit <= bytes_) *platform::pointer<uint64_t>(address) = unit;
-        else store_bytes(address, unit, least(kUnit, unsigned(detail::remaining(index * kUnit, bytes_))));
-    }
-
-    // Whether a column's units in all slices are whole and aligned.
+    // Whether plain accesses reach all of a column's units.
     GPUNETIO_DEVICE bool is_plain(uint64_t tensor, unsigned column) const {
-        return tensor % kUnit == 0 && ((count_ - 1) * columns_ + column + 1) * kUnit <= bytes_;
+        return tensor % kUnit == 0 && (is_one_shot_ ? 0 : (count_ - 1) * columns_) + column < bytes_ / kUnit;
     }
 
-    GPUNETIO_DEVICE void send(unsigned place, uint64_t offset, uint64_t unit) const {
-        const uint64_t flag = uint64_t(flag_) << 32;
-        platform::store_pair_system(platform::pointer<uint64_t>(context().layout.routes[place].staging + offset),
-                                    {flag | uint32_t(unit), flag | unit >> 32});
-    }
-
-    GPUNETIO_DEVICE void send_to_all(unsigned shot, unsigned column, uint64_t unit) const {
-        const uint64_t offset = offset_of(shot, context().layout.place, column);
+    GPUNETIO_DEVICE void load_operands(unsigned column) {
+        if (column >= end_) return;
+        const uint64_t* const source = platform::pointer<const uint64_t>(source_);
+        const unsigned slices = is_one_shot_ ? 1 : count_;
+        const bool is_whole = is_plain(source_, column);
 #pragma unroll
-        for (unsigned place = 0; place < kRanks; ++place)
-            if (place < count_) send(place, offset, unit);
-    }
-
-    GPUNETIO_DEVICE void send_operands(unsigned column) const {
-        if (is_one_shot_) return send_to_all(0, column, load(column));
-        const uint64_t offset = offset_of(0, context().layout.place, column);
-        if (!is_plain(call().source, column)) {
+        for (unsigned slice = 0; slice < kRanks; ++slice)
+            if (is_whole && slice < slices) units_[slice] = platform::load_word(source + (slice * columns_ + column));
+        if (is_whole) return;
 #pragma unroll 1
-            for (unsigned place = 0; place < count_; ++place) send(place, offset, load(place * columns_ + column));
-            return;
+        for (unsigned slice = kRanks; slice--;) {
+#pragma unroll
+            for (unsigned later = kRanks - 1; later; --later) units_[later] = units_[later - 1];  // registers take no index
+            units_[0] = load_bytes(source_, slice * columns_ + column, slice < slices ? bytes_ : 0);
         }
-        uint64_t units[kRanks] = {};
-#pragma unroll
-        for (unsigned place = 0; place < kRanks; ++place)
-            if (place < count_) units[place] = platform::pointer<const uint64_t>(call().source)[place * columns_ + column];
-#pragma unroll
-        for (unsigned place = 0; place < kRanks; ++place)
-            if (place < count_) send(place, offset, units[place]);
     }
 
-    GPUNETIO_DEVICE bool receive_soon(unsigned shot, unsigned column, uint64_t (&units)[kRanks]) const {
-        const uint64_t* const first = platform::pointer<const uint64_t>(context().layout.staging + offset_of(shot, 0, column));
-        const unsigned stride = 2 * context().layout.columns;
-        uint32_t missing = 1;
+    GPUNETIO_DEVICE void send(unsigned place, unsigned index, uint64_t unit) const {
+        const uint64_t flag = uint64_t(flag_) << 32;
+        platform::store_pair_system(&outboxes_[place][index].first, {flag | uint32_t(unit), flag | unit >> 32});
+    }
+
+    GPUNETIO_DEVICE bool receive_soon(unsigned shot, unsigned column) {
+        const unsigned first = shot * count_ * stride_ + column;
 #pragma unroll 1
-        for (unsigned polls = 0; missing && polls < kQuickPolls; ++polls) {
+        for (unsigned polls = 0; polls < kQuickPolls; ++polls) {
             platform::Pair packets[kRanks];
 #pragma unroll
-            for (unsigned place = 0; place < kRanks; ++place) packets[place] = platform::load_pair_system(first + (place < count_ ? place : 0) * stride);
-            missing = 0;
+            for (unsigned place = 0; place < kRanks; ++place)
+                packets[place] = platform::load_pair_system(&inbox_[first + (place < count_ ? place * stride_ : 0)].first);
+            uint32_t missing = 0;
 #pragma unroll
             for (unsigned place = 0; place < kRanks; ++place) {
                 missing |= (uint32_t(packets[place].first >> 32) ^ flag_) | (uint32_t(packets[place].second >> 32) ^ flag_);
-                units[place] = packets[place].second << 32 | uint32_t(packets[place].first);
+                units_[place] = packets[place].second << 32 | uint32_t(packets[place].first);
             }
+            if (!missing) return true;
         }
-        return !missing;
+        return false;
     }
 
-    GPUNETIO_DEVICE uint64_t fold(unsigned type, Reduce op, const uint64_t (&units)[kRanks]) const {
+    GPUNETIO_DEVICE uint64_t fold(unsigned type, Reduce op) const {
         uint64_t result = 0;
         with_reduction(type, op, [&](auto reduction) {
             Total total = {};
 #pragma unroll
             for (unsigned place = 0; place < kRanks; ++place)
-                if (!place || place < count_) total = reduction.fold(total, units[place], !place);
+                if (!place || place < count_) total = reduction.fold(total, units_[place], !place);
             result = reduction.finish(total, op == Reduce::avg ? count_ : 1);
         });
         return result;
     }
 
     GPUNETIO_DEVICE void deliver(unsigned column, uint64_t result) const {
-        if (is_one_shot_) store(column, result);
-        else send_to_all(1, column, result);
-    }
-
-    GPUNETIO_DEVICE void store_slices(unsigned column, const uint64_t (&units)[kRanks]) const {
+        if (is_one_shot_ && is_plain(target_, column)) return platform::store_word(platform::pointer<uint64_t>(target_) + column, result);
+        if (is_one_shot_) return store_bytes(target_, column, bytes_, result);
 #pragma unroll
         for (unsigned place = 0; place < kRanks; ++place)
-            if (place < count_) store(place * columns_ + column, units[place]);
+            if (place < count_) send(place, count_ * stride_ + column, result);
     }
 
-    const unsigned count_, bytes_;
-    const uint32_t flag_;
-    const bool is_one_shot_;
-    unsigned columns_, begin_, end_;
+    GPUNETIO_DEVICE void store_slices(unsigned column) {
+        const bool is_whole = is_plain(target_, column);
+#pragma unroll
+        for (unsigned slice = 0; slice < kRanks; ++slice)
+            if (is_whole && slice < count_) platform::store_word(platform::pointer<uint64_t>(target_) + (slice * columns_ + column), units_[slice]);
+#pragma unroll 1
+        for (unsigned slice = 0; !is_whole && slice < count_; ++slice) {
+            store_bytes(target_, slice * columns_ + column, bytes_, units_[0]);
+#pragma unroll
+            for (unsigned later = 1; later < kRanks; ++later) units_[later - 1] = units_[later];
+        }
+    }
+
+    const uint64_t source_, target_;
+    const unsigned bytes_;
+    unsigned count_, stride_, columns_, begin_, end_;
+    bool is_one_shot_;
+    uint32_t flag_ = 0;
+    const platform::Pair* inbox_;
+    platform::Pair* outboxes_[kRanks];
+    uint64_t units_[kRanks] = {};
 };
+
+// By the whole block. A stalled block says how far it has sent, and waits for the others to have sent as far. That
+// wait can tell the late from the dead, which a poll of the packets cannot.
+inline GPUNETIO_OUTLINED bool finish_patiently(Stall stall) {
+    if (!few::block_suffices()) post(kHello, false);
+    if (!await_slowly(kHello)) return false;
+    for (;;) {
+        AllReduce all_reduce;
+        all_reduce.begin(call().number);
+        stall = all_reduce.go_on(stall, true, call().request.type, Reduce(call().request.op), [] {});
+        if (stall.shot == Stall::kNone) return post(kVote, false), true;
+        post(1 + stall.shot, false);
+        if (!await_slowly(1 + stall.shot)) return false;
+    }
+}
+
+// By the whole block, with the context loaded. A block of a launch has yet to take its turn.
+template <bool is_launch>
+GPUNETIO_DEVICE Status run(unsigned type, Reduce op) {
+    AllReduce all_reduce;
+    few::Steps steps;
+    const bool is_quick = few::block_suffices(), has_operands = !call().request.fault;
+    if (is_launch) platform::await_previous_kernel();
+    if (has_operands) all_reduce.load_first();
+    if (is_launch) enter_launch([&] { steps.check_link(); });
+    else steps.check_link();
+    if (!may_start()) return leave(refuse());
+    const uint64_t number = call().number;
+    all_reduce.begin(number), steps.begin(number);
+    all_reduce.send_operands();
+    Stall stall = all_reduce.first_stall();
+    if (is_quick) stall = all_reduce.go_on(stall, steps.greet(false), type, op, [&] { steps.post(kVote, false); });
+    return stall.shot == Stall::kNone ? leave_among_few(steps) : leave(finish_patiently(stall));
+}
 
 }  // namespace gpunetio::teams::packets

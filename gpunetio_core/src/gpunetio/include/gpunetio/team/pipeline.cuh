@@ -29,8 +29,20 @@ struct Rows {
     Piece sent, received;
 };
 
-struct Plan {
+// Each lane makes so many rounds, with pieces of this size.
+struct Cut {
     uint64_t piece_bytes, rounds;
+
+    // `longest` is the most that any member's pieces add up to.
+    static GPUNETIO_DEVICE Cut of(uint64_t longest) {
+        const uint64_t for_lane = divide_up<uint64_t>(longest, call().lanes), slot = context().layout.slot_bytes;
+        const uint64_t rounds = for_lane <= slot ? 1 : divide_up(for_lane, slot);
+        return {divide_up<uint64_t>(rounds == 1 ? for_lane : divide_up(for_lane, rounds), kGrain) * kGrain, rounds};
+    }
+};
+
+struct Plan {
+    Cut cut;
     unsigned root;                  // its place
     int partial, combine, gather;   // how many steps after a chunk's first stage, or -1; scatter is 0 if it is there
     unsigned depth;
@@ -90,8 +102,8 @@ struct Chunk {
 
     // Of a range that every chunk takes the next bytes of.
     GPUNETIO_DEVICE Piece part_of(Piece whole) const {
-        const uint64_t begin = (round * call().lanes + lane) * plan().piece_bytes;
-        return {whole.offset + begin, least(plan().piece_bytes, detail::remaining(begin, whole.bytes))};
+        const uint64_t begin = (round * call().lanes + lane) * plan().cut.piece_bytes;
+        return {whole.offset + begin, least(plan().cut.piece_bytes, detail::remaining(begin, whole.bytes))};
     }
 
     // Within the tensor that has something for every member.
@@ -99,8 +111,8 @@ struct Chunk {
         const uint64_t bytes = call().request.bytes;
         if (plan().is_one_shot) return {0, lane ? 0 : bytes};
         if (kind() != GPUNETIO_TEAM_ALL_REDUCE && kind() != GPUNETIO_TEAM_BROADCAST) return part_of({context().route(place).rank * bytes, bytes});
-        const uint64_t begin = ((round * call().lanes + lane) * context().layout.count + place) * plan().piece_bytes;
-        return {begin, least(plan().piece_bytes, detail::remaining(begin, bytes))};
+        const uint64_t begin = ((round * call().lanes + lane) * context().layout.count + place) * plan().cut.piece_bytes;
+        return {begin, least(plan().cut.piece_bytes, detail::remaining(begin, bytes))};
     }
 
     // Where this rank finds what that member has scattered for it.
@@ -206,7 +218,7 @@ inline GPUNETIO_OUTLINED void gather(Chunk chunk) {
     });
 }
 
-// By one thread. `longest` is the most that any member's pieces add up to.
+// By one thread.
 GPUNETIO_DEVICE void make_plan(uint64_t longest) {
     const Context& c = context();
     const uint64_t bytes = call().request.bytes;
@@ -223,14 +235,12 @@ GPUNETIO_DEVICE void make_plan(uint64_t longest) {
     made.gather = gathers ? depth++ : -1;
     made.depth = depth;
     made.loads_in_place = made.scatters && call().identity;
-    const uint64_t for_lane = divide_up<uint64_t>(longest, call().lanes);
-    made.rounds = for_lane <= c.layout.slot_bytes ? 1 : divide_up<uint64_t>(for_lane, c.layout.slot_bytes);
-    made.piece_bytes = divide_up<uint64_t>(made.rounds == 1 ? for_lane : divide_up(for_lane, made.rounds), kGrain) * kGrain;
+    made.cut = Cut::of(longest);
 }
 
 GPUNETIO_DEVICE void run_stages(uint64_t turn) {
     const Plan& made = plan();
-    const auto has = [&](int lag) { return lag >= 0 && turn - lag < made.rounds; };
+    const auto has = [&](int lag) { return lag >= 0 && turn - lag < made.cut.rounds; };
 #pragma unroll 1
     for (unsigned lane = call().first_lane; lane < call().first_lane + call().own_lanes; ++lane) {
         if (made.scatters && !made.loads_in_place && has(0)) scatter({lane, turn});
@@ -240,20 +250,21 @@ GPUNETIO_DEVICE void run_stages(uint64_t turn) {
     }
 }
 
+// By the whole block, for a call with an identity.
+GPUNETIO_DEVICE void find_sources() {
+    const auto* const remotes = platform::pointer<const gpunetio_remote>(call().request.remotes);
+    each_index(context().layout.count, [&](unsigned place) { plan().sources[place] = remotes[context().layout.routes[place].rank].mapped + call().request.offset; });
+}
+
 // By the whole block, from `step` on, which has not been posted.
 inline GPUNETIO_OUTLINED bool run(uint64_t longest, unsigned step) {
-    const Context& c = context();
     Plan& made = plan();
     if (leads_block()) make_plan(longest);
-    if (call().identity)
-        each_index(c.layout.count, [&](unsigned place) {
-            made.sources[place] = platform::pointer<const gpunetio_remote>(call().request.remotes)[c.route(place).rank].mapped + call().request.offset;
-        });
+    if (call().identity) find_sources();
     __syncthreads();
     run_stages(0);
     for (uint64_t turn = 1;; ++turn, step = step_after(step)) {
-        // A kernel's operands may have been written just now. A launch's were released by the end of their kernel.
-        if (!sync(step, step != kHello || !made.loads_in_place || call().is_in_kernel)) return false;
+        if (!sync(step)) return false;
         if (step == kHello && made.scatters && call().identities_differ) {
             // The operands are not all in the same shared memory, so every rank scatters after all.
             const bool has_scattered = !made.loads_in_place;
@@ -264,11 +275,11 @@ inline GPUNETIO_OUTLINED bool run(uint64_t longest, unsigned step) {
             if (!sync(step = step_after(step))) return false;
         }
         run_stages(turn);
-        if (turn + 2 == made.rounds + made.depth) break;
+        if (turn + 2 == made.cut.rounds + made.depth) break;
     }
     if (!reads_were_sound(step)) return false;
     post(kVote, false);
-    return await_votes();
+    return true;
 }
 
 }  // namespace gpunetio::teams::pipeline

@@ -16,10 +16,11 @@ struct Call {
     uint64_t source, target;
     uint64_t sent_counts, received_counts;
     uint64_t number, signature, identity;
+    uint64_t departures;             // as this block left them; 0 until then
     unsigned lanes;                  // of the whole call
     unsigned first_lane, own_lanes;  // this block's
+    bool is_launch;                  // from Python
     bool is_busy;                    // another call holds the turn
-    bool is_in_kernel;               // of the user's
     bool identities_differ;
 };
 
@@ -27,6 +28,8 @@ GPUNETIO_DEVICE Call& call() {
     __shared__ Call shared;
     return shared;
 }
+
+constexpr uint64_t kFailedDeparture = 1 << 8;  // which a block with no result adds to the departures, beside 1
 
 // Members are at most one step apart, so the steps between these two may wrap.
 constexpr unsigned kHello = 0x8000, kVote = 0xffff;
@@ -150,10 +153,10 @@ inline GPUNETIO_OUTLINED bool await_slowly(unsigned step) {
 }
 
 // Posts a step and awaits it, by the whole block: each member can then read what the others wrote before.
-inline GPUNETIO_OUTLINED bool sync(unsigned step, bool releases = true) {
+inline GPUNETIO_OUTLINED bool sync(unsigned step) {
     const Context& c = context();
     __syncthreads();
-    post(step, releases);
+    post(step, true);
     const bool is_quick = (step != kHello || links_are_up()) && reach_soon(step);
     each_counterpart([&](unsigned, unsigned) { c.acquire(); });
     if (!__syncthreads_and(is_quick)) {
@@ -179,13 +182,6 @@ GPUNETIO_DEVICE bool reads_were_sound(unsigned step) {
         is_quiet &= (read_word(place, GPUNETIO_TEAM_WORD_FAILED + number % 2) >> 16 < number) & !read_word(place, GPUNETIO_TEAM_WORD_HALTED);
     });
     return __syncthreads_and(is_quiet) || await_slowly(step);
-}
-
-// After post(kVote), and the block's last write to the result.
-GPUNETIO_DEVICE bool await_votes() {
-    // The last block to leave may overwrite the result with NaN. This fence's wait hides behind the votes'.
-    if (call().own_lanes < call().lanes) platform::fence<platform::gpu>();
-    return __syncthreads_and(reach_soon(kVote)) || await_slowly(kVote);
 }
 
 }  // namespace gpunetio::teams

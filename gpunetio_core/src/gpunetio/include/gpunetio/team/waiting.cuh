@@ -100,7 +100,7 @@ GPUNETIO_DEVICE void watch_heartbeat(unsigned place) {
     gpunetio_team_link& link = c.link(place);
     const uint64_t clock = wait_state().clock, looked = load<gpu>(&link.looked);
     if (looked >= clock || compare_exchange(&link.looked, looked, clock) != looked) return;
-    const uint64_t beat = c.is_near(place) ? load<platform::system>(pointer<uint64_t>(link.heartbeat.mapped)) : far_heartbeat(place);
+    const uint64_t beat = c.is_near(place) || link.is_p2p ? load<platform::system>(pointer<uint64_t>(link.heartbeat.mapped)) : far_heartbeat(place);
     if (beat & kLeft) return lose(place, GPUNETIO_CAUSE_PEER_LOST);
     const bool has_changed = exchange(&link.beat, beat) != beat;
     if (has_changed) fetch_add(&link.beats, 1);
@@ -134,7 +134,8 @@ GPUNETIO_DEVICE Fault halted_by(unsigned place, uint64_t call) {
     const uint64_t word = read_word(place, GPUNETIO_TEAM_WORD_HALTED);
     const Fault fault = Fault::in_word(word);
     if (word >> 16 > call || fault.code() >= GPUNETIO_TEAM_FAULT_EVICTED) return {};
-    if (fault.packed != Fault::own(GPUNETIO_TEAM_FAULT_LOST).packed) return fault;
+    if (fault.code() != GPUNETIO_TEAM_FAULT_LOST) return fault;
+    if (fault.rank() != context().team.rank) return Fault::of(GPUNETIO_TEAM_FAULT_LOST_BY_PEER, fault.rank());
     lose(place, GPUNETIO_CAUSE_PEER_LOST);
     return Fault::at(GPUNETIO_TEAM_FAULT_LOST, place);
 }
