@@ -48,6 +48,7 @@ test: $(PACKAGE) $(VENV)/.group-test
 	$(RUN) pytest $(WORKERS) --dist loadfile -m "not slow"
 	$(RUN) gpunetio_conformance $(WORKERS) -m "not large"
 	$(RUN) gpunetio_conformance --family dma $(WORKERS) -m "not large"
+	$(RUN) gpunetio_conformance --family team $(WORKERS)
 
 lint: $(PACKAGE) $(VENV)/.group-lint
 	$(RUN) ruff check

@@ -15,6 +15,14 @@ from pathlib import Path
 COMMAND = [sys.executable, "-m", "gpunetio_conformance"]
 CROSSING = ("connector to listener", "listener to connector")
 
+# Some of each of the team family's guarantees, unless WHOLE_SUITE=1.
+_TEAM_TESTS = (
+    "(each_kind_of_memory and long-all_reduce) or (any_alignment and network-all_to_all) or (whatever_the_size and "
+    "groups-float32) or (third_rank and network-kernel) or (a_ring and groups-long) or (ranks_that_differ and "
+    "network-type) or (a_death and network-kill) or the_backend_joins"
+)
+TEAM_CHOICE = [] if os.environ.get("WHOLE_SUITE") == "1" else ["-k", _TEAM_TESTS]
+
 
 @dataclass
 class End:

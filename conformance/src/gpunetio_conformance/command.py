@@ -18,7 +18,7 @@ def gpunetio_add_commands(commands: argparse._SubParsersAction[argparse.Argument
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--family", choices=("rdma", "eth", "dma"), default="rdma", help="whose tests to run; rdma by default"
+        "--family", choices=("rdma", "eth", "dma", "team"), default="rdma", help="whose tests to run; rdma by default"
     )
     parser.add_argument("--backend", metavar="NAME", help="the backend to test; by default, the config's choice")
     parser.add_argument("--peer-backend", metavar="NAME", help="another backend, for the far end of each link")
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", metavar="N", type=seed, help="for the soak's operations; random by default")
     parser.add_argument("--test", metavar="NAME", help="run only this test, named as in a report")
 
-    hosts = parser.add_argument_group("two hosts", "The rdma suite across a link, in both directions.")
+    hosts = parser.add_argument_group("two hosts", "The rdma or team suite across a link, in both directions.")
     role = hosts.add_mutually_exclusive_group()
     role.add_argument("--listen", metavar="HOST:PORT", help="serve one peer at this address, then exit")
     role.add_argument("--connect", metavar="HOST:PORT", help="test with the host that listens there")

@@ -32,4 +32,4 @@ def findings(rdma_backend: str | None = None) -> list[Finding]:
 
 def add_findings(verdict: Verdict) -> None:
     if near := verdict.ends.get("near"):
-        near.findings = findings(near.backend if verdict.family == "rdma" else None)
+        near.findings = findings(near.backend if verdict.family in ("rdma", "team") else None)

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 import gpunetio
 from gpunetio_conformance.text import printable
 
-Family = Literal["rdma", "eth", "dma"]
+Family = Literal["rdma", "eth", "dma", "team"]
 
 
 class Finding(BaseModel):

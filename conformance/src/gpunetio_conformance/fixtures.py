@@ -18,6 +18,8 @@ from gpunetio_conformance.launcher import close_after_test
 from gpunetio_conformance.link import Link
 from gpunetio_conformance.processes import Child, Spawn
 from gpunetio_conformance.script import PATIENCE
+from gpunetio_conformance.team.forming import LAYOUTS, Layout, MakeGroup, SharedGroup, form
+from gpunetio_conformance.team.group import Group
 
 OpenDevice = Callable[..., Device]
 MakeLink = Callable[..., Link]
@@ -97,6 +99,52 @@ def make_rig(pytestconfig: pytest.Config) -> Iterator[MakeRig]:
             return Rig(dev, *arguments, **keywords)
 
         yield make
+
+
+@pytest.fixture
+def make_group(request: pytest.FixtureRequest, other_host: OtherHost | None) -> Iterator[MakeGroup]:
+    """A team of the test's own. Takes a layout, and the keywords of `form`."""
+    with contextlib.ExitStack() as opened:
+        yield lambda layout, **keywords: opened.enter_context(form(request.node, layout, other_host, **keywords))
+
+
+@pytest.fixture(scope="session")
+def kept_groups() -> Iterator[dict[Layout, tuple[Group, contextlib.ExitStack]]]:
+    kept: dict[Layout, tuple[Group, contextlib.ExitStack]] = {}
+    yield kept
+    for _, closing in kept.values():
+        closing.close()
+
+
+@pytest.fixture
+def shared_group(
+    request: pytest.FixtureRequest,
+    make_group: MakeGroup,
+    kept_groups: dict[Layout, tuple[Group, contextlib.ExitStack]],
+) -> Iterator[SharedGroup]:
+    """For a test that leaves its team sound. On one host the next test gets the same team, unless this one fails."""
+    if planning.CROSSING in request.node.stash:  # the other host forgets everything after each test
+        yield make_group
+        return
+    taken: dict[Layout, tuple[Group, contextlib.ExitStack]] = {}
+
+    def take(layout: Layout) -> Group:
+        if not (entry := kept_groups.pop(layout, None)):
+            closing = contextlib.ExitStack()
+            entry = closing.enter_context(form(request.node, layout)), closing
+        return taken.setdefault(layout, entry)[0]
+
+    yield take
+    for layout, (group, closing) in taken.items():
+        with closing:
+            if planning.FAILED not in request.node.stash:
+                group.tidy()
+                kept_groups[layout] = group, closing.pop_all()
+
+
+@pytest.fixture(params=LAYOUTS, ids=str)
+def group(request: pytest.FixtureRequest, shared_group: SharedGroup) -> Group:
+    return shared_group(request.param)
 
 
 @pytest.fixture

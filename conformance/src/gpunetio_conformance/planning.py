@@ -25,6 +25,8 @@ PACKAGE = Path(__file__).parent
 TEST_SECONDS = 120  # the first test to use a kernel file also compiles it
 CROSSING = pytest.StashKey[Turn]()  # on each test whose links reach another host
 EXECUTOR = pytest.StashKey[str]()  # on the config: the one that the report names
+BACKEND = pytest.StashKey[str]()  # likewise
+FAILED = pytest.StashKey[bool]()  # on a test, by the time that its fixtures end
 _NOT_APPLICABLE = pytest.StashKey[str]()
 
 

@@ -15,7 +15,16 @@ from gpunetio_conformance.verdict_plugin import VendorPlugin
 pytest.register_assert_rewrite(
     *(
         f"gpunetio_conformance.{name}"
-        for name in ("link", "script", "eth.launches", "eth.traffic", "eth.child", "dma.rig")
+        for name in (
+            "link",
+            "script",
+            "eth.launches",
+            "eth.traffic",
+            "eth.child",
+            "dma.rig",
+            "team.group",
+            "team.trials",
+        )
     )
 )
 

@@ -35,6 +35,7 @@ class Recorder:
             found = self._subject.examine()
             self._near, self._lacks = Facts.of(found.info), found.lacks
             self._config.stash[planning.EXECUTOR] = self._near.executor
+            self._config.stash[planning.BACKEND] = self._near.backend
             far = {"far": Facts.of(found.peer)} if found.peer else {}
             self._emit(Opened(ends={"near": self._near} | far))
         return self._near
@@ -106,6 +107,8 @@ class Recorder:
         if not (result := self._results.get(item)):
             return report
         _make_printable(report)
+        if report.failed:
+            item.stash[planning.FAILED] = True
         result.seconds += max(report.duration, 0)
         if result.outcome != "failed" and (report.when == "call" or not report.passed):
             result.outcome = report.outcome

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import gpunetio
 from gpunetio_conformance.eth import wires
+from gpunetio_conformance.ranks.host import make_room_for_streams
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Subject:
 
     def examine(self) -> Found:
         """Opens it once, and raises if it cannot be tested."""
-        return {"rdma": self._rdma, "eth": self._eth, "dma": self._dma}[self.family]()
+        return {"rdma": self._rdma, "eth": self._eth, "dma": self._dma, "team": self._team}[self.family]()
 
     def _rdma(self) -> Found:
         self._refuse_a_wire()
@@ -42,6 +43,15 @@ class Subject:
             raise gpunetio.UsageError("--peer-backend belongs to the rdma family. A dma queue has no far end.")
         with gpunetio.open("dma", backend=self.backend) as dev:
             return Found(dev.info)
+
+    def _team(self) -> Found:
+        self._refuse_a_wire()
+        if self.peer_backend:
+            raise gpunetio.UsageError(
+                "--peer-backend belongs to the rdma family. To mix backends in a team, run between two hosts."
+            )
+        make_room_for_streams()
+        return Found(_info(self.backend))
 
     def _refuse_a_wire(self) -> None:
         if self.source or self.peer:

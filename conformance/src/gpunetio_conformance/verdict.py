@@ -37,7 +37,17 @@ DMA_GUARANTEES = GUARANTEES | {
     2: "a copy moves its bytes and no others",
     9: "a read or write is whole, or fails",
 }
-FAMILIES = {"rdma": GUARANTEES, "eth": ETH_GUARANTEES, "dma": DMA_GUARANTEES}
+TEAM_GUARANTEES = {
+    1: "a collective takes any tensor",
+    2: "sums keep their order and their bits",
+    3: "a barrier covers every rank's puts",
+    4: "no wait is endless, no result partial",
+    5: "sends match in order, by peer and tag",
+    6: "a bad call changes no byte",
+    7: "only the program changes the ranks",
+    8: "the named backend carries the traffic",
+}
+FAMILIES = {"rdma": GUARANTEES, "eth": ETH_GUARANTEES, "dma": DMA_GUARANTEES, "team": TEAM_GUARANTEES}
 
 
 class Result(BaseModel):

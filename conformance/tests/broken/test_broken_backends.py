@@ -47,6 +47,11 @@ FLAWS = [
     ("FalseCapability", "atomics", "returns_the_old_word", "invalid request"),
     ("ReceivesOutOfOrder", "send", "receives_that_were_posted_first", "assert ["),
 ]
+# Likewise, for the team family.
+TEAM_FLAWS = [
+    ("WrongLastByte", 5, "any_number_of_bytes_between and network", "differ"),
+    ("EarlyCompletion", 3, "though_its_link_lags and kernel", "differ"),
+]
 ONE_OF_EACH = list({row[1]: row for row in FLAWS}.values())  # CI's share: a flaw for each guarantee and capability
 
 
@@ -61,10 +66,10 @@ def site(tmp_path_factory):
     return site
 
 
-def run_suite(site, folder, flaw="", tests=""):
+def run_suite(site, folder, flaw="", tests="", family="rdma"):
     command = [sys.executable, "-m", "gpunetio_conformance", "--backend", "model", "--report", "out.json"]
-    if flaw:
-        command += ["-x", "-k", tests]
+    if tests:
+        command += ["--family", family, "-x", "-k", tests]
     elif os.environ.get("WHOLE_SUITE") != "1":  # the tests that catch the flaws must pass without them
         command += ["-k", " or ".join(f"({row[2]})" for row in ONE_OF_EACH)]
     environment = os.environ | {
@@ -114,5 +119,14 @@ def test_a_flawed_backend_fails(runs, flaw, broken, tests, words):
     report = runs[flaw, tests].result()
     counts = report["guarantees" if isinstance(broken, int) else "capabilities"][str(broken)]
     assert (report["passed"], counts["failed"]) == (False, 1), report["tests"]
+    (message,) = failures(report).values()
+    assert words in message
+
+
+@pytest.mark.parametrize(("flaw", "broken", "tests", "words"), TEAM_FLAWS, ids=[row[0] for row in TEAM_FLAWS])
+def test_a_flawed_backend_fails_the_team_family_where_the_sound_one_passes(site, tmp_path, flaw, broken, tests, words):
+    assert run_suite(site, tmp_path, "", tests, "team")["passed"]
+    report = run_suite(site, tmp_path, flaw, tests, "team")
+    assert (report["passed"], report["guarantees"][str(broken)]["failed"]) == (False, 1), report["tests"]
     (message,) = failures(report).values()
     assert words in message

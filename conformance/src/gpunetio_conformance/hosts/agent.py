@@ -19,14 +19,12 @@ from gpunetio_conformance.hosts import operations as ops
 from gpunetio_conformance.hosts.operations import Reply
 from gpunetio_conformance.launcher import Launcher, Script, close_after_test
 from gpunetio_conformance.processes import die_with_parent, parent
+from gpunetio_conformance.ranks.host import Host
+from gpunetio_conformance.ranks.orders import Refused
 from gpunetio_conformance.steps import DEFAULT, Call, Step
 
 Kind = TypeVar("Kind")
 FIELDS = [field.name for field in fields(Step)]
-
-
-class Refused(Exception):
-    """No test of the suite asks for this."""
 
 
 class Unable(Exception):
@@ -46,11 +44,15 @@ class Agent:
         self._launchers: dict[Device, Launcher] = {}
         self._reading: NDArray[numpy.uint8] = numpy.zeros(0, numpy.uint8)
         self._written: list[bytes] = []
+        self._ranks: Host | None = None
 
     def answer(self, packet: bytes) -> bytes:
         text, data = ops.unpack(packet)
         try:
-            result = self._perform(ops.Request.model_validate_json(text).request, data)
+            request = ops.Request.model_validate_json(text).request
+            if isinstance(request, ops.OnRanks):
+                return ops.pack(*self._on_ranks(request, data))
+            result = self._perform(request, data)
             return ops.pack(Reply(), result) if isinstance(result, bytes) else ops.pack(result or Reply())
         except gpunetio.QueueError as error:
             queue = next((handle for handle, one in self._made.items() if one is error.queue), None)
@@ -86,9 +88,26 @@ class Agent:
                     self._made.pop(handle, None)
             case ops.Clear():
                 self._clear()
-            case _:
+            case _ if isinstance(request, ops.Making):
                 return self._make(request, data)
         return None
+
+    def _on_ranks(self, request: ops.OnRanks, data: bytes) -> tuple[Reply, bytes]:
+        match request, self._ranks:
+            case ops.NewRanks(plan=plan), None:
+                self._ranks = Host(plan, self._backend)
+            case ops.Start(rank=rank, order=order), Host() as ranks:
+                ranks.start(rank, order, data)
+            case ops.Collect(rank=rank, seconds=seconds), Host() as ranks:
+                if answered := ranks.collect(rank, seconds):
+                    return Reply(answer=answered[0]), answered[1]
+            case ops.Strike(rank=rank, blow=blow), Host() as ranks:
+                ranks.strike(rank, blow)
+            case ops.UseStore(access=access), Host() as ranks:
+                return Reply(), ranks.folder.access(access).model_dump_json().encode()
+            case _:
+                raise Refused("a second team, or an order for none")
+        return Reply(), b""
 
     def _make(self, request: ops.Making, data: bytes) -> Reply:
         if isinstance(request, ops.Open):
@@ -214,7 +233,9 @@ class Agent:
         with contextlib.ExitStack() as closing:
             for dev in self._launchers:
                 closing.callback(close_after_test, dev)
-            self._made, self._launchers, self._written = {}, {}, []
+            if self._ranks:
+                closing.callback(self._ranks.close)
+            self._made, self._launchers, self._written, self._ranks = {}, {}, [], None
             self._reading = numpy.zeros(0, numpy.uint8)
 
     def _keep(self, made: object, **more: Any) -> Reply:

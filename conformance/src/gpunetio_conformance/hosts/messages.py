@@ -43,7 +43,8 @@ class Hello(Wire):
     pyverbs: bool
     strict: bool
     reports: bool
-    seed: Word  # the connector's seed and soak count
+    family: Literal["rdma", "team"] = "rdma"  # the connector's family, seed and soak count
+    seed: Word
     soak: Annotated[float, Field(gt=0, le=LONGEST_SOAK)] | None
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from gpunetio.backend import Wire
+from gpunetio_conformance.ranks import orders, store
 
 MAX_PACKET = 32 << 20
 CHUNK = 4 << 20  # of memory, in one packet
@@ -148,6 +149,44 @@ class Forget(Wire):
     handles: Annotated[list[Handle], Field(max_length=MAX_HANDLES)]
 
 
+class NewRanks(Wire):
+    """The agent's part of a team, on its own backend. It serves one team at a time."""
+
+    op: Literal["ranks"] = "ranks"
+    plan: orders.Plan
+
+
+class Start(Wire):
+    """The data is the order's."""
+
+    op: Literal["start"] = "start"
+    rank: orders.RankNumber
+    order: orders.AnyOrder
+
+
+class Collect(Wire):
+    """The reply has no answer if the rank's oldest order takes longer."""
+
+    op: Literal["collect"] = "collect"
+    rank: orders.RankNumber
+    seconds: Seconds
+
+
+class Strike(Wire):
+    """Signals a rank's process, which the agent itself started."""
+
+    op: Literal["strike"] = "strike"
+    rank: orders.RankNumber
+    blow: Literal["kill", "stop", "resume"]
+
+
+class UseStore(Wire):
+    """The data of the reply is a `store.Found`."""
+
+    op: Literal["store"] = "store"
+    access: store.Access
+
+
 class Clear(Wire):
     """Closes everything. It ends each test."""
 
@@ -155,7 +194,8 @@ class Clear(Wire):
 
 
 Making = Open | NewQueue | Alloc | NewSignals | NewArray | Register | Launch
-Operation = Describe | Making | Read | Write | WaitSignal | Wait | On | Forget | Clear
+OnRanks = NewRanks | Start | Collect | Strike | UseStore
+Operation = Describe | Making | OnRanks | Read | Write | WaitSignal | Wait | On | Forget | Clear
 
 
 class Request(Wire):
@@ -186,6 +226,7 @@ class Reply(Wire):
     number: Word = 0
     text: Text = ""
     traits: Traits | None = None
+    answer: orders.Answer | None = None
     error: Raised | None = None
 
 

@@ -19,7 +19,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         names = set(turn.names)
         items[:] = [item for item in items if planning.name_of(item) in names]
     for item in items:
-        if "make_link" in getattr(item, "fixturenames", ()) and not item.get_closest_marker("one_host"):
+        if "other_host" in getattr(item, "fixturenames", ()) and not item.get_closest_marker("one_host"):
             item.stash[planning.CROSSING] = turn
             needed = {name for marker in item.iter_markers("requires") for name in marker.args} & set(NEEDS.values())
             if lacking := sorted(needed - set(turn.capabilities)):

@@ -22,7 +22,8 @@ class Results:
         self._hellos, verdict = hellos, self.verdict
         verdict.ends = {name: hellos[name].facts for name in (CONNECTOR, LISTENER)}
         verdict.strict = any(hello.strict for hello in hellos.values())
-        verdict.seed, verdict.soak = hellos[CONNECTOR].seed, hellos[CONNECTOR].soak
+        chosen = hellos[CONNECTOR]
+        verdict.family, verdict.seed, verdict.soak = chosen.family, chosen.seed, chosen.soak
 
     def record(self, near: str, result: Result) -> None:
         direction = f"{near} to {OTHER[near]}" if result.crosses else f"{near} alone"
@@ -51,7 +52,7 @@ class Results:
         """Made here from quoted values: a command of the peer's own wording must not reach a user's shell."""
         verdict = self.verdict
         choice = [*(["--soak", f"{verdict.soak:g}"] if verdict.soak else []), "--seed", str(verdict.seed)]
-        choice += ["--test", result.name]
+        choice += [*([] if verdict.family == "rdma" else ["--family", verdict.family]), "--test", result.name]
         if not result.crosses:
             return f"{self._command(near, choice)}  # on the {near}"
         listen = self._command(LISTENER, ["--listen", self._address])

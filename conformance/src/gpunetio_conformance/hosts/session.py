@@ -22,6 +22,7 @@ from gpunetio_conformance.hosts.messages import Abandon, Findings, Hello, News, 
 from gpunetio_conformance.hosts.relay import Relay
 from gpunetio_conformance.hosts.results import CONNECTOR, LISTENER, Results
 from gpunetio_conformance.planning import Turn
+from gpunetio_conformance.ranks.host import make_room_for_streams
 from gpunetio_conformance.supervisor import Supervisor
 from gpunetio_conformance.text import show
 from gpunetio_conformance.transport.channel import Channel, Message, printable
@@ -40,6 +41,9 @@ class Session:
     def run(self, own_options: Sequence[str], choice: Sequence[str]) -> None:
         """Both are pytest arguments from this host's own command line. Only the connector has a `choice` of tests."""
         self._theirs = self._greet()
+        if self._verdict.family == "team":
+            make_room_for_streams()
+            self._agent.close()  # the next one starts with that
         listener = self._ours if self._me == LISTENER else self._theirs
         if self._me == CONNECTOR:
             self._test(CONNECTOR, [*own_options, *choice], None)
@@ -75,6 +79,8 @@ class Session:
         theirs = self._expect(Hello)
         if theirs.pyverbs and self._me == LISTENER:
             raise self._channel.nonsense("word that it connects as pyverbs")
+        if (theirs.family == "team" and ours.pyverbs) or (ours.family == "team" and theirs.pyverbs):
+            raise gpunetio.WireError("A team needs gpunetio at both ends. Start the listener without --pyverbs.")
         self._results.meet({self._me: ours, self._peer: theirs})
         if theirs.facts.protocol != ours.facts.protocol:
             raise gpunetio.WireError(
@@ -106,7 +112,7 @@ class Session:
     def _test(self, near: str, arguments: Sequence[str], names: list[str] | None) -> None:
         show(f"\nTesting with the {near} as the near end\n")
         whole = self._verdict
-        own = Verdict(family="rdma", seed=whole.seed, soak=whole.soak)
+        own = Verdict(family=whole.family, seed=whole.seed, soak=whole.soak)
 
         def tell(result: Result) -> None:
             self._channel.send(News(news=Tested(result=(result := _shortened(result)))))

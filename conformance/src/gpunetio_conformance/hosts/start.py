@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace, extra: Sequence[str]) -> int:
     endpoint = sockets.Endpoint.parse(arguments.listen if listening else arguments.connect, listening)
     timeout = configured_timeout()
     seed = random_seed() if arguments.seed is None else arguments.seed
-    verdict = Verdict(family="rdma", strict=arguments.strict, seed=seed, soak=arguments.soak)
+    verdict = Verdict(family=arguments.family, strict=arguments.strict, seed=seed, soak=arguments.soak)
     own_options = [f"--gpunetio-backend={arguments.backend}"] if arguments.backend else []
     choice = [*([f"--gpunetio-test={arguments.test}"] if arguments.test else []), *extra]
 
@@ -38,6 +38,7 @@ def run(arguments: argparse.Namespace, extra: Sequence[str]) -> int:
             pyverbs=arguments.pyverbs is not None,
             strict=arguments.strict,
             reports=arguments.report is not None,
+            family=arguments.family,
             seed=seed,
             soak=arguments.soak,
         )
@@ -77,8 +78,8 @@ def _check(arguments: argparse.Namespace, extra: Sequence[str]) -> None:
             pyverbs and not listening
         ),
         "The pyverbs end uses no backend. Leave out --backend.": pyverbs and arguments.backend,
-        "--listen and --connect are for the rdma family. Leave out --family, --source and --peer.": (
-            arguments.family != "rdma" or arguments.source or arguments.peer
+        "--listen and --connect are for the rdma family and the team family. Choose one, with no --source or --peer.": (
+            arguments.family not in ("rdma", "team") or arguments.source or arguments.peer
         ),
         "Each host names its own backend. Give --backend there, in place of --peer-backend.": arguments.peer_backend,
         "The connecting end chooses the tests. Give --test, --soak, --seed and pytest's arguments there.": (
