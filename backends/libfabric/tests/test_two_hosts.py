@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from conformance.tests.two_hosts import CROSSING, agreed_report, covered, run_both
+from conformance.tests.two_hosts import CROSSING, TEAM_CHOICE, agreed_report, covered, run_both
 
 # Each guarantee and verb.
 SUBSET = """
@@ -75,6 +75,20 @@ def test_the_suite_passes_between_two_namespaces(libfabric_python, hosts, tmp_pa
         received = bytes_received(holder)
         assert received["wire"] > 16 << 20
         assert CHOSEN == [] or received["lo"] < 16 << 20
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_the_team_suite_passes_between_two_namespaces(libfabric_python, hosts, tmp_path):
+    command = [libfabric_python, "-m", "gpunetio", "conformance", "--backend", "libfabric", "--family", "team"]
+    listener, connector = ([*inside(holder), *command] for holder in hosts)
+    ends = run_both(
+        listener, [*connector, *TEAM_CHOICE], tmp_path, host="192.0.2.1", variables=OVER_THE_CABLE, seconds=1700
+    )
+    report = agreed_report(*ends)
+    assert [(end["driver"], end["nic"]) for end in report["ends"].values()] == [("tcp", "wire")] * 2
+    for direction in CROSSING:
+        assert covered(report, direction) >= {*range(1, 9)}
 
 
 @pytest.mark.slow
