@@ -34,7 +34,7 @@ class Tuning:
 
 
 TUNINGS = {
-    "cuda": Tuning(2 * KIB, 16 * KIB, 512 * KIB, 64 * KIB, THREADS),
+    "cuda": Tuning(512, 16 * KIB, 256 * KIB, 64 * KIB, THREADS),
     # One thread copies with memcpy, which soon overtakes packets.
     "cpu": Tuning(64 * KIB, 256, 1 * KIB, LARGEST_SLOT, 1),
 }

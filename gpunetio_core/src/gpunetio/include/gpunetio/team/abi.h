@@ -170,6 +170,7 @@ typedef struct gpunetio_team_state {
     uint64_t turn;       /* collectives that have ended, above a bit for each block that is in the next */
     uint64_t departures; /* of that one's blocks */
     uint64_t fault;      /* likewise */
+    uint64_t written[16]; /* for each lane: the last call whose result its block has finished writing */
     uint64_t steps;      /* changes while any of them moves */
     uint64_t withdrawal; /* from the last barrier, as in its control word */
     gpunetio_buffer staging;

@@ -39,7 +39,7 @@ public:
             if (!sync(steps, step = step_after(step))) return false;
         }
         if (!reads_were_sound(step)) return false;
-        steps.post(kVote, false);
+        vote_among_few(steps);
         return true;
     }
 

@@ -62,13 +62,9 @@ public:
         if (tells_) platform::fence_acquire<platform::system>();  // what that member wrote before its step
     }
 
-    // Of all lanes. A block that learns that it is not the last to leave stops looking.
+    // Of all lanes.
     GPUNETIO_DEVICE bool votes_come_soon() const {
-        const volatile uint64_t& departures = call().departures;
-        const unsigned lanes = call().lanes;
-        return !hears_ || poll(from_ + 3, [&](uint64_t theirs) {
-            return theirs == (number_ << 16 | kVote) || unsigned(departures % kFailedDeparture) - 1 < lanes - 1;
-        });
+        return !hears_ || poll(from_ + 3, [&](uint64_t theirs) { return theirs == (number_ << 16 | kVote); });
     }
 
 private:

@@ -118,22 +118,24 @@ private:
     }
 
     GPUNETIO_DEVICE bool receive_soon(unsigned shot, unsigned column) {
-        const unsigned first = shot * count_ * stride_ + column;
+        const platform::Pair* const first = inbox_ + (shot * count_ * stride_ + column);
+        const auto is_stale = [&](platform::Pair packet) { return ((uint32_t(packet.first >> 32) ^ flag_) | (uint32_t(packet.second >> 32) ^ flag_)) != 0; };
+        platform::Pair packets[kRanks];
+        bool is_missing[kRanks], lacks_any = true;
+#pragma unroll
+        for (unsigned place = 0; place < kRanks; ++place) packets[place] = {}, is_missing[place] = place < count_;
 #pragma unroll 1
-        for (unsigned polls = 0; polls < kQuickPolls; ++polls) {
-            platform::Pair packets[kRanks];
+        for (unsigned polls = 0; lacks_any && polls < kQuickPolls; ++polls) {
 #pragma unroll
             for (unsigned place = 0; place < kRanks; ++place)
-                packets[place] = platform::load_pair_system(&inbox_[first + (place < count_ ? place * stride_ : 0)].first);
-            uint32_t missing = 0;
+                if (is_missing[place]) packets[place] = platform::load_pair_system(&first[place * stride_].first);
+            lacks_any = false;
 #pragma unroll
-            for (unsigned place = 0; place < kRanks; ++place) {
-                missing |= (uint32_t(packets[place].first >> 32) ^ flag_) | (uint32_t(packets[place].second >> 32) ^ flag_);
-                units_[place] = packets[place].second << 32 | uint32_t(packets[place].first);
-            }
-            if (!missing) return true;
+            for (unsigned place = 0; place < kRanks; ++place) lacks_any |= is_missing[place] &= is_stale(packets[place]);
         }
-        return false;
+#pragma unroll
+        for (unsigned place = 0; place < kRanks; ++place) units_[place] = packets[place].second << 32 | uint32_t(packets[place].first);
+        return !lacks_any;
     }
 
     GPUNETIO_DEVICE uint64_t fold(unsigned type, Reduce op) const {
@@ -209,7 +211,7 @@ GPUNETIO_DEVICE Status run(unsigned type, Reduce op) {
     all_reduce.begin(number), steps.begin(number);
     all_reduce.send_operands();
     Stall stall = all_reduce.first_stall();
-    if (is_quick) stall = all_reduce.go_on(stall, steps.greet(false), type, op, [&] { steps.post(kVote, false); });
+    if (is_quick) stall = all_reduce.go_on(stall, steps.greet(false), type, op, [&] { vote_among_few(steps); });
     return stall.shot == Stall::kNone ? leave_among_few(steps) : leave(finish_patiently(stall));
 }
 

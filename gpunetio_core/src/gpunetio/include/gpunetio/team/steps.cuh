@@ -16,7 +16,7 @@ struct Call {
     uint64_t source, target;
     uint64_t sent_counts, received_counts;
     uint64_t number, signature, identity;
-    uint64_t departures;             // as this block left them; 0 until then
+    uint64_t departures;             // as this block left them
     unsigned lanes;                  // of the whole call
     unsigned first_lane, own_lanes;  // this block's
     bool is_launch;                  // from Python

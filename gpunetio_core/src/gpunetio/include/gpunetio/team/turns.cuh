@@ -43,7 +43,7 @@ GPUNETIO_DEVICE void describe_call(const gpunetio_team& team, const Arguments& g
     own.sent_counts = given.sent_counts, own.received_counts = given.received_counts;
     if (!request.fault && overlaps(given, team)) own.request.fault = GPUNETIO_TEAM_FAULT_OVERLAP;
     own.signature = sign(request.bytes, request.root << 12 | request.kind << 8 | request.type << 4 | request.op, request.shape);
-    own.identity = own.departures = 0, own.identities_differ = false, own.is_launch = lanes;
+    own.identity = 0, own.identities_differ = false, own.is_launch = lanes;
     own.lanes = lanes, own.first_lane = lanes ? blockIdx.x : 0, own.own_lanes = 1;
 }
 
@@ -145,6 +145,17 @@ GPUNETIO_DEVICE Fault await_entries(Fault fault) {
     return found && !fault.is_in_arguments() ? Fault{found} : fault;
 }
 
+// The other blocks have all departed, and wait for nothing more, but some may be at their last stores.
+GPUNETIO_DEVICE void await_last_writes() {
+    const Call& own = call();
+    each_index(own.is_launch && !own.is_busy ? own.lanes : 0, [&](unsigned lane) {
+        const uint64_t end = platform::now_ns() + context().state().timeout_ns;  // two calls at once may have mixed their blocks
+        while (lane != blockIdx.x && platform::load_acquire<platform::gpu>(&context().state().written[lane]) < own.number && platform::now_ns() < end)
+            platform::pause(0);
+    });
+    __syncthreads();
+}
+
 inline GPUNETIO_OUTLINED Status fail(Fault fault) {
     const Context& c = context();
     const uint64_t number = call().number;
@@ -159,7 +170,7 @@ inline GPUNETIO_OUTLINED Status fail(Fault fault) {
     }
     await_delivery();
     __syncthreads();
-    if (fault.spoils_result()) spoil_result();
+    if (fault.spoils_result()) await_last_writes(), spoil_result();
     if (leads_block()) report(GPUNETIO_TEAM_COLLECTIVE, number, fault);
     return fault.status();
 }
@@ -205,20 +216,19 @@ inline GPUNETIO_OUTLINED Status finish() {
     return status;
 }
 
-// By the whole block, after its vote or failure. Its leader goes on to count it among the departures.
+// By one thread.
 GPUNETIO_DEVICE void depart(bool has_result) {
     Call& own = call();
-    uint64_t departures = 1 + !has_result * kFailedDeparture;
-    if (own.own_lanes == own.lanes) {
-        departures += own.lanes - 1;
-    } else {
-        __syncthreads();
-        if (leads_block()) {
-            platform::fence<platform::gpu>();  // the block's writes come before the last block's NaN
-            departures += platform::fetch_add(&context().state().departures, departures);
-        }
-    }
-    if (leads_block()) *static_cast<volatile uint64_t*>(&own.departures) = departures;
+    const uint64_t mine = 1 + !has_result * kFailedDeparture;
+    const uint64_t others = own.own_lanes == own.lanes ? own.lanes - 1 : platform::fetch_add(&context().state().departures, mine);
+    own.departures = mine + others;
+}
+
+// By one thread, after a barrier that follows the block's last write to the result.
+GPUNETIO_DEVICE void release_result() {
+    if (call().own_lanes == call().lanes) return;
+    platform::fence<platform::gpu>();  // those writes come before the last block's NaN
+    platform::store<platform::gpu>(&context().state().written[call().first_lane], call().number);
 }
 
 GPUNETIO_DEVICE bool leaves_last() { return call().departures % kFailedDeparture == call().lanes; }
@@ -229,16 +239,31 @@ inline GPUNETIO_OUTLINED Status leave(bool has_result) {
         const Status status = fail(Fault::own(GPUNETIO_TEAM_FAULT_BUSY));
         return __syncthreads(), status;
     }
-    depart(has_result);
+    __syncthreads();
+    if (leads_block()) {
+        const Fault fault{has_result ? 0 : uint32_t(platform::load<platform::gpu>(&context().state().fault))};
+        // The last block to leave may then be the other call's.
+        if (fault.code() == GPUNETIO_TEAM_FAULT_BUSY) report(GPUNETIO_TEAM_COLLECTIVE, call().number, fault);
+        release_result(), depart(has_result);
+    }
     __syncthreads();
     return leaves_last() ? finish() : Status::ok;
 }
 
-// The same after a vote among few, with the departure's trip hidden behind those of the votes.
+// By the whole block, which may still be writing its result. The trip for its departure hides behind those of the votes.
+GPUNETIO_DEVICE void vote_among_few(const few::Steps& steps) {
+    steps.post(kVote, false);
+    if (block_share().rank == block_share().members - 1) depart(true);
+}
+
+// After that vote, and the block's last write.
 GPUNETIO_DEVICE Status leave_among_few(const few::Steps& steps) {
-    depart(true);
+    __syncthreads();
+    if (!leaves_last()) {
+        if (leads_block()) release_result();
+        return Status::ok;
+    }
     const bool has_votes = __syncthreads_and(steps.votes_come_soon());
-    if (!leaves_last()) return Status::ok;
     if (!has_votes || call().departures >= kFailedDeparture || call().number % kFlagPeriod == 0) return finish();
     if (leads_block()) end_turn();
     return Status::ok;
