@@ -28,7 +28,7 @@ def with_lanes(monkeypatch, lanes, *, threads=32):
     """Gives the cpu executor a GPU's blocks and threads, and either one so little staging that chunks are many."""
     monkeypatch.setattr(_geometry, "most_lanes", lambda *_: lanes)
     for name in list(_geometry.TUNINGS):
-        tuning = _geometry.Tuning(512, one_shot_bytes=2048, two_shot_bytes=8192, slot_bytes=2048, threads=threads)
+        tuning = _geometry.Tuning(512, 2048, 8192, slot_bytes=2048, slots_bytes=1 << 20, threads=threads)
         monkeypatch.setitem(_geometry.TUNINGS, name, tuning)
     monkeypatch.setattr(_geometry, "LARGEST_SLOT", 2048)
     monkeypatch.setattr(_geometry, "NETWORK_LANE_BYTES", 512)

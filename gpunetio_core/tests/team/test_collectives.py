@@ -145,7 +145,10 @@ def test_staging_is_bounded_whatever_the_size():
     executor = SimpleNamespace(name="cuda")
     for size, spans_hosts in itertools.product([1, 2, 8, 9, 80, 1024], [False, True]):
         lanes = _geometry.Lanes.choose(executor, [16] * size, spans_hosts=spans_hosts)
-        assert _geometry.staging_layout(executor, lanes, size, spans_hosts=spans_hosts)[1] <= 21 << 20
+        assert (
+            _geometry.staging_layout(executor, lanes, size, spans_hosts=spans_hosts)[1]
+            <= (21 if spans_hosts else 52) << 20
+        )
 
 
 def assert_gathers_and_broadcasts(teams, random, count):

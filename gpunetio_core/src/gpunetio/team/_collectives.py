@@ -139,7 +139,7 @@ class Collectives(Member):
         request = pack("gpunetio_team_request", fault=lib.GPUNETIO_TEAM_FAULT_WITHDRAWN)
         workspace = self._workspace
         threads = _geometry.threads_for(self.device._executor, len(workspace.members))
-        return workspace.connections.kernels.collective(1, threads, (self, request, *[NULL] * 4), stream)
+        return workspace.connections.kernels.move(1, threads, (self, request, *[NULL] * 4), stream)
 
     def _counts(self, sent: Any, received: Any) -> tuple[tuple[Any, Any], tuple[int, int]]:
         def checked(counts: Any, name: str) -> Operand:

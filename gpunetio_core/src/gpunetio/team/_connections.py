@@ -4,6 +4,7 @@ import collections
 import contextlib
 import hashlib
 import itertools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,7 @@ Made = TypeVar("Made")
 class Hello(Wire):
     heartbeat: str
     machine: str
+    process: int
     gpu: str | None
 
 
@@ -65,6 +67,7 @@ class Connections:
     """Its ranks are those of the whole team, never a subteam's."""
 
     kernels: Module
+    has_own_sms: bool
 
     def __init__(
         self, device: rdma.Device, rank: int, size: int, options: Options, failure_for: Callable[[TeamQueue], Failure]
@@ -102,7 +105,12 @@ class Connections:
         """Four rounds, whatever the number of ranks. If it fails, the links stay as they were."""
         executor = self.device._executor
         self._await_kernels()
-        own = Hello(heartbeat=self.heartbeat.buffer.descriptor.decode(), machine=_machine(), gpu=executor.pci_address)
+        own = Hello(
+            heartbeat=self.heartbeat.buffer.descriptor.decode(),
+            machine=_machine(),
+            process=os.getpid(),
+            gpu=executor.pci_address,
+        )
         hellos = yield from all_gather(ranks, own, facts=self._facts(ranks))
         elsewhere = [rank for rank, hello in hellos.items() if hello.machine != own.machine]
         if elsewhere and "network" not in self.device.info.capabilities:
@@ -112,8 +120,9 @@ class Connections:
             )
         heartbeats = {rank: self.device.attach(hello.heartbeat.encode()) for rank, hello in hellos.items()}
         mapped = [r for r in ranks if self.options.allows_p2p(self.rank, r) and NEARBY in heartbeats[r].backends]
-        on_gpu = sum((hello.machine, hello.gpu) == (own.machine, own.gpu) for hello in hellos.values())
-        most = _geometry.most_lanes(executor, on_gpu)
+        on_gpu = [hello.process for hello in hellos.values() if (hello.machine, hello.gpu) == (own.machine, own.gpu)]
+        has_own_sms = _geometry.has_own_multiprocessors(len(on_gpu), len(set(on_gpu)))
+        most = _geometry.most_lanes(executor, 1 if has_own_sms else len(on_gpu))
         near = Neighbours(mapped=tuple(mapped), off_p2p=tuple(self._off_p2p), most_lanes=most, lanes=self.lanes)
         heard = yield from all_gather(ranks, near)
         hosts = _hosts({rank: theirs.mapped for rank, theirs in heard.items()})
@@ -123,7 +132,7 @@ class Connections:
         self._load_kernels(with_network=on_p2p != set(ranks) or len(set(hosts.values())) > 1)
 
         def commit() -> None:
-            self.peers |= peers
+            self.peers, self.has_own_sms = self.peers | peers, has_own_sms
             self.lanes = next(filter(None, (theirs.lanes for theirs in heard.values())), None)
 
         yield from self._make_links({rank: rank for rank in ranks}, on_p2p, commit)

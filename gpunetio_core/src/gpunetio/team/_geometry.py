@@ -16,7 +16,7 @@ WARP, THREADS = 32, 512
 GRAIN = 256  # as in team/moving.cuh
 UNIT, PACKET = 8, 16  # as in team/packets.cuh
 
-SLOTS_BYTES = 16 << 20  # of all lanes' slots, until each is down to the smallest
+SLOTS_BYTES = 16 << 20  # across hosts, of all lanes' slots, until each is down to the smallest
 PAIRS_BYTES = 2 << 20  # likewise, of the slots for sends
 SMALLEST_SLOT, USEFUL_SLOT, LARGEST_SLOT = 1 * KIB, 16 * KIB, 256 * KIB
 NETWORK_LANES, NETWORK_LANE_BYTES = 4, 64 * KIB
@@ -30,13 +30,14 @@ class Tuning:
     one_shot_bytes: int
     two_shot_bytes: int
     slot_bytes: int
+    slots_bytes: int  # of all lanes together
     threads: int
 
 
 TUNINGS = {
-    "cuda": Tuning(512, 16 * KIB, 256 * KIB, 64 * KIB, THREADS),
+    "cuda": Tuning(256, 16 * KIB, 256 * KIB, 160 * KIB, 48 << 20, THREADS),
     # One thread copies with memcpy, which soon overtakes packets.
-    "cpu": Tuning(64 * KIB, 256, 1 * KIB, LARGEST_SLOT, 1),
+    "cpu": Tuning(64 * KIB, 256, 1 * KIB, LARGEST_SLOT, SLOTS_BYTES, 1),
 }
 
 
@@ -67,15 +68,19 @@ class Lanes(Wire):
         return -(-nbytes // (UNIT if nbytes <= self.one_shot_bytes else UNIT * members))
 
 
-def most_lanes(executor: Executor, ranks_on_gpu: int) -> int:
-    """A block takes a whole multiprocessor. Ranks that share a GPU wait for each other, so all of theirs must fit it,
+def has_own_multiprocessors(ranks_on_gpu: int, processes_on_gpu: int) -> bool:
+    """Under the Multi-Process Service, CUDA gives a process only its share, and reports that."""
+    percent = os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "")
+    has_share = percent.isdecimal() and int(percent) * ranks_on_gpu <= 100 and processes_on_gpu == ranks_on_gpu
+    return ranks_on_gpu == 1 or has_share
+
+
+def most_lanes(executor: Executor, ranks_sharing: int) -> int:
+    """A block takes a whole multiprocessor. Ranks that share them wait for each other, so all of theirs must fit it,
     with some room to spare."""
     if not executor.multiprocessors:
         return 1
-    # Under the Multi-Process Service, CUDA reports this process's share.
-    percent = os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "")
-    has_own_share = percent.isdecimal() and int(percent) * ranks_on_gpu <= 100
-    fair = executor.multiprocessors if has_own_share else executor.multiprocessors * 7 // 8 // ranks_on_gpu
+    fair = executor.multiprocessors if ranks_sharing == 1 else executor.multiprocessors * 7 // 8 // ranks_sharing
     return max(1, min(fair, int(lib.GPUNETIO_TEAM_MOST_LANES)))
 
 
@@ -85,7 +90,8 @@ def staging_layout(executor: Executor, lanes: Lanes, members: int, *, spans_host
     longest = (lanes.one_shot_bytes, lanes.two_shot_bytes) if has_packets else (0, 0)
     columns = _round_up(max(lanes.columns_for(nbytes, members) for nbytes in longest), GRAIN // PACKET)
     pair_slots, lane_slots = (4 if spans_hosts else 2) * members, _slots_in_lane(members, spans_hosts)
-    largest = LARGEST_SLOT if spans_hosts else TUNINGS[executor.name].slot_bytes
+    tuning = TUNINGS[executor.name]
+    largest, budget = (LARGEST_SLOT, SLOTS_BYTES) if spans_hosts else (tuning.slot_bytes, tuning.slots_bytes)
     fields = {
         "lanes": lanes.count,
         "lane_bytes": lanes.lane_bytes,
@@ -95,7 +101,7 @@ def staging_layout(executor: Executor, lanes: Lanes, members: int, *, spans_host
         "first_pair_slot": 2 * members * columns * PACKET,
         "pair_slot_bytes": _slot_bytes(PAIRS_BYTES // pair_slots, LARGEST_SLOT),
         "lane_slots": lane_slots,
-        "slot_bytes": _slot_bytes(SLOTS_BYTES // (lanes.count * lane_slots), largest),
+        "slot_bytes": _slot_bytes(budget // (lanes.count * lane_slots), largest),
         "stride": _round_up(lib.GPUNETIO_TEAM_WORD_LANES + 8 * lanes.count, 16),
     }
     fields["first_slot"] = fields["first_pair_slot"] + pair_slots * fields["pair_slot_bytes"]

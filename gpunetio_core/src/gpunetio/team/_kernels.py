@@ -16,11 +16,12 @@ def load(device: rdma.Device, *, with_network: bool) -> Module:
     def build(source: Path) -> Module:
         # These two serve only ranks on one host, and never post.
         has_network = with_network and source.stem not in ("packets", "direct")
-        options = ["-Ofc=min"] if has_network else []
+        # Over a network, a build that takes a third of the time costs no speed that shows.
+        options = ["-split-compile=4", *["-Ofc=min"] * has_network]
         return compile(source, device, defines={"GPUNETIO_TEAM_NETWORK": has_network}, options=options)
 
     with ThreadPoolExecutor(len(SOURCES)) as pool:
         kernels = Module({name: module[name] for module in pool.map(build, SOURCES) for name in module})
-    for kernel in (kernels.short_all_reduce, kernels.long_all_reduce, kernels.collective):
+    for kernel in (kernels.short_all_reduce, kernels.long_all_reduce, kernels.reduction, kernels.move):
         kernel._starts_early = (device._executor.architecture or 0) >= 90
     return kernels

@@ -82,7 +82,9 @@ def plan_for(call: Call, workspace: Workspace) -> Plan:
             and threads >= FEW_RANKS * blocks
         ):
             return Plan(kernels.long_all_reduce, blocks, threads, request)
-    return Plan(kernels.collective, blocks, threads, request, takes_counts=True)
+    if call.kind in (ALL_REDUCE, REDUCE_SCATTER):
+        return Plan(kernels.reduction, blocks, threads, request)
+    return Plan(kernels.move, blocks, threads, request, takes_counts=True)
 
 
 def _request(call: Call, workspace: Workspace) -> dict[str, int]:

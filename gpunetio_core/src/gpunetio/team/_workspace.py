@@ -234,6 +234,7 @@ class Workspace:
             "place_bits": (len(self.members) - 1).bit_length(),
             "hosts": max(self._hosts) + 1,
             "on_one_gpu": staging.on_one_gpu,
+            "has_own_sms": self.connections.has_own_sms,
             "sums_by_host": self.connections.options.sum_order == "host",
         }
         return pack(

@@ -53,7 +53,7 @@ C_LIBRARY = "".join(f"#include <{name}>\n" for name in ("cmath", "cstdio", "cstd
 GPU_ONLY_OPTION = re.compile(
     r"--?(use_fast_math|ftz|prec-div|prec-sqrt|fmad|maxrregcount|lineinfo|generate-line-info|G$|device-debug|arch"
     r"|gpu-architecture|restrict|extra-device-vectorization|Xptxas|ptxas-options|default-device|device-int128"
-    r"|device-as-default-execution-space|diag-|dopt|Ofc|Ofast-compile|minimal)"
+    r"|device-as-default-execution-space|diag-|dopt|Ofc|Ofast-compile|minimal|split-compile)"
 )
 
 # What the compiler says, and the feature's name.

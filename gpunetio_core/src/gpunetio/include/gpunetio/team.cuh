@@ -152,13 +152,13 @@ private:
         if (const uint64_t at = Lanes::thread_in_block() * sizeof(uint64_t); at < given.request.bytes && !given.request.fault)
             platform::prefetch(platform::pointer<char>(given.source + at));
         enter(raw, given, timeout);
-        if (given.request.kind != GPUNETIO_TEAM_ALL_REDUCE || !packets::can_carry(given.request.bytes)) return leave(run_pipeline());
+        if (given.request.kind != GPUNETIO_TEAM_ALL_REDUCE || !packets::can_carry(given.request.bytes)) return leave(run_pipeline<true>());
         return packets::run<false>(Element<T>::kType, op);
     }
 
     GPUNETIO_DEVICE Status move(const teams::Arguments& given, Timeout timeout) const {
         teams::enter(raw, given, timeout);
-        return teams::leave(teams::run_pipeline());
+        return teams::leave(teams::run_pipeline<false>());
     }
 
     template <class T>

@@ -160,7 +160,8 @@ typedef struct gpunetio_team_layout {
     uint32_t hosts;
     uint8_t on_one_gpu;  /* and in its memory */
     uint8_t must_flush;  /* some queue is not p2p */
-    uint8_t sums_by_host, unused;
+    uint8_t sums_by_host;
+    uint8_t has_own_sms; /* no other rank's blocks need the multiprocessors that this one's can take */
     gpunetio_team_route routes[16];
 } gpunetio_team_layout;
 

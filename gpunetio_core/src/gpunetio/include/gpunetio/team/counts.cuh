@@ -81,7 +81,7 @@ inline GPUNETIO_OUTLINED bool run() {
     if (leads_block()) longest = own_longest;
     if (!require(fits, GPUNETIO_TEAM_FAULT_OVERFLOW) || !tell_each(1, 1, [](unsigned) { return longest; })) return false;
     each_index(count, [](unsigned place) { atomicMax(&longest, (unsigned long long)told_by(place, 1)); });
-    return reads_were_sound(1) && pipeline::run(longest, 2);
+    return reads_were_sound(1) && pipeline::run<false>(longest, 2);
 }
 
 // By the last block to leave, since the counts received may overwrite the counts sent.

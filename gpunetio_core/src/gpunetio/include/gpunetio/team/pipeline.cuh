@@ -185,15 +185,16 @@ GPUNETIO_DEVICE void put_to_relays(Chunk chunk, uint64_t bytes) {
         });
 }
 
+template <bool reduces>
 inline GPUNETIO_OUTLINED void combine(Chunk chunk) {
     const Context& c = context();
     const unsigned own = c.layout.place;
     const Piece piece = chunk.piece(own);
     const uint64_t result = c.layout.staging + chunk.result();
     const uint64_t in_part = piece.offset - c.team.rank * call().request.bytes;
-    if (!plan().scatters || kind() == GPUNETIO_TEAM_BROADCAST) {
+    if (!reduces || plan().is_one_shot) {
         copy_one(result, plan().scatters ? chunk.scattered_by(plan().root) : call().source + (plan().is_one_shot ? 0 : in_part), piece.bytes);
-    } else {
+    } else if constexpr (reduces) {
         const bool is_by_host = c.spans_hosts() && plan().partial >= 0;
         reduce(chunk.result(), piece.bytes, is_by_host ? c.layout.hosts : c.layout.count, true, [&](unsigned index) {
             if (is_by_host) return c.layout.staging + (index == own_host() ? chunk.partial(own) : chunk.inbox(relay_for(own, index)));
@@ -204,10 +205,11 @@ inline GPUNETIO_OUTLINED void combine(Chunk chunk) {
     else if (c.spans_hosts()) put_to_relays(chunk, piece.bytes);
 }
 
+template <bool reduces>
 inline GPUNETIO_OUTLINED void gather(Chunk chunk) {
     const Context& c = context();
     const unsigned own = c.layout.place;
-    if (plan().is_one_shot) {
+    if (reduces && plan().is_one_shot) {
         reduce(chunk.outbox(own), chunk.piece(own).bytes, c.layout.count, true, [&](unsigned place) { return chunk.result_of(place); });
         return copy_one(call().target, c.layout.staging + chunk.outbox(own), chunk.piece(own).bytes);
     }
@@ -238,15 +240,16 @@ GPUNETIO_DEVICE void make_plan(uint64_t longest) {
     made.cut = Cut::of(longest);
 }
 
-GPUNETIO_DEVICE void run_stages(uint64_t turn) {
+template <bool reduces>
+inline GPUNETIO_OUTLINED void run_stages(uint64_t turn) {
     const Plan& made = plan();
     const auto has = [&](int lag) { return lag >= 0 && turn - lag < made.cut.rounds; };
 #pragma unroll 1
     for (unsigned lane = call().first_lane; lane < call().first_lane + call().own_lanes; ++lane) {
         if (made.scatters && !made.loads_in_place && has(0)) scatter({lane, turn});
-        if (context().spans_hosts() && has(made.partial)) reduce_within_host({lane, turn - made.partial});
-        if (has(made.gather)) gather({lane, turn - made.gather});  // first, while the results are still in the cache
-        if (has(made.combine)) combine({lane, turn - made.combine});
+        if (reduces && context().spans_hosts() && has(made.partial)) reduce_within_host({lane, turn - made.partial});
+        if (has(made.gather)) gather<reduces>({lane, turn - made.gather});  // first, while the results are still in the cache
+        if (has(made.combine)) combine<reduces>({lane, turn - made.combine});
     }
 }
 
@@ -256,25 +259,26 @@ GPUNETIO_DEVICE void find_sources() {
     each_index(context().layout.count, [&](unsigned place) { plan().sources[place] = remotes[context().layout.routes[place].rank].mapped + call().request.offset; });
 }
 
-// By the whole block, from `step` on, which has not been posted.
+// By the whole block, from `step` on, which has not been posted. A kernel that only moves data holds no arithmetic.
+template <bool reduces>
 inline GPUNETIO_OUTLINED bool run(uint64_t longest, unsigned step) {
     Plan& made = plan();
     if (leads_block()) make_plan(longest);
-    if (call().identity) find_sources();
+    if (reduces && call().identity) find_sources();
     __syncthreads();
-    run_stages(0);
+    run_stages<reduces>(0);
     for (uint64_t turn = 1;; ++turn, step = step_after(step)) {
         if (!sync(step)) return false;
-        if (step == kHello && made.scatters && call().identities_differ) {
+        if (reduces && step == kHello && made.scatters && call().identities_differ) {
             // The operands are not all in the same shared memory, so every rank scatters after all.
             const bool has_scattered = !made.loads_in_place;
             __syncthreads();
             if (leads_block()) made.loads_in_place = false;
             __syncthreads();
-            if (!has_scattered) run_stages(0);
+            if (!has_scattered) run_stages<reduces>(0);
             if (!sync(step = step_after(step))) return false;
         }
-        run_stages(turn);
+        run_stages<reduces>(turn);
         if (turn + 2 == made.cut.rounds + made.depth) break;
     }
     if (!reads_were_sound(step)) return false;

@@ -69,6 +69,7 @@ GPUNETIO_DEVICE void prepare_launch(const gpunetio_team& team, const Arguments& 
 template <class Meanwhile>
 GPUNETIO_DEVICE void enter_launch(Meanwhile meanwhile) {
     Context& c = context();
+    if (c.layout.has_own_sms) platform::admit_next_kernel();
     const bool is_last = block_share().rank == block_share().members - 1;  // the least likely to have data to load
     const Turn turn = is_last ? take_turn(c.team, blockIdx.x) : Turn{};
     meanwhile();
@@ -91,9 +92,10 @@ GPUNETIO_DEVICE void enter(const gpunetio_team& team, const Arguments& given, Ti
     __syncthreads();
 }
 
-// Once every counterpart is known to be running: the next kernel's blocks could keep one from starting.
+// Where ranks share multiprocessors, only once every counterpart is running: the next kernel's blocks could keep one
+// from starting.
 GPUNETIO_DEVICE void admit_next() {
-    if (call().is_launch) platform::admit_next_kernel();
+    if (call().is_launch && !context().layout.has_own_sms) platform::admit_next_kernel();
 }
 
 GPUNETIO_DEVICE bool may_start() { return !call().request.fault && !call().is_busy && !standing_fault(); }
