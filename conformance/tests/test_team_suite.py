@@ -6,13 +6,14 @@ import os
 import subprocess
 
 import pytest
-from conformance.tests.two_hosts import COMMAND, CROSSING, TEAM_CHOICE, agreed_report, covered, run_both
+from conformance.tests.two_hosts import COMMAND, CROSSING, agreed_report, covered, run_both
 
 from gpunetio_conformance.hosts import operations as ops
 from gpunetio_conformance.hosts.agent import Agent
 from gpunetio_conformance.ranks import orders
 from gpunetio_conformance.ranks.store import Access, Folder, Store
 
+WHOLE_SUITE = os.environ.get("WHOLE_SUITE") == "1"
 TEAM = [*COMMAND, "--family", "team"]
 
 
@@ -29,7 +30,7 @@ def suite(folder, *arguments):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_it_passes_where_p2p_joins_every_rank(tmp_path):
-    done = suite(tmp_path, "--backend", "dma", "--report", "out.json", *TEAM_CHOICE)
+    done = suite(tmp_path, "--backend", "dma", "--report", "out.json", *([] if WHOLE_SUITE else ["-k", "p2p"]))
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads((tmp_path / "out.json").read_text())
     assert (report["version"], report["family"], report["ends"]["near"]["driver"]) == (1, "team", "p2p")
@@ -39,12 +40,11 @@ def test_it_passes_where_p2p_joins_every_rank(tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_the_connector_chooses_the_family_and_both_hosts_have_ranks(tmp_path):
-    whole = os.environ.get("WHOLE_SUITE") == "1"
-    choice = [] if whole else ["-k", "(each_rank_may_be and groups) or (a_death and network-stop)"]
+    choice = [] if WHOLE_SUITE else ["-k", "(each_rank_may_be and groups) or (a_death and network-stop)"]
     report = agreed_report(*run_both(COMMAND, [*TEAM, *choice], tmp_path, seconds=1700))
     assert report["family"] == "team"
     for direction in CROSSING:
-        assert covered(report, direction) >= ({*range(1, 9)} if whole else {1, 4, 7})
+        assert covered(report, direction) >= ({*range(1, 9)} if WHOLE_SUITE else {1, 4, 7})
 
 
 @pytest.mark.thorough
