@@ -94,6 +94,10 @@ def test_experts(any_device, arguments, backend):
     assert f"match NumPy: {how}, through {backend}." in run([sys.executable, FOLDER / "experts.py", *arguments])
 
 
+def test_shrink():
+    assert "went on without [3]" in run([sys.executable, FOLDER / "shrink.py"])
+
+
 def test_halo_under_mpirun(missing_tool):
     if not (shutil.which("mpirun") and importlib.util.find_spec("mpi4py")):
         missing_tool("Install openmpi-bin and mpi4py.")

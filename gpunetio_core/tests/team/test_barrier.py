@@ -96,7 +96,7 @@ def test_a_large_team_passes_the_news_on_in_rounds():
         finish([*early, teams[-1].barrier()])
         staging = teams[0]._workspace.staging
         words = staging.words.read().view("uint64").reshape(67, -1)
-        assert numpy.count_nonzero(words[:, lib.GPUNETIO_TEAM_WORD_BARRIER + 1]) == 7 + 7 + 1
+        assert numpy.count_nonzero(words[1:, lib.GPUNETIO_TEAM_WORD_BARRIER + 1]) == 7 + 7 + 1
         assert_sums(teams)
         teams.pop(40).close()
         assert {error.ranks for error in errors([team.barrier() for team in teams])} == {(40,)}

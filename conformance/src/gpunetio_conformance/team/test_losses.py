@@ -8,7 +8,7 @@ import pytest
 from gpunetio_conformance.ranks import orders
 from gpunetio_conformance.team.forming import GROUPS, NETWORK, P2P, SHORT_DEADLINE, Layout, MakeGroup, each_layout
 from gpunetio_conformance.team.group import Group, require_failure
-from gpunetio_conformance.team.model import COLLECTIVES, combine
+from gpunetio_conformance.team.model import COLLECTIVES
 from gpunetio_conformance.team.trials import Transfer, Trial, UnevenTrial
 
 pytestmark = pytest.mark.guarantee(4, 7)
@@ -19,15 +19,10 @@ def without(group: Group, *ranks: int) -> list[int]:
 
 
 def goes_nowhere(group: Group, rank: int, missed: Trial, trial: Trial) -> None:
-    """A rank that the others gave up neither finishes a call alone nor becomes a team of its own.
-
-    The sum that it missed may still succeed if it is whole: the others gave their parts, and to it they died after."""
-    missed.start([rank])
-    if not group.outcomes([rank])[rank].error:
-        whole = combine({giver: tensor.before for giver, tensor in missed.inputs.items()}, "sum")
-        missed.targets[rank].expect(whole, "The sum of a rank that was given up")
-    trial.start([rank])
-    assert group.outcomes([rank])[rank].error, "A rank that was given up finished a collective."
+    """A rank that the others gave up neither finishes a call alone nor becomes a team of its own."""
+    for call in (missed, trial):
+        call.start([rank])
+        assert group.outcomes([rank])[rank].error, "A rank that was given up finished a collective."
     group.call(rank, "barrier")
     assert group.outcomes([rank])[rank].error, "A rank that was given up passed a barrier."
     assert group.ask({rank: orders.Shrink(team=0)})[rank].error, "A rank that was given up shrank to a team of its own."

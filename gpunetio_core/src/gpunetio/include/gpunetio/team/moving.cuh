@@ -84,24 +84,31 @@ GPUNETIO_DEVICE void copy_ranges(unsigned count, Describe describe) {
 }
 
 #ifdef GPUNETIO_CPU
-// The sums of a lone thread, in vectors. Gives the number of bytes that it has done.
+// The sums of a lone thread, in vectors. Gives the number of bytes that it has done. It waits for nothing, so it needs
+// none of the calls that pre-empt a thread, each of which would put the totals on the stack.
 template <class T>
-inline unsigned sum_vectors(uint64_t target, const uint64_t* operands, unsigned count, unsigned bytes) {
+#ifdef __clang__
+__attribute__((noinline, no_sanitize("coverage")))
+#elif __GNUC__ >= 12
+__attribute__((noinline, no_sanitize_coverage))
+#endif
+unsigned sum_vectors(uint64_t target, const uint64_t* operands, unsigned count, unsigned bytes) {
     typedef T Vector __attribute__((vector_size(16)));
-    constexpr unsigned kRun = kGrain / sizeof(Vector);
+    constexpr unsigned kRun = 4;
     unsigned done = 0;
-    for (; done + kGrain <= bytes; done += kGrain) {
-        Vector total[kRun];
-        memcpy(total, platform::pointer<char>(operands[0] + done), kGrain);
+    for (; done + kRun * kWide <= bytes; done += kRun * kWide) {
+        const Vector* next = reinterpret_cast<const Vector*>(operands[0] + done);
+        Vector a = next[0], b = next[1], c = next[2], d = next[3];
         for (unsigned place = 1; place < count; ++place) {
-#pragma GCC unroll 16
-            for (unsigned i = 0; i < kRun; ++i) total[i] += platform::pointer<const Vector>(operands[place] + done)[i];
+            next = reinterpret_cast<const Vector*>(operands[place] + done);
+            a += next[0], b += next[1], c += next[2], d += next[3];
         }
         if constexpr (T(0.5) != T(0)) {
-#pragma GCC unroll 16
-            for (unsigned i = 0; i < kRun; ++i) total[i] = total[i] == total[i] ? total[i] : Vector{} + T(NAN);
+            const Vector nan = Vector{} + T(NAN);
+            a = a == a ? a : nan, b = b == b ? b : nan, c = c == c ? c : nan, d = d == d ? d : nan;
         }
-        memcpy(platform::pointer<char>(target + done), total, kGrain);
+        Vector* const out = reinterpret_cast<Vector*>(target + done);
+        out[0] = a, out[1] = b, out[2] = c, out[3] = d;
     }
     return done;
 }

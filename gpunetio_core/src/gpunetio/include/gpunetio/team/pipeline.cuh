@@ -143,6 +143,11 @@ inline GPUNETIO_OUTLINED void copy_one(uint64_t dst, uint64_t src, uint64_t byte
     copy_ranges(1, [&](unsigned) { return Transfer{dst, src, bytes}; });
 }
 
+// Nobody else reads a rank's operand of its own piece, so it needs no slot if wide loads can reach it.
+GPUNETIO_DEVICE bool keeps_own_operand(Piece own) {
+    return kind() <= GPUNETIO_TEAM_REDUCE_SCATTER && plan().partial < 0 && ((call().source + own.offset) | own.bytes) % kWide == 0;
+}
+
 inline GPUNETIO_OUTLINED void scatter(Chunk chunk) {
     const Context& c = context();
     const auto piece = [&](unsigned place) {
@@ -151,7 +156,8 @@ inline GPUNETIO_OUTLINED void scatter(Chunk chunk) {
     if (kind() == GPUNETIO_TEAM_BROADCAST && c.layout.place != plan().root) return;
     copy_ranges(c.layout.count, [&](unsigned place) {
         const auto [offset, bytes] = piece(place);
-        return Transfer{c.layout.staging + chunk.outbox(place), call().source + offset, bytes};
+        const bool stays = place == c.layout.place && keeps_own_operand({offset, bytes});
+        return Transfer{c.layout.staging + chunk.outbox(place), call().source + offset, stays ? 0 : bytes};
     });
     if (c.spans_hosts() && plan().partial < 0)
         each_index(c.layout.count, [&](unsigned place) {
@@ -198,6 +204,7 @@ inline GPUNETIO_OUTLINED void combine(Chunk chunk) {
         const bool is_by_host = c.spans_hosts() && plan().partial >= 0;
         reduce(chunk.result(), piece.bytes, is_by_host ? c.layout.hosts : c.layout.count, true, [&](unsigned index) {
             if (is_by_host) return c.layout.staging + (index == own_host() ? chunk.partial(own) : chunk.inbox(relay_for(own, index)));
+            if (index == own && keeps_own_operand(piece)) return call().source + piece.offset;
             return plan().loads_in_place ? plan().sources[index] + piece.offset : chunk.scattered_by(index);
         });
     }

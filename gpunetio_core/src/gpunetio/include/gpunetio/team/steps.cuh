@@ -2,8 +2,8 @@
 //
 // A call is divided into lanes. A block serves one lane, or all if it is the only block, and waits only for those
 // lanes of the other members. The first step compares the calls, so ranks that disagree change no byte. The last is a
-// vote, which a lane casts once it holds all of its result. A lane that lacks something never votes, and a dead
-// member's missing vote is overlooked. So one death fails the call on every survivor, or on none.
+// vote, which a lane casts once it holds all of its result. A lane that lacks something never votes, and a majority
+// overlooks a dead member's missing vote. So one death fails the call on every survivor, or on none.
 #pragma once
 
 #include <gpunetio/team/waiting.cuh>
@@ -20,6 +20,7 @@ struct Call {
     unsigned lanes;                  // of the whole call
     unsigned first_lane, own_lanes;  // this block's
     bool is_launch;                  // from Python
+    bool has_overlooked;             // a member's vote
     bool is_busy;                    // another call holds the turn
     bool identities_differ;
 };
@@ -102,6 +103,7 @@ GPUNETIO_DEVICE Fault failure_of(unsigned place) {
 // A member that was only stopped may wake, and read memory that has been reused. It must then not vote.
 GPUNETIO_DEVICE void overlook(unsigned place) {
     const uint64_t number = call().number;
+    call().has_overlooked = true;
     if (!context().is_near(place)) return;
     write_word(place, GPUNETIO_TEAM_WORD_FAILED + number % 2, Fault::own(GPUNETIO_TEAM_FAULT_EVICTED).word(number), 0);
     context().release();  // before the caller's next writes to that memory
@@ -150,6 +152,23 @@ inline GPUNETIO_OUTLINED bool await_slowly(unsigned step) {
     });
     if (fault && leads_block()) raise_to(&state.fault, fault.packed);
     return !fault;
+}
+
+// By the whole block. A rank that the others have given up finds them all dead, and must not end the call alone.
+GPUNETIO_DEVICE bool await_votes_slowly() {
+    Call& own = call();
+    if (leads_block()) own.has_overlooked = false;
+    if (!await_slowly(kVote)) return false;
+    bool is_minority = false;
+    if (leads_block() && own.has_overlooked) {
+        unsigned missing = 0, last = 0;
+#pragma unroll 1
+        for (unsigned place = 0; place < context().layout.count; ++place)
+            if (!has_reached(place, 0, kVote)) ++missing, last = place;
+        is_minority = 2 * missing >= context().layout.count;
+        if (is_minority) platform::raise_to(&context().state().fault, check_link(last).packed);
+    }
+    return !__syncthreads_or(is_minority);
 }
 
 // Posts a step and awaits it, by the whole block: each member can then read what the others wrote before.

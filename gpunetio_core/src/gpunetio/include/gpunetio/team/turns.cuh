@@ -207,7 +207,7 @@ inline GPUNETIO_OUTLINED Status finish() {
     if (leads_block()) own.first_lane = 0, own.own_lanes = own.lanes;
     platform::fence<platform::gpu>();  // the other blocks' faults, tickets and writes
     __syncthreads();
-    const bool has_result = own.departures < kFailedDeparture && (__syncthreads_and(reach_soon(kVote)) || await_slowly(kVote));
+    const bool has_result = own.departures < kFailedDeparture && (__syncthreads_and(reach_soon(kVote)) || await_votes_slowly());
     __syncthreads();  // the leader has recorded any fault
     const Status status = has_result ? Status::ok : fail({uint32_t(platform::load<platform::gpu>(&state.fault))});
     if (has_result && own.request.kind == GPUNETIO_TEAM_ALL_TO_ALL_COUNTED) counts::report_received();
