@@ -11,7 +11,7 @@ using namespace gpunetio;
 extern "C" __global__ void shift(Team team, Shared inbox, Buffer mine) {
     int next = (team.rank() + 1) % team.size();
     if (threadIdx.x == 0) team.queue(next).put(inbox.on(next), mine, mine.size());
-    team.barrier();  // the whole block: my puts are done, and every live peer's have landed
+    team.barrier();  // the whole block: every rank's puts have landed
 }
 """
 
