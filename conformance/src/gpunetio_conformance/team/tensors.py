@@ -70,12 +70,15 @@ def make_tensors(
     place: Places,
     lead: int | tuple[int, ...] = 0,
     skew: int = 0,
+    room: int = 0,
 ) -> dict[int, Tensor]:
-    """One for each rank of `values`, with `lead` rows before it. Ranks that want the same shared memory get one."""
+    """One for each rank of `values`, with `lead` rows before it, in `room` bytes at least. Ranks that want the same
+    shared memory get one."""
+    longest_lead = max(lead) if isinstance(lead, tuple) else lead
     wishes: dict[str, dict[int, tuple[Array, orders.Make]]] = {}
     for rank, array in values.items():
         own_place, own_lead = for_rank(place, rank), for_rank(lead, rank)
-        whole, rows = _with_margins(array, own_place, own_lead, max(lead) if isinstance(lead, tuple) else lead)
+        whole, rows = _with_margins(array, own_place, own_lead, longest_lead, room)
         fields: dict[str, Any] = {"memory": "shared" if own_place == "view" else own_place, "dtype": array.dtype.name}
         order = orders.Make(team=group.number, tensor=0, shape=list(whole.shape), rows=rows, skew=skew, **fields)
         wishes.setdefault(f"{order.memory} {order.dtype} {order.shape}", {})[rank] = whole, order
@@ -98,11 +101,11 @@ def drop(group: Group, *tensors: Mapping[int, Tensor]) -> None:
     group.ranks.tensors = [number for number in group.ranks.tensors if number not in numbers]
 
 
-def _with_margins(array: Array, place: str, lead: int, longest_lead: int) -> tuple[Array, tuple[int, int]]:
+def _with_margins(array: Array, place: str, lead: int, longest_lead: int, room: int) -> tuple[Array, tuple[int, int]]:
     if place == "shared":
         return array, (0, len(array))
     row_bytes = math.prod(array.shape[1:]) * array.itemsize
-    shape = longest_lead + len(array) + math.ceil(MARGIN / row_bytes), *array.shape[1:]
+    shape = max(longest_lead + len(array) + math.ceil(MARGIN / row_bytes), room // row_bytes), *array.shape[1:]
     filling = numpy.full(shape[0] * row_bytes, 1 if array.dtype == bool else FILLING, numpy.uint8)
     whole = filling.view(array.dtype).reshape(shape)
     whole[lead : lead + len(array)] = array

@@ -10,7 +10,9 @@ from gpunetio_conformance.team.forming import GROUPS, MakeGroup
 from gpunetio_conformance.team.trials import Trial
 
 CALLS = 8  # in a round, all under way together
-LONGEST_BITS = 20  # of a part's bytes
+LONGEST_BITS = 18  # of a part's bytes
+# Every buffer has this size. An allocator keeps a pool for each size, whose slow growth would look like a leak.
+ROOM = (GROUPS.size << LONGEST_BITS) + 4096
 
 
 @pytest.mark.soak
@@ -24,7 +26,7 @@ def test_random_collectives_match_the_model_and_leak_nothing(
         places = tuple(map(str, random.choice(["view", "buffer"], group.size)))
         leads, root = tuple(map(int, random.integers(8, size=group.size))), int(random.integers(group.size))
         op = "sum" if (op, dtype) == ("avg", "bool") else op
-        return Trial(group, name, count, dtype, places, lead=leads, op=op, rank=root)
+        return Trial(group, name, count, dtype, places, lead=leads, room=ROOM, op=op, rank=root)
 
     def one_round(random: Generator) -> None:
         group.random = random

@@ -27,6 +27,7 @@ class Trial:
         row: Sequence[int] = (),
         lead: int | tuple[int, ...] = 0,
         skew: int = 0,
+        room: int = 0,
         inputs: Mapping[int, Array] | None = None,
         **fields: Any,
     ) -> None:
@@ -39,11 +40,11 @@ class Trial:
         self.what = f"{name} of {count} {dtype}, in {place}{f' into {out}' if out else ''}, after {lead} rows, {fields}"
         given = group.size if name in ("reduce_scatter", "all_to_all") or (name == "all_gather" and not out) else 1
         taken = group.size if name in ("all_gather", "all_to_all") else 1
-        self.inputs = make_tensors(group, inputs or self._random((given * count, *row), dtype), place, lead, skew)
+        self.inputs = make_tensors(group, inputs or self._random((given * count, *row), dtype), place, lead, skew, room)
         self.targets = self.inputs
         if out:
             other_lead = lead[::-1] if isinstance(lead, tuple) else lead
-            self.targets = make_tensors(group, self._random((taken * count, *row), dtype), out, other_lead, skew)
+            self.targets = make_tensors(group, self._random((taken * count, *row), dtype), out, other_lead, skew, room)
         if fields.get("form", "python") != "python":
             group.compile()
 
