@@ -13,7 +13,8 @@ from gpunetio_benchmarks.teams.sides.side import KIB, MIB, MOST_SUMS, Case, size
 SIZES = tuple(4 * KIB * 4**step for step in range(8))  # to 64 MiB
 SHORT = 256 * KIB  # the most for vLLM and TensorRT-LLM, as kMostBytes in native.cuh
 BYTES_IN_A_GRAPH = 32 * MIB
-PLAYS = 8
+# A rank that loses its core for one tick of the scheduler adds 4 ms to a run, so runs must be far longer.
+PLAYS = 96
 
 
 def _run(session: Session) -> Iterator[Row]:

@@ -2,6 +2,8 @@
 #include <gpunetio/team.cuh>
 using namespace gpunetio;
 
+constexpr int kMostThreads = 256;  // as in orders.py. With no bound, each kernel is compiled twice
+
 // Both are in the order of calls.py.
 enum class Name { all_reduce, reduce_scatter, all_gather, broadcast, all_to_all, send, recv };
 enum class Op { sum, min, max, prod, avg };
@@ -14,8 +16,9 @@ static __device__ Reduce reduce(Op op) {
 static __device__ Timeout after(unsigned ms) { return ms ? Timeout::ms(ms) : Timeout{}; }
 
 // `count` is that of a part, where the call has parts. A call in place has no `out`.
-extern "C" __global__ void pointers(Team team, Name name, float* out, float* x, size_t count, Op op, int rank, int tag,
-                                    unsigned ms, int* statuses) {
+extern "C" __global__ void __launch_bounds__(kMostThreads)
+pointers(Team team, Name name, float* out, float* x, size_t count, Op op, int rank, int tag,
+         unsigned ms, int* statuses) {
     Status status = Status::error;
     switch (name) {
         case Name::all_reduce:
@@ -32,13 +35,15 @@ extern "C" __global__ void pointers(Team team, Name name, float* out, float* x, 
     statuses[threadIdx.x] = int(status);
 }
 
-extern "C" __global__ void bfloat16_pointers(Team team, BFloat16* x, size_t count, Op op, unsigned ms, int* statuses) {
+extern "C" __global__ void __launch_bounds__(kMostThreads)
+bfloat16_pointers(Team team, BFloat16* x, size_t count, Op op, unsigned ms, int* statuses) {
     statuses[threadIdx.x] = int(team.all_reduce(x, count, reduce(op), after(ms)));
 }
 
 // `other` is a reduce-scatter's result, or an all-to-all's source, whose rows have `count` elements.
-extern "C" __global__ void shared(Team team, Name name, Shared data, Buffer other, size_t count, Op op, int root,
-                                  const int* sent, int* received, unsigned ms, int* statuses) {
+extern "C" __global__ void __launch_bounds__(kMostThreads)
+shared(Team team, Name name, Shared data, Buffer other, size_t count, Op op, int root,
+         const int* sent, int* received, unsigned ms, int* statuses) {
     const size_t bytes = count * sizeof(float);
     Status status = Status::error;
     switch (name) {
@@ -58,12 +63,14 @@ static __device__ Status meet(const Team& team, bool in_halves, unsigned ms) {
     return team.wait(after(ms));
 }
 
-extern "C" __global__ void barrier(Team team, bool in_halves, unsigned ms, int* statuses) {
+extern "C" __global__ void __launch_bounds__(kMostThreads)
+barrier(Team team, bool in_halves, unsigned ms, int* statuses) {
     statuses[threadIdx.x] = int(meet(team, in_halves, ms));
 }
 
 // It puts to the end of `dst`, and nothing but a barrier waits for that.
-extern "C" __global__ void put(Team team, Shared dst, Buffer src, int rank, bool meets, bool in_halves, int* statuses) {
+extern "C" __global__ void __launch_bounds__(kMostThreads)
+put(Team team, Shared dst, Buffer src, int rank, bool meets, bool in_halves, int* statuses) {
     if (threadIdx.x == blockDim.x - 1) team.queue(rank).put(dst.on(rank) + (dst.size() - src.size()), src, src.size());
     statuses[threadIdx.x] = int(meets ? meet(team, in_halves, 0) : Status::ok);
 }

@@ -35,7 +35,7 @@ class Tuning:
 
 
 TUNINGS = {
-    "cuda": Tuning(256, 16 * KIB, 256 * KIB, 160 * KIB, 48 << 20, THREADS),
+    "cuda": Tuning(256, 16 * KIB, 208 * KIB, 160 * KIB, 48 << 20, THREADS),
     # One thread copies with memcpy, which soon overtakes packets.
     "cpu": Tuning(64 * KIB, 256, 1 * KIB, LARGEST_SLOT, SLOTS_BYTES, 1),
 }
@@ -61,7 +61,7 @@ class Lanes(Wire):
         return cls(count=count, lane_bytes=tuning.lane_bytes, **packets)
 
     def blocks_for(self, nbytes: int) -> int:
-        """As lanes_for in team/collective.cuh, since a kernel's call may meet a launch."""
+        """As lanes_for in team/turns.cuh, since a kernel's call may meet a launch."""
         return max(1, min(self.count, -(-nbytes // self.lane_bytes)))
 
     def columns_for(self, nbytes: int, members: int) -> int:
