@@ -58,7 +58,7 @@ class Collectives(Member):
         if not (form_of and type(op) is str and (plan := self._plans.get((op, form_of(x)))) and self._is_quiet()):
             return self._call(ALL_REDUCE, op, stream, ABSENT, x)
         try:
-            return plan.kernel(plan.blocks, plan.threads, (self, plan.request, NULL, x), stream)  # type: ignore[no-any-return]
+            return plan.kernel(plan.blocks, plan.threads, (self, plan.request, NULL, x), stream)
         except Exception as error:
             self._refuse(error, stream, x)
             raise
@@ -125,7 +125,7 @@ class Collectives(Member):
             plan = self._plans[key] = _plans.plan_for(call, self._workspace)
         if plan.is_short and x.form_of and not read and not self._local:
             _forms[type(x.pointer)], self._plans[choice, x.form_of(x.pointer)] = x.form_of, plan
-        return plan  # type: ignore[no-any-return]
+        return plan
 
     def _refuse(self, error: Exception, stream: object, *operands: Any) -> None:
         self._check_open()
