@@ -1,7 +1,8 @@
 """Each Python name, command and option that the manual of release 0.1.0 shows is still there, where it shows it.
 
 A table lists names and signatures, separated by semicolons. A signature may gain parameters that have defaults.
-`name=...` pins that there is a default, where the manual does not say which."""
+`name=...` pins that there is a default, where the manual does not say which. A name that CHANGELOG.md replaces is
+pinned in its new form."""
 
 import contextlib
 import importlib
@@ -76,8 +77,8 @@ OBJECTS = {
     "channel": """address; connect(address); send(message, *, timeout=None); recv(*, timeout=None); close(); closed;
         max_message; depth""",
     "team": """rank; size; device; closed; close(); alloc(shape, dtype="uint8", *, memory="auto"); register(array);
-        signals(n); queue(rank, index=0); barrier(stream=None); all_reduce(shared, op="sum", stream=None);
-        all_gather(shared, stream=None); broadcast(shared, root=0, stream=None);
+        signals(n); queue(rank, index=0); barrier(stream=None); all_reduce(x, op="sum", stream=None);
+        all_gather(x, stream=None); broadcast(x, root=0, stream=None);
         all_to_all(dst, src, send_counts, recv_counts, stream=None); dead; rejoin(rank); check(); handle""",
     "shared": f"{BUFFER}; on(rank)",
     "shared_signals": f"{SIGNALS}; on(rank)",

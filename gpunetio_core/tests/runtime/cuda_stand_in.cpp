@@ -60,6 +60,16 @@ int cuLaunchCooperativeKernel(intptr_t function, unsigned, unsigned, unsigned, u
     note("together%s", " ");
     return cuLaunchKernel(function, 0, 0, 0, 0, 0, 0, shared_mem, stream, parameters, nullptr);
 }
+struct LaunchConfig {  // CUlaunchConfig
+    unsigned sizes[6], shared_mem;
+    intptr_t stream;
+    const int* attribute;  // its id, and 8 bytes on, its value
+    unsigned attributes;
+};
+int cuLaunchKernelEx(const LaunchConfig* config, intptr_t function, void** parameters, void**) {
+    note("%u attribute %d=%d ", config->attributes, config->attribute[0], config->attribute[2]);
+    return cuLaunchKernel(function, 0, 0, 0, 0, 0, 0, config->shared_mem, config->stream, parameters, nullptr);
+}
 int cuGetErrorName(int, const char** name) { return *name = "CUDA_ERROR_PLANTED", 0; }
 int cuGetErrorString(int, const char** words) { return *words = "a planted error", 0; }
 }

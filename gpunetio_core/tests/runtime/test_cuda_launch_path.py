@@ -86,6 +86,9 @@ def test_a_launchs_shape_picks_the_function_and_the_call(cuda):
     cuda.kernel(1, 256, (-1,), shared_mem=9)
     cuda.kernel(1, 257, (1,), cooperative=True)
     assert cuda.log() == "0 runs 11(-1) with 9;together 0 runs 12(1) with 0;"
+    cuda.kernel._starts_early = True
+    cuda.kernel(1, 1, (2,), 5, shared_mem=7)
+    assert cuda.log() == "1 attribute 6=1 5 runs 11(2) with 7;"
 
 
 def test_arguments_are_held_until_their_launch_ends_at_a_cost_that_ignores_the_backlog(cuda):
