@@ -4,7 +4,7 @@
 #   make test               the quick tests and the conformance suite
 #   make lint               ruff, mypy and import-linter
 #   make docs               the manual and the API reference, in build/docs
-#   make test-all           those two, the slow and large tests, the sanitizers, and both labs in full
+#   make test-all           those two, the slow, large and team suites, the sanitizers, and both labs in full
 #   make sanitize           the suite on native code built with ThreadSanitizer, then with AddressSanitizer
 #   make lab-double         the whole suite on both mlx5 drivers and on proxy, over a test double of a ConnectX
 #   make lab-guest          the proxy driver on Soft-RoCE in a QEMU guest, against pyverbs and perftest
@@ -48,7 +48,6 @@ test: $(PACKAGE) $(VENV)/.group-test
 	$(RUN) pytest $(WORKERS) --dist loadfile -m "not slow"
 	$(RUN) gpunetio_conformance $(WORKERS) -m "not large"
 	$(RUN) gpunetio_conformance --family dma $(WORKERS) -m "not large"
-	$(RUN) gpunetio_conformance --family team $(WORKERS)
 
 lint: $(PACKAGE) $(VENV)/.group-lint
 	$(RUN) ruff check
@@ -62,6 +61,7 @@ docs: $(PACKAGE) $(VENV)/.group-docs
 
 test-slow: tools
 	$(RUN) pytest $(WORKERS) --dist loadfile --no-loadscope-reorder -m slow
+	$(RUN) gpunetio_conformance --family team $(WORKERS)
 	$(RUN) gpunetio_conformance -m large
 	$(RUN) gpunetio_conformance --family dma -m large
 

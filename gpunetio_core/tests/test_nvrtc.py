@@ -105,7 +105,7 @@ def build(missing_tool):
 
 
 def declared(text):
-    return set(re.findall(r'extern "C" __global__ void (?:__launch_bounds__\(.*?\) )?(\w+)\(', text))
+    return set(re.findall(r'extern "C" __global__ void (?:__launch_bounds__\(.*?\)\s)?(\w+)\(', text))
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)

@@ -61,6 +61,7 @@ def test_a_nan_spreads_from_any_rank(teams, op, dtype):
     [(1, "p2p"), (2, "p2p"), (5, "p2p"), (2, "own"), (3, "own"), (5, "hosts"), (5, [[0, 3, 4]])],
     ids=str,
 )
+@pytest.mark.slow
 def test_random_calls_with_several_lanes_and_many_chunks(size, route, monkeypatch):
     with_lanes(monkeypatch, 3)
     random = numpy.random.default_rng(size)
