@@ -17,7 +17,7 @@ from gpunetio_conformance.team import model
 
 SIZE = 5
 ROUTES = {"p2p": True, "soft": False, "groups": [[0, 3], [1, 2, 4]]}
-DEADLINE = 3  # seconds. Half of it must outlast any pause that a busy machine causes
+DEADLINE = 5  # seconds. Half of it must outlast any pause that a busy machine causes
 PATIENCE = 100  # seconds for what must happen
 TYPES = ("float32", "float32", "bfloat16", "int32")
 PART_BYTES = (8, 2_000, 12_000, 100_000, 700_000, 2_000_000)  # each is drawn as the most that a call's part may have

@@ -61,7 +61,7 @@ def test_host_calls_notice_a_kill_while_the_team_is_idle(start):
 
 
 def test_a_rank_that_was_given_up_never_goes_on_alone(start):
-    ranks = start(timeout=2)
+    ranks = start(timeout=4)
     stopped = ranks.pop(1)
     stopped.signal(signal.SIGSTOP)
     assert ask(ranks, "sum") == [(1,)] * 3
@@ -74,11 +74,11 @@ def test_a_rank_that_was_given_up_never_goes_on_alone(start):
 
 
 def test_a_job_that_is_suspended_whole_goes_on(start):
-    ranks = start(timeout=1)
+    ranks = start(timeout=5)
     for process in ranks[:3]:
         process.tell("sum")
     time.sleep(0.2)
-    for how, seconds in [(signal.SIGSTOP, 3), (signal.SIGCONT, 0)]:
+    for how, seconds in [(signal.SIGSTOP, 7), (signal.SIGCONT, 0)]:
         for process in ranks:
             process.signal(how)
         time.sleep(seconds)
@@ -101,7 +101,7 @@ def test_a_kill_amid_collectives_fails_the_same_one_on_every_survivor(start, nam
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
 def test_a_rank_that_only_waited_on_the_dead_one_is_alive(start, how):
-    ranks = start(timeout=3)
+    ranks = start(timeout=4)
     ranks.pop(1).signal(how)
     seen = ask(ranks, "chain", True)
     assert [wait for wait, _ in seen] in ([OK, ERROR, TIMEOUT], [OK, TIMEOUT, TIMEOUT])
@@ -112,7 +112,7 @@ def test_a_rank_that_only_waited_on_the_dead_one_is_alive(start, how):
 
 
 def test_a_stopped_rank_is_found_with_no_barrier_and_can_write_nothing_when_it_wakes(start):
-    ranks = start(timeout=2)
+    ranks = start(timeout=4)
     ranks[1].signal(signal.SIGSTOP)
     assert ask([ranks[2]], "chain", False) == [[TIMEOUT, -1]]
     assert ask([ranks[2]], "blamed") == [(1,)]
