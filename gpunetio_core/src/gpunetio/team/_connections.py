@@ -84,10 +84,6 @@ class Connections:
         self._off_p2p: set[int] = set()  # ranks on this host that have memory which p2p cannot map
         self._own_ends: Sequence[TeamQueue] = ()  # of the link to itself, which nothing else uses
 
-    @property
-    def is_all_p2p(self) -> bool:
-        return all(queue.backend == NEARBY for queue in self.health.queues)
-
     def is_near(self, rank: int) -> bool:
         return self.peers[rank].host == self.peers[self.rank].host
 
