@@ -139,6 +139,11 @@ PyObject* release(PyObject* self, PyObject*) {
     Py_RETURN_NONE;
 }
 
+PyObject* release_arrays(PyObject* self, PyObject*) {
+    as<Launch>(self).values = {};
+    Py_RETURN_NONE;
+}
+
 PyObject* arguments_of(PyObject* self, PyObject*) {
     Ref list(PyList_New(0));  // first, since it may run the collector
     for (const Ref& argument : as<Launch>(self).arguments)
@@ -149,9 +154,13 @@ PyObject* arguments_of(PyObject* self, PyObject*) {
 PyMethodDef launcher_methods[] = {{"poll", poll, METH_NOARGS},  {"pending", pending, METH_NOARGS},
                                   {"mark", mark, METH_VARARGS}, {"is_busy", is_busy, METH_O},
                                   {"after_fork", after_fork, METH_NOARGS}, {}};
+constexpr char kReleaseArrays[] =
+    "release_arrays($self, /)\n--\n\nStops keeping its GPU tensors and CuPy arrays alive, for a caller that knows that "
+    "their memory is reused only by later work on its stream.";
 PyMethodDef launch_methods[] = {{"_ends_within", ends_within, METH_O}, {"_join", join, METH_O},
                                 {"_kill", kill, METH_NOARGS}, {"_release", release, METH_NOARGS},
-                                {"_arguments", arguments_of, METH_NOARGS}, {}};
+                                {"_arguments", arguments_of, METH_NOARGS},
+                                {"release_arrays", release_arrays, METH_NOARGS, kReleaseArrays}, {}};
 
 #pragma GCC diagnostic ignored "-Winvalid-offsetof"  // none of these types has a virtual base
 PyMemberDef launcher_members[] = {{"failed", T_OBJECT, offsetof(Launcher, failed), READONLY},

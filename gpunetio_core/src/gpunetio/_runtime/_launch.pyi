@@ -54,6 +54,7 @@ class Launch:
     _outcome: int
     _named_stream: bool
     _killed: bool
+    def release_arrays(self) -> None: ...
     def _arguments(self) -> list[Argument]: ...
     def _ends_within(self, seconds: float, /) -> bool:
         """Ctrl-C is held back meanwhile."""

@@ -5,10 +5,9 @@ from typing import Any
 
 from gpunetio._core.handle import pack
 from gpunetio._core.kernels.launch import Launch
-from gpunetio._errors import UsageError
 from gpunetio._native import lib
 from gpunetio._runtime import arrays
-from gpunetio.team import _geometry, _plans
+from gpunetio.team import _counts, _geometry, _plans
 from gpunetio.team._member import Member
 from gpunetio.team._operands import NULL, Operand, operand
 from gpunetio.team._plans import (
@@ -22,14 +21,16 @@ from gpunetio.team._plans import (
 )
 from gpunetio.team._shared import Shared
 
-MOST_PLANS = 4096
+MOST_PLANS = 1024
+NO_COUNTS = NULL, NULL
 ABSENT = object()  # None is what a caller passes by mistake
 
 _forms: dict[type, Callable[[Any], Hashable]] = {}
 
 
 class Collectives(Member):
-    """Each takes any contiguous array, tensor, buffer or view, and returns a launch."""
+    """Each takes any contiguous array, tensor, buffer or view, and returns a launch. The ranks' calls must agree
+    in their `tag` too, by which a library tells its own kinds of call apart."""
 
     def barrier(self, stream: object = None) -> Launch:
         """Holds the stream until every rank's earlier puts have landed."""
@@ -49,49 +50,68 @@ class Collectives(Member):
             raise
         return self._issued(started, self._turn("barrier"), blocks=False)
 
-    def all_reduce(self, x: Any, op: Operation = "sum", stream: object = None, *, out: Any = None) -> Launch:
+    def all_reduce(
+        self, x: Any, op: Operation = "sum", stream: object = None, *, out: Any = None, tag: int = 0
+    ) -> Launch:
         """Combines every rank's `x` in rank order, with the same bits on each. With no `out`, it works in place."""
         if out is not None:
-            return self._call(ALL_REDUCE, op, stream, x, out)
+            return self._call(ALL_REDUCE, op, tag, stream, x, out)
         # A short one that was made before skips the rest, since each function call here shows in its time.
-        form_of = _forms.get(type(x))
-        if not (form_of and type(op) is str and (plan := self._plans.get((op, form_of(x)))) and self._is_quiet()):
-            return self._call(ALL_REDUCE, op, stream, ABSENT, x)
+        form_of = _forms.get(type(x)) if type(op) is str and type(tag) is int else None
+        plan: _plans.Plan | None = self._plans.get((op, tag, form_of(x))) if form_of else None
+        if not (plan and self._is_quiet()):
+            return self._call(ALL_REDUCE, op, tag, stream, ABSENT, x)
         try:
             return plan.kernel(plan.blocks, plan.threads, (self, plan.request, NULL, x), stream)
         except Exception as error:
             self._refuse(error, stream, x)
             raise
 
-    def reduce_scatter(self, x: Any, op: Operation = "sum", stream: object = None, *, out: Any) -> Launch:
+    def reduce_scatter(self, x: Any, op: Operation = "sum", stream: object = None, *, out: Any, tag: int = 0) -> Launch:
         """As `all_reduce`, but rank r gets only the rth equal part of the result. `out` may be that part of `x`."""
-        return self._call(REDUCE_SCATTER, op, stream, x, out)
+        return self._call(REDUCE_SCATTER, op, tag, stream, x, out)
 
-    def all_gather(self, x: Any, stream: object = None, *, out: Any = None) -> Launch:
+    def all_gather(self, x: Any, stream: object = None, *, out: Any = None, tag: int = 0) -> Launch:
         """`out` gets every rank's `x`, in rank order. With no `out`, `x` has an equal part for each rank, which gives
         its own."""
-        return (
-            self._call(ALL_GATHER, 0, stream, ABSENT, x) if out is None else self._call(ALL_GATHER, 0, stream, x, out)
-        )
+        if out is None:
+            return self._call(ALL_GATHER, 0, tag, stream, ABSENT, x)
+        return self._call(ALL_GATHER, 0, tag, stream, x, out)
 
-    def broadcast(self, x: Any, root: int = 0, stream: object = None) -> Launch:
+    def broadcast(self, x: Any, root: int = 0, stream: object = None, *, tag: int = 0) -> Launch:
         """Every rank gets the root's `x`, which may be read-only there."""
         if type(root) is int and root == self._settled.rank:
-            return self._call(BROADCAST, root, stream, x, ABSENT)
-        return self._call(BROADCAST, root, stream, ABSENT, x)
+            return self._call(BROADCAST, root, tag, stream, x, ABSENT)
+        return self._call(BROADCAST, root, tag, stream, ABSENT, x)
 
     def all_to_all(
-        self, dst: Any, src: Any, send_counts: Any = None, recv_counts: Any = None, stream: object = None
+        self,
+        dst: Any,
+        src: Any,
+        send_counts: Any = None,
+        recv_counts: Any = None,
+        stream: object = None,
+        *,
+        tag: int = 0,
     ) -> Launch:
         """Rank r gets the rth equal part of `src`, and the parts arrive in rank order.
 
         With counts, it gets the next `send_counts[r]` rows. Rows arrive with no gaps, and `recv_counts[r]` is set to
-        how many came from rank r. Only kernels touch the counts, which are int32 or int64."""
+        how many came from rank r. Only kernels touch arrays of counts, which are int32 or int64. Either may be a list
+        instead: the call then fails, and changes no byte, unless just the rows in `recv_counts` come."""
         if send_counts is None and recv_counts is None:
-            return self._call(ALL_TO_ALL, 0, stream, src, dst)
-        return self._call(ALL_TO_ALL_COUNTED, 0, stream, src, dst, (send_counts, recv_counts))
+            return self._call(ALL_TO_ALL, 0, tag, stream, src, dst)
+        return self._call(ALL_TO_ALL_COUNTED, 0, tag, stream, src, dst, (send_counts, recv_counts))
 
-    def _call(self, kind: int, choice: Any, stream: object, source: Any, target: Any, counts: Any = None) -> Launch:
+    def withdraw(self, stream: object = None) -> None:
+        """Takes the turn of a collective that this rank cannot make. It fails at once on the others, and all stay in
+        step."""
+        self._check_open()
+        self._withdraw(self._launch_withdrawal, stream, self._turn("collective"))
+
+    def _call(
+        self, kind: int, choice: Any, tag: int, stream: object, source: Any, target: Any, counts: Any = None
+    ) -> Launch:
         """`choice` is the operation or the root. With only a `target`, it works in place."""
         earlier, executor = self._earlier_failure(), self.device._executor
         try:
@@ -99,8 +119,8 @@ class Collectives(Member):
                 raise earlier
             read = None if source is ABSENT else operand(executor, source, "The source", writes=False)
             written = None if target is ABSENT else operand(executor, target, "The target", writes=True)
-            rest, widths = self._counts(*counts) if counts else ((NULL, NULL), None)
-            plan = self._plan(kind, choice, read, written, widths)
+            rest, forms = _counts.arguments(executor, self._workspace.size, *counts) if counts else (NO_COUNTS, None)
+            plan = self._plan(kind, choice, tag, read, written, forms)
             arguments = self, plan.request, read.pointer if read else NULL, written.pointer if written else NULL
             launch = plan.kernel(plan.blocks, plan.threads, arguments + rest * plan.takes_counts, stream)
         except Exception as error:
@@ -110,26 +130,26 @@ class Collectives(Member):
         return self._issued(launch, self._turn("collective"), blocks=blocks) if blocks or self._local else launch
 
     def _plan(
-        self, kind: int, choice: Any, read: Operand | None, written: Operand | None, widths: tuple[int, int] | None
+        self, kind: int, choice: Any, tag: int, read: Operand | None, written: Operand | None, counts: Any
     ) -> _plans.Plan:
         x = read or written
         assert x
         shared = x.pointer._loadable_in(self._workspace) if isinstance(x.pointer, Shared) else None
         is_aligned = not (x.address | (written or x).address) % _plans.WIDE
-        key: Any = kind, choice, type(choice), read and read[1:3], written and written[1:3], shared, widths, is_aligned
+        forms = read and read[1:3], written and written[1:3]
+        key: Any = kind, choice, type(choice), tag, type(tag), forms, shared, counts, is_aligned
         if not (plan := self._plans.get(key)):
             source, target = (one and _plans.Form(one.element, one.shape) for one in (read, written))
             if len(self._plans) >= MOST_PLANS:
                 self._plans.clear()
-            call = _plans.Call(kind, choice, source, target, shared, widths, is_aligned)
+            call = _plans.Call(kind, choice, source, target, shared, counts, is_aligned, tag)
             plan = self._plans[key] = _plans.plan_for(call, self._workspace)
         if plan.is_short and x.form_of and not read and not self._local:
-            _forms[type(x.pointer)], self._plans[choice, x.form_of(x.pointer)] = x.form_of, plan
+            _forms[type(x.pointer)], self._plans[choice, tag, x.form_of(x.pointer)] = x.form_of, plan
         return plan
 
     def _refuse(self, error: Exception, stream: object, *operands: Any) -> None:
-        self._check_open()
-        self._withdraw(self._launch_withdrawal, stream, self._turn("collective"))
+        self.withdraw(stream)
         if isinstance(error, TypeError | RuntimeError):  # a launch's words are about its kernel's parameters
             for given in operands:
                 if arrays.is_cupy(given) or hasattr(given, "is_cuda"):
@@ -140,15 +160,3 @@ class Collectives(Member):
         workspace = self._workspace
         threads = _geometry.threads_for(self.device._executor, len(workspace.members))
         return workspace.connections.kernels.move(1, threads, (self, request, *[NULL] * 4), stream)
-
-    def _counts(self, sent: Any, received: Any) -> tuple[tuple[Any, Any], tuple[int, int]]:
-        def checked(counts: Any, name: str) -> Operand:
-            found = operand(self.device._executor, counts, name, writes=name == "recv_counts")
-            if found.element.name not in ("int32", "int64", "uint32", "uint64"):
-                raise TypeError(f"{name} must hold int32 or int64, not {found.element.name}.")
-            if tuple(found.shape) != (size := self._workspace.size,):
-                raise UsageError(f"{name} needs one count for each of the {size} ranks, but has shape {found.shape}.")
-            return found
-
-        first, second = checked(sent, "send_counts"), checked(received, "recv_counts")
-        return (first.pointer, second.pointer), (first.element.itemsize, second.element.itemsize)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpunetio._core.buffer import Buffer
+from gpunetio._core.checks import whole_number
 from gpunetio._errors import UsageError
 from gpunetio._native import lib
 from gpunetio._runtime import arrays, tensors
@@ -15,7 +16,7 @@ from gpunetio._runtime._launch import Argument
 from gpunetio._runtime.executor import Executor
 
 NULL = Argument(bytes(8), None)
-_REDUCED_AS = {"bool": "uint8", "complex64": "float32", "complex128": "float64"}
+_REDUCED_AS = {"bool": "uint8", "complex32": "float16", "complex64": "float32", "complex128": "float64"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,13 +38,15 @@ class Element:
             raise TypeError(
                 f"A reduction cannot take {self.name}. Convert it to float16, bfloat16, float32, float64 or integers."
             )
+        if op in ("and", "or", "xor") and code >= lib.GPUNETIO_TEAM_TYPE_FLOAT64:
+            raise TypeError(f'The operation "{op}" cannot take {self.name}. View it as integers.')
         if op not in ("sum", "avg") if self.name.startswith("complex") else (self.name, op) == ("bool", "avg"):
             raise TypeError(f'The operation "{op}" cannot take {self.name}. Convert it to float32, or use "sum".')
         return code, {"sum": "max", "prod": "min"}.get(op, op) if self.name == "bool" else op
 
-    def with_shape(self, shape: tuple[int, ...]) -> int:
+    def with_shape(self, shape: tuple[int, ...], tag: int = 0) -> int:
         """24 bits that are the same on every rank, and never 0."""
-        return zlib.crc32(f"{self.name} {tuple(shape)}".encode()) % 0xFFFFFF + 1
+        return zlib.crc32(f"{self.name} {tuple(shape)} {tag}".encode()) % 0xFFFFFF + 1
 
 
 class Operand(NamedTuple):
@@ -100,6 +103,12 @@ def locate(executor: Executor, value: Any, name: str, *, writes: bool) -> tuple[
     except TypeError as error:
         raise TypeError(f"{name} cannot be used: {error}.") from None
     return view.address, view, view
+
+
+def check_tag(tag: int) -> int:
+    if not 0 <= (tag := whole_number(tag, "tag")) < 2**32:
+        raise UsageError(f"A tag is 0 to 2**32 - 1, not {tag}.")
+    return tag
 
 
 def element_in(view: arrays.ArrayView) -> Element:

@@ -10,10 +10,10 @@ from gpunetio._errors import UsageError
 from gpunetio._native import lib
 from gpunetio._runtime._launch import Argument
 from gpunetio.team import _geometry
-from gpunetio.team._operands import Element
+from gpunetio.team._operands import Element, check_tag
 from gpunetio.team._workspace import Workspace
 
-Operation = Literal["sum", "min", "max", "prod", "avg"]
+Operation = Literal["sum", "min", "max", "prod", "avg", "and", "or", "xor"]
 OPERATIONS = get_args(Operation)  # in the order of gpunetio::Reduce
 
 ALL_REDUCE, REDUCE_SCATTER = lib.GPUNETIO_TEAM_ALL_REDUCE, lib.GPUNETIO_TEAM_REDUCE_SCATTER
@@ -45,8 +45,9 @@ class Call(NamedTuple):
     source: Form | None
     target: Form | None
     shared: tuple[int, int, int] | None  # the identity, table and offset of operands that every member can load
-    count_widths: tuple[int, int] | None
+    counts: tuple[int, int, bool] | None  # the widths of both, and whether those received are checked
     is_aligned: bool
+    tag: int
 
 
 class Plan(NamedTuple):
@@ -90,7 +91,7 @@ def plan_for(call: Call, workspace: Workspace) -> Plan:
 def _request(call: Call, workspace: Workspace) -> dict[str, int]:
     form = call.target or call.source
     assert form
-    fields = _sizes(call.kind, call.source, form, workspace.size) | {"kind": call.kind, "nan": form.element.nan}
+    fields = _sizes(call, form, workspace.size) | {"kind": call.kind, "nan": form.element.nan}
     if call.kind in (ALL_REDUCE, REDUCE_SCATTER):
         check_choice("op", call.choice, OPERATIONS)
         fields["type"], op = form.element.reduction(call.choice)
@@ -98,11 +99,11 @@ def _request(call: Call, workspace: Workspace) -> dict[str, int]:
         fields |= dict(zip(("identity", "remotes", "offset"), call.shared or (), strict=False))
     if call.kind == BROADCAST:
         fields["root"] = workspace.check_rank(call.choice)
-    return fields | dict(zip(("sent_width", "received_width"), call.count_widths or (), strict=False))
+    return fields | dict(zip(("sent_width", "received_width", "expects_counts"), call.counts or (), strict=False))
 
 
-def _sizes(kind: int, source: Form | None, target: Form, size: int) -> dict[str, int]:
-    element = target.element
+def _sizes(call: Call, target: Form, size: int) -> dict[str, int]:
+    kind, source, element, tag = call.kind, call.source, target.element, check_tag(call.tag)
     if source and source.element is not element:
         raise UsageError(f"The source holds {source.element.name} and the target {element.name}. Give both one type.")
     if source and kind == ALL_TO_ALL_COUNTED:
@@ -115,7 +116,7 @@ def _sizes(kind: int, source: Form | None, target: Form, size: int) -> dict[str,
         rows = {"source_rows": source.shape[0], "target_rows": target.shape[0]}
         return rows | {
             "bytes": math.prod(target.shape[1:]) * element.itemsize,
-            "shape": element.with_shape(target.shape[1:]),
+            "shape": element.with_shape(target.shape[1:], tag),
         }
     whole = source if source and kind != ALL_GATHER else target
     parts = 1 if kind in (ALL_REDUCE, BROADCAST) else size
@@ -125,4 +126,4 @@ def _sizes(kind: int, source: Form | None, target: Form, size: int) -> dict[str,
     if other and other.size != needed:
         name = "source" if kind == ALL_GATHER else "target"
         raise UsageError(f"The {name} must have {needed} elements to go with {whole}, but is {other}.")
-    return {"bytes": whole.size // parts * element.itemsize, "shape": element.with_shape((source or target).shape)}
+    return {"bytes": whole.size // parts * element.itemsize, "shape": element.with_shape((source or target).shape, tag)}

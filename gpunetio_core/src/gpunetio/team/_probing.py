@@ -33,7 +33,7 @@ class Probing(Member):
         self._await_probe()
 
     def _await_probe(self) -> None:
-        wait_for([self._probe] if self._probe else [], self.device.timeout + 1)
+        wait_for([self._probe] if self._probe else [], self._workspace.reports.deadline + 1)
 
     def _watch(self) -> Callable[[], Collection[int]]:
         """For the rounds of one exchange: gives the dead, and looks for more while the exchange waits."""

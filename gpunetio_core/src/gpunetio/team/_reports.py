@@ -14,8 +14,8 @@ from gpunetio.team._wording import name_ranks
 _HALTED = "Every barrier and collective now fails, until the living ranks call shrink() or rejoin()"
 _WORDS = {
     "REFUSED": "{subject} failed on {ranks}, whose own error says why",
-    "DIFFERS": "{subject} on rank {rank} differs from that on {ranks}, in its kind, shape, type, operation or root. No "
-    "byte was changed. Every rank must make the same calls, in order",
+    "DIFFERS": "{subject} on rank {rank} differs from that on {ranks}, in its kind, shape, type, operation, root or "
+    "tag. No byte was changed. Every rank must make the same calls, in order",
     "MISSED": "{subject} came too late: {ranks} had given up waiting for this rank, so it has no result",
     "LATE": "{subject} waited {timeout:g} s in vain for {ranks}, still alive. Every rank must make the same calls, "
     "each on a stream of its own; or raise the timeout",
@@ -34,7 +34,10 @@ _WORDS = {
     "OVERLAP": "The source and the target of a collective overlap. Use two buffers, or work wholly in place",
     "COUNTS": "The counts of an all-to-all are missing or negative, or add up to more rows than its source has",
     "OVERFLOW": "An all-to-all would bring this rank more rows than its target has. Make the target larger",
-    "WITHDRAWN": "This rank withdrew from the call, which has raised the reason",
+    "UNEXPECTED_COUNT": "An all-to-all on rank {rank} expects another number of rows from {ranks} than that rank "
+    "sends. No byte was changed. Make each count received match the count sent",
+    "OPERATION": "A bitwise reduction cannot take floats. Pass a pointer to integers",
+    "WITHDRAWN": "This rank withdrew from the call",
 }
 _BROKEN_PAIR = "Sends and receives between the two now fail, until the team calls shrink()"
 _WORDS_FOR = {
@@ -54,7 +57,7 @@ _WORDS_FOR = {
 _SUBJECTS = {"COLLECTIVE": "A collective", "BARRIER": "A barrier", "TRANSFER": "A send or receive", "POST": "A post"}
 _STATUSES: dict[str, QueueStatus] = {"LATE": "timeout", "ABORTED": "aborted"}
 _HALTING = ("OUT_OF_STEP", "BUSY", "STALE_KERNEL", "CLOSED", "LOST", "EVICTED", "ABORTED")
-_BLAMELESS = ("ABORTED", "NO_SUCH_RANK", "RANGE", "OVERLAP", "COUNTS", "OVERFLOW", "WITHDRAWN")
+_BLAMELESS = ("ABORTED", "NO_SUCH_RANK", "RANGE", "OVERLAP", "COUNTS", "OVERFLOW", "OPERATION", "WITHDRAWN")
 
 
 class Reports:
@@ -63,6 +66,7 @@ class Reports:
     ) -> None:
         """`find_dead` gives the dead members, after finding out about those that it is given."""
         self._device, self._rank, self._size, self._find_dead = device, rank, size, find_dead
+        self.deadline = device.timeout
         self._header = ffi.sizeof("gpunetio_team_report")
         self.memory = device._executor.allocate(self._header + 2 * size * ffi.sizeof("uint64_t"), "host")
         self.serial = outcomes.enrol(self)
@@ -135,7 +139,7 @@ class Reports:
             subject=_SUBJECTS.get(subject),
             ranks=name_ranks(ranks),
             rank=self._rank,
-            timeout=self._device.timeout,
+            timeout=self._device.timeout if subject == "POST" else self.deadline,
             last=self._size - 1,
         )
         return TeamError(f"{words}.", status, ranks)

@@ -95,6 +95,7 @@ class Subteams(Membership):
             return
         self._free_retired()
         reports = Reports(self.device, ranks.index(workspace.rank), len(ranks), child._find_dead)
+        reports.deadline = workspace.reports.deadline
         whole = [workspace.ranks[rank] for rank in ranks]
         child._workspace = Workspace(workspace.connections, whole, reports, is_subteam=True)
         child._name, child._bootstrap = (self._name, name), self._bootstrap.subset(ranks, name)

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 from gpunetio import _open as opening
 from gpunetio import rdma
 from gpunetio._config import Settings
+from gpunetio._config.model import LONGEST_TIMEOUT
 from gpunetio._core.checks import whole_number
 from gpunetio._core.device import MemoryChoice
 from gpunetio._core.outcomes import Closing
@@ -49,7 +50,7 @@ class Team(Closing, Collectives, Transfers, Subteams):
     ) -> None:
         """`peers` is a torch process group, an mpi4py communicator, or a torch store with `rank` and `size`.
 
-        `timeout` is how long the host waits for other ranks; kernels keep the device's. Each peer gets `queues` queues
+        `timeout` is how long the host waits for other ranks; kernels have `deadline`. Each peer gets `queues` queues
         of `depth`. Without `p2p`, peers on this host go through the device's own backend too; with lists of ranks,
         only those in one list use p2p with each other. `sum_order="host"` reduces within each host first.
         """
@@ -118,6 +119,19 @@ class Team(Closing, Collectives, Transfers, Subteams):
     def dead(self) -> dict[int, str]:
         """The ranks that this one has lost, each with the reason."""
         return (self._workspace if self._has_begun else self._settled).dead()
+
+    @property
+    def deadline(self) -> float:
+        """The seconds for which a barrier, collective, send or receive waits for a rank that makes no progress. It
+        starts as the device's timeout, or the parent's deadline. Setting it affects calls under way too."""
+        return self._settled.reports.deadline
+
+    @deadline.setter
+    def deadline(self, seconds: float) -> None:
+        self._check_open()
+        if not 0 < seconds <= LONGEST_TIMEOUT:
+            raise UsageError(f"A deadline is over 0 and at most {LONGEST_TIMEOUT:g} seconds, not {seconds}.")
+        self._settled.set_deadline(seconds)
 
     def alloc(self, shape: int | Sequence[int], dtype: Any = "uint8", *, memory: MemoryChoice = "auto") -> Shared:
         """Zeroed memory on every rank. All ranks call it, alike."""

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from gpunetio._core.buffer import Buffer
-from gpunetio._core.checks import whole_number
 from gpunetio._core.handle import pack
 from gpunetio._core.kernels.launch import Launch
 from gpunetio._errors import UsageError
@@ -14,7 +13,7 @@ from gpunetio._runtime._launch import Argument
 from gpunetio.team import _geometry
 from gpunetio.team._joining import Ticket
 from gpunetio.team._member import Member
-from gpunetio.team._operands import element_in, element_named, locate
+from gpunetio.team._operands import check_tag, element_in, element_named, locate
 
 Item = tuple[Any, int] | tuple[Any, int, int]
 TRANSFER_BYTES = ffi.sizeof("gpunetio_team_transfer")
@@ -61,12 +60,16 @@ class Transfers(Member):
             raise
         return self._issued(launch, tickets, blocks=stream is None and any(is_host for *_, is_host in places))
 
+    def probe(self, tag: int = 0) -> list[int]:
+        """The ranks whose send with this tag is waiting for a receive here. One shows within about a millisecond, and
+        is gone once its receive has ended. This waits for nothing."""
+        self._check_open()
+        return self._settled.staging.offering_members(check_tag(tag))
+
     def _route(self, item: Item, is_send: bool, earlier: Sequence[dict[str, int]]) -> dict[str, int]:
         if not isinstance(item, tuple | list) or len(item) not in (2, 3):
             raise TypeError(f"A send or receive is (x, rank) or (x, rank, tag), not {item!r:.60}.")
-        tag = whole_number(item[2], "tag") if len(item) == 3 else 0
-        if not 0 <= tag < 2**32:
-            raise UsageError(f"A tag is 0 to 2**32 - 1, not {tag}.")
+        tag = check_tag(item[2]) if len(item) == 3 else 0
         route = {"rank": self._workspace.check_rank(item[1]), "tag": tag, "is_send": is_send}
         alike = (number for number, other in enumerate(earlier, 1) if route.items() <= other.items())
         return route | {"after": max(alike, default=0)}

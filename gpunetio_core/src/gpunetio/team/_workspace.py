@@ -1,7 +1,7 @@
 """What a team's kernels see: its members, its state, and the memory through which its collectives pass."""
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,12 +51,19 @@ class Staging:
     on_one_gpu: bool
 
     def closed_members(self) -> list[int]:
-        words = self.words._memory.read().view(numpy.uint64).reshape(len(self.members), -1)
-        return [rank for rank, row in zip(self.members, words, strict=True) if row[lib.GPUNETIO_TEAM_WORD_CLOSED]]
+        return [rank for rank, words in self._read_words() if words[lib.GPUNETIO_TEAM_WORD_CLOSED]]
+
+    def offering_members(self, tag: int) -> list[int]:
+        offers = slice(lib.GPUNETIO_TEAM_WORD_OFFERS, lib.GPUNETIO_TEAM_WORD_LANES)
+        return [rank for rank, words in self._read_words() if tag + 1 in words[offers]]
 
     def close(self) -> None:
         for buffer in (self.words, self.slots, self.readings):
             buffer.close()
+
+    def _read_words(self) -> Iterator[tuple[int, Any]]:
+        words = self.words._memory.read().view(numpy.uint64).reshape(len(self.members), -1)
+        return zip(self.members, words, strict=True)
 
 
 class Workspace:
@@ -170,8 +177,12 @@ class Workspace:
             self.device._forget_arguments()
 
     def await_kernels(self) -> None:
-        if not wait_for(ACTIVITY.using(self), 2 * self.device.timeout):
+        if not wait_for(ACTIVITY.using(self), 2 * max(self.device.timeout, self.reports.deadline)):
             raise UsageError("The team's members are changing, but a kernel is still using it. Wait for that first.")
+
+    def set_deadline(self, seconds: float) -> None:
+        self.reports.deadline = seconds
+        self.state.write(int(seconds * 1e9).to_bytes(WORD, "little"), ffi.offsetof("gpunetio_team_state", "timeout_ns"))
 
     def mark_closed(self) -> None:
         """Ends the waits of this subteam's kernels, and no others."""
@@ -243,7 +254,7 @@ class Workspace:
             staging=unpack("gpunetio_buffer", staging.slots.handle),
             readings=unpack("gpunetio_buffer", staging.readings.handle),
             heartbeat=self.connections.heartbeat.memory.address,
-            timeout_ns=int(self.device.timeout * 1e9),
+            timeout_ns=int(self.reports.deadline * 1e9),
             report=self.reports.memory.address,
             outcomes=executor.outcomes.address,
             serial=self.reports.serial,

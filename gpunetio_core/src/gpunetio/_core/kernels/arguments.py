@@ -111,7 +111,7 @@ class Converter:
                 handle._arguments.clear()
         return argument
 
-    def _array(self, value: Any) -> Argument:
+    def _array(self, value: Any) -> Argument | int:
         if not arrays.is_array(value):
             raise TypeError(f"{_got(value)}; pass an array, a buffer or None")
         try:
@@ -123,8 +123,9 @@ class Converter:
         known = self._tensors if tensors.is_tensor(value) else self._cupy_arrays if arrays.is_cupy(value) else None
         if view.gpu is not None and known is not None:
             known.add((type(value), value.dtype))
+            return address
         # A DLPack producer may free what it exported as soon as the capsule goes.
-        return Argument(address.to_bytes(8, "little"), view, follows_caller=view.gpu is not None and known is None)
+        return Argument(address.to_bytes(8, "little"), view, follows_caller=view.gpu is not None)
 
     def _address(self, view: arrays.ArrayView) -> int:
         if view.readonly and not self._parameter.type.startswith("*!"):

@@ -148,6 +148,7 @@ private:
         using namespace teams;
         if (kIsBool<T> && op != Reduce::avg) op = op == Reduce::sum ? Reduce::max : op == Reduce::prod ? Reduce::min : op;
         given.request.type = Element<T>::kType, given.request.op = uint8_t(op);
+        if (Element<T>::kType >= GPUNETIO_TEAM_TYPE_FLOAT64 && arithmetic::is_bitwise(op)) given.request.fault = GPUNETIO_TEAM_FAULT_OPERATION;
         // Its trip overlaps those that entering takes.
         if (const uint64_t at = Lanes::thread_in_block() * sizeof(uint64_t); at < given.request.bytes && !given.request.fault)
             platform::prefetch(platform::pointer<char>(given.source + at));

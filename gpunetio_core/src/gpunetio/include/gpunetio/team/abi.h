@@ -30,7 +30,8 @@ enum gpunetio_team_word {
     GPUNETIO_TEAM_WORD_GRANT = 8,   /* a note: the receive that the chunks are for */
     GPUNETIO_TEAM_WORD_CLOSED = 12, /* a subteam's last word; its parent's queues stay open */
     GPUNETIO_TEAM_WORD_REQUESTS = 16, /* a note for each open receive */
-    GPUNETIO_TEAM_WORD_LANES = 80     /* for each lane and parity: a note of the call, whose last word is the step */
+    GPUNETIO_TEAM_WORD_OFFERS = 80,   /* as many words: 1 + the tag of a send that has waited for its receive, or 0 */
+    GPUNETIO_TEAM_WORD_LANES = 96     /* for each lane and parity: a note of the call, whose last word is the step */
 };
 
 /* Why a call failed. Of several, the greatest is kept. Kernels pack one above the rank to blame. */
@@ -56,6 +57,8 @@ enum gpunetio_team_fault {
     GPUNETIO_TEAM_FAULT_OVERLAP,
     GPUNETIO_TEAM_FAULT_COUNTS,
     GPUNETIO_TEAM_FAULT_OVERFLOW,
+    GPUNETIO_TEAM_FAULT_UNEXPECTED_COUNT,
+    GPUNETIO_TEAM_FAULT_OPERATION,
     GPUNETIO_TEAM_FAULT_WITHDRAWN
 };
 
@@ -100,6 +103,7 @@ typedef struct gpunetio_team_request {
     uint8_t nan;   /* the byte of which a NaN is made, or 0 */
     uint8_t fault; /* what is wrong with the arguments */
     uint8_t sent_width, received_width;
+    uint8_t expects_counts; /* the counts received are given, as int64, and are checked instead of written */
 } gpunetio_team_request;
 
 /* One send or receive. */
@@ -140,7 +144,7 @@ typedef struct gpunetio_team_link {
     uint64_t tickets[18];            /* of the last control word: for each lane, for barriers, for transfers */
 
     uint64_t sending; /* a lock */
-    uint64_t sent, taken, requests, open_requests, is_broken;
+    uint64_t sent, taken, requests, open_requests, open_offers, is_broken;
     uint32_t served[16]; /* the last request that was granted from each note */
 } gpunetio_team_link;
 

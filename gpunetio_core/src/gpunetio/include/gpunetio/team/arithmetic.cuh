@@ -7,8 +7,8 @@
 
 namespace gpunetio {
 
-// As in NumPy, integers wrap and a NaN spreads.
-enum class Reduce { sum, min, max, prod, avg };
+// As in NumPy, integers wrap and a NaN spreads. The last three take no floats.
+enum class Reduce { sum, min, max, prod, avg, bit_and, bit_or, bit_xor };
 
 namespace teams {
 
@@ -45,6 +45,7 @@ namespace arithmetic {
 
 GPUNETIO_DEVICE bool is_narrow(unsigned type) { return type >= GPUNETIO_TEAM_TYPE_FLOAT16; }
 GPUNETIO_DEVICE bool adds(Reduce op) { return op == Reduce::sum || op == Reduce::avg; }
+GPUNETIO_DEVICE bool is_bitwise(Reduce op) { return op >= Reduce::bit_and; }
 
 template <class T>
 GPUNETIO_DEVICE T combine_floats(Reduce op, T old, T next) {
@@ -80,6 +81,10 @@ GPUNETIO_DEVICE Total widen(unsigned type, uint64_t unit) {
 GPUNETIO_DEVICE Total combine(unsigned type, Reduce op, Total total, Total next) {
     if (type == GPUNETIO_TEAM_TYPE_FLOAT64)
         return Total::of(__double_as_longlong(combine_floats(op, __longlong_as_double(total.bits()), __longlong_as_double(next.bits()))));
+    if (type < GPUNETIO_TEAM_TYPE_FLOAT64 && is_bitwise(op)) {
+        const uint64_t a = total.bits(), b = next.bits();
+        return Total::of(op == Reduce::bit_and ? a & b : op == Reduce::bit_or ? a | b : a ^ b);
+    }
     if (type < GPUNETIO_TEAM_TYPE_FLOAT64)
         return Total::of(each_integer(type, total.bits(), next.bits(), [op](uint64_t a, uint64_t b, bool is_signed) {
             const bool is_less = is_signed ? int64_t(b) < int64_t(a) : b < a;

@@ -64,6 +64,19 @@ GPUNETIO_DEVICE bool place_received_rows(uint64_t& longest) {
     return true;
 }
 
+// By the whole block. False, with the fault recorded, if a member sends another number of rows than this rank expects.
+GPUNETIO_DEVICE bool rows_are_as_expected() {
+    const Context& c = context();
+    const Call& own = call();
+    bool differs = false;
+    each_index(own.request.expects_counts ? c.layout.count : 0, [&](unsigned place) {
+        const uint64_t rows = platform::pointer<const uint64_t>(own.received_counts)[c.route(place).rank];
+        if (pipeline::rows_of(place).received.bytes / own.request.bytes == rows) return;
+        platform::raise_to(&c.state().fault, Fault::at(GPUNETIO_TEAM_FAULT_UNEXPECTED_COUNT, place).packed), differs = true;
+    });
+    return !__syncthreads_or(differs);
+}
+
 inline GPUNETIO_OUTLINED bool run() {
     __shared__ unsigned long long longest;
     const unsigned count = context().layout.count;
@@ -75,7 +88,7 @@ inline GPUNETIO_OUTLINED bool run() {
     if (!tell_each(0, kHello, [](unsigned place) { return pipeline::rows_of(place).sent.bytes; })) return false;
     each_index(count, [](unsigned place) { pipeline::rows_of(place).received.bytes = told_by(place, 0); });
     // A member that gave this rank up may have reused those words, and that is no fault of the counts.
-    if (!reads_were_sound(kHello)) return false;
+    if (!reads_were_sound(kHello) || !rows_are_as_expected()) return false;
     uint64_t own_longest = 0;
     const bool fits = !leads_block() || place_received_rows(own_longest);
     if (leads_block()) longest = own_longest;
@@ -87,7 +100,7 @@ inline GPUNETIO_OUTLINED bool run() {
 // By the last block to leave, since the counts received may overwrite the counts sent.
 inline GPUNETIO_OUTLINED void report_received() {
     const Call& own = call();
-    each_index(context().team.size, [&](unsigned rank) {
+    each_index(own.request.expects_counts ? 0 : context().team.size, [&](unsigned rank) {
         const unsigned place = context().place_of(rank);
         const uint64_t rows = place < context().layout.count ? pipeline::rows_of(place).received.bytes / own.request.bytes : 0;
         if (own.request.received_width == 4) platform::pointer<int32_t>(own.received_counts)[rank] = int32_t(rows);

@@ -2,7 +2,7 @@
 //
 // A receiver posts a request with its tag. The sender that has that tag grants it, and streams the bytes through two
 // slots that the pair has for each direction. One block serves all of a launch's transfers by turns and waits for none
-// of them alone, so a ring cannot deadlock.
+// of them alone, so a ring cannot deadlock. A send that finds no request shows its tag in an offer, for probe().
 #pragma once
 
 #include <gpunetio/team/moving.cuh>
@@ -15,9 +15,9 @@ enum class Phase : uint8_t { unmatched, requested, streaming, ending, over };
 struct Progress {
     gpunetio_team_transfer given;
     uint64_t chunks, done;
-    uint32_t request;  // the number that names a receive to its sender
+    uint32_t request;  // the number that names a receive to its sender; for a send, whether it has made an offer
     uint16_t place;
-    uint8_t note;  // which of the pair's holds that request
+    uint8_t note;  // which of the pair's holds that request or offer
     Phase phase;
     Fault fault;  // a disagreement still takes one empty chunk, so that both ends go on in step
 };
@@ -38,6 +38,22 @@ GPUNETIO_DEVICE void begin_streaming(Progress& one, uint64_t theirs) {
     one.phase = Phase::streaming;
 }
 
+GPUNETIO_DEVICE void post_offer(Progress& one) {
+    uint64_t* const open = &context().link(one.place).open_offers;
+    const unsigned note = __ffs(~unsigned(platform::load<platform::gpu>(open))) - 1;
+    if (note >= GPUNETIO_TEAM_REQUESTS || platform::fetch_or(open, uint64_t(1) << note) >> note & 1) return;
+    platform::fence<platform::system>();  // the word's last holder has cleared it
+    one.request = 1, one.note = uint8_t(note);
+    write_word(one.place, GPUNETIO_TEAM_WORD_OFFERS + note, one.given.tag + uint64_t(1), kTransferTicket);
+}
+
+GPUNETIO_DEVICE void withdraw_offer(const Progress& one) {
+    if (!one.request) return;
+    write_word(one.place, GPUNETIO_TEAM_WORD_OFFERS + one.note, 0, kTransferTicket);
+    platform::fence<platform::system>();  // before the word's next holder writes it, and before the grant
+    platform::keep_bits(&context().link(one.place).open_offers, ~(uint64_t(1) << one.note));
+}
+
 GPUNETIO_DEVICE void find_request(Progress& one) {
     using namespace platform;
     gpunetio_team_link& link = context().link(one.place);
@@ -49,6 +65,7 @@ GPUNETIO_DEVICE void find_request(Progress& one) {
         const uint32_t number = uint32_t(request.first >> 32);
         if (!request.is_whole || uint32_t(request.first) != one.given.tag || load<gpu>(&link.served[note]) == number) continue;
         store<gpu>(&link.served[note], number);
+        withdraw_offer(one);
         write_note(one.place, GPUNETIO_TEAM_WORD_GRANT, 0, number, signature(one.given), kTransferTicket);
         return begin_streaming(one, request.second);
     }
@@ -74,6 +91,7 @@ GPUNETIO_DEVICE bool find_chunk(Progress& one, Transfer& copy) {
     const Context& c = context();
     gpunetio_team_link& link = c.link(one.place);
     if (one.phase == Phase::unmatched) one.given.is_send ? find_request(one) : post_request(one);
+    if (one.phase == Phase::unmatched && one.given.is_send && !one.request && wait_state().is_due) post_offer(one);
     if (one.phase == Phase::requested)
         if (const Note grant = read_note(one.place, GPUNETIO_TEAM_WORD_GRANT, 0); grant.is_whole && grant.first == one.request)
             c.release(), begin_streaming(one, grant.second);  // acquires the count that the last receive left
@@ -147,7 +165,7 @@ inline GPUNETIO_OUTLINED bool advance(Progress* all, unsigned index, bool is_idl
 GPUNETIO_DEVICE void prepare(Progress& one) {
     const Context& c = context();
     const unsigned place = c.place_of(one.given.rank);
-    one.place = uint16_t(place), one.done = 0, one.fault = {};
+    one.place = uint16_t(place), one.done = 0, one.request = 0, one.fault = {};
     if (one.given.rank >= c.team.size) one.fault = Fault::own(GPUNETIO_TEAM_FAULT_NO_SUCH_RANK);
     else if (place == c.layout.count) one.fault = Fault::of(GPUNETIO_TEAM_FAULT_NOT_MEMBER, one.given.rank);
     else if (!GPUNETIO_TEAM_NETWORK && !c.route(place).words) one.fault = Fault::own(GPUNETIO_TEAM_FAULT_STALE_KERNEL);
