@@ -1,5 +1,8 @@
 """Benchmarks of teams."""
 
-from gpunetio_benchmarks.teams import all_reduce, barrier, experts, on_the_cpu, scale, start
+from gpunetio_benchmarks.teams import all_reduce, barrier, experts, on_the_cpu, scale, start, under_torch
 
-BENCHMARKS = tuple(module.BENCHMARK for module in (barrier, all_reduce, on_the_cpu, start, scale, experts))
+BENCHMARKS = (
+    *(module.BENCHMARK for module in (barrier, all_reduce, on_the_cpu, start, scale, experts)),
+    *under_torch.BENCHMARKS,
+)

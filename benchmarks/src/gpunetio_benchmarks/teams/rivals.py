@@ -1,5 +1,8 @@
 """The baselines that teams race against."""
 
+import sys
+from pathlib import Path
+
 from gpunetio_benchmarks.teams import sides
 from gpunetio_benchmarks.teams.processes.race import Baseline
 from gpunetio_benchmarks.teams.sides import builds
@@ -22,4 +25,19 @@ VLLM = Baseline("vLLM", f"{NATIVE}:Vllm", build=builds.vllm)
 TENSORRT_LLM = Baseline("TensorRT-LLM", f"{NATIVE}:TensorRtLlm", build=builds.tensorrt_llm)
 GLOO = Baseline("gloo", f"{TORCH}:Gloo", needs_gpu=False)
 
-NAMES = tuple(one.name.lower() for one in (NVSHMEM, PYTORCH, VLLM, TENSORRT_LLM, GLOO))
+DISTRIBUTED = f"{sides.__name__}.distributed"
+GLOO_BACKEND = Baseline("gloo", f"{DISTRIBUTED}:Gloo", needs_gpu=False)
+TEAM = Baseline("team", f"{DISTRIBUTED}:Team")
+
+
+def nccl(multiprocessors: int) -> Baseline:
+    """The first wheel's library on sys.path takes the place of PyTorch's own. All of a rank's blocks must fit it."""
+    libraries = [str(found) for folder in sys.path if (found := Path(folder, "nvidia/nccl/lib/libnccl.so.2")).exists()]
+    variables = {"NCCL_MULTI_RANK_GPU_ENABLE": "1", "NCCL_MAX_CTAS": str(min(multiprocessors, 64))}
+    variables |= {"NCCL_NVLS_ENABLE": "0", "NCCL_IB_DISABLE": "1", "NCCL_SOCKET_IFNAME": "lo"}
+    return Baseline(
+        "NCCL", f"{DISTRIBUTED}:Nccl", variables=variables | dict(zip(["LD_PRELOAD"], libraries, strict=False))
+    )
+
+
+NAMES = (*(one.name.lower() for one in (NVSHMEM, PYTORCH, VLLM, TENSORRT_LLM, GLOO, TEAM)), "nccl")

@@ -11,7 +11,7 @@ import gpunetio
 from gpunetio_benchmarks.harness import Figure, Row, Session, WrongResult, not_run
 from gpunetio_benchmarks.teams import sides
 from gpunetio_benchmarks.teams.processes.job import Job, Lost
-from gpunetio_benchmarks.teams.processes.venue import Venue, open_venue
+from gpunetio_benchmarks.teams.processes.venue import GPU_RANKS, Venue, open_venue
 from gpunetio_benchmarks.teams.sides.builds import Build
 from gpunetio_benchmarks.teams.sides.side import Case
 
@@ -79,14 +79,14 @@ def _of_the_baseline() -> Iterator[None]:
 
 
 class Race:
-    def __init__(self, session: Session, venue: Venue, baselines: Sequence[Baseline]) -> None:
+    def __init__(self, session: Session, venue: Venue, baselines: Sequence[Baseline], our_side: str = OURS) -> None:
         """Starts every job and build side by side, and waits for all, so that none disturbs a timing."""
-        self._session, self._venue = session, venue
+        self._session, self._venue, self._our_side = session, venue, our_side
         self._reported: set[tuple[str, str]] = set()
         self._absent: dict[str, str] = {}  # the reason, for each baseline that is out
         self._waiting: dict[str, tuple[Job, dict[str, Any]]] = {}
         self._ours: Entrant | None = None
-        builds, ours = {}, venue.start(OURS)
+        builds, ours = {}, venue.start(our_side)
         with contextlib.ExitStack() as stack:
             for baseline in baselines:
                 with self._excusing(baseline.name):
@@ -134,7 +134,9 @@ class Race:
             self._ours.finish()
 
     def _open_ours(self, job: Job) -> Entrant:
-        self._label = self._venue.open(job, OUR_SECONDS, kernels=str(KERNELS))
+        self._label = self._venue.open(
+            job, OUR_SECONDS, **({"kernels": str(KERNELS)} if self._our_side == OURS else {})
+        )
         self._ours = Entrant(job, OUR_SECONDS)
         return self._ours
 
@@ -159,7 +161,7 @@ class Race:
                 self._venue.service.restart()
 
     def _run(self, heat: Heat, name: str, theirs: Entrant | None) -> Row:
-        ours = self._ours or self._open_ours(self._venue.start(OURS))
+        ours = self._ours or self._open_ours(self._venue.start(self._our_side))
         runs = {(True, form): functools.partial(ours.microseconds, form) for form in ours.checked_forms(heat.case)}
         for fault in ours.wrong.values():
             raise WrongResult(f"{heat.series}, {heat.name}: {fault}")
@@ -198,15 +200,20 @@ def _fastest(times: Mapping[str, Figure]) -> str:
 
 
 def run(
-    session: Session, programme: Sequence[tuple[Baseline, Sequence[Heat]]], cpu_ranks: int | None = None
+    session: Session,
+    programme: Sequence[tuple[Baseline, Sequence[Heat]]],
+    cpu_ranks: int | None = None,
+    *,
+    gpu_ranks: int = GPU_RANKS,
+    our_side: str = OURS,
 ) -> Iterator[Row]:
     with contextlib.ExitStack() as stack:
         try:
-            venue = stack.enter_context(open_venue(session, cpu_ranks))
+            venue = stack.enter_context(open_venue(session, cpu_ranks, gpu_ranks))
         except gpunetio.Unavailable as error:
             yield not_run(error)
             return
-        race = Race(session, venue, [baseline for baseline, _ in programme])
+        race = Race(session, venue, [baseline for baseline, _ in programme], our_side)
         for baseline, heats in programme:
             yield from race.against(baseline, heats)
         race.finish()

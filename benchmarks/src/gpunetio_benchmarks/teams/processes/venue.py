@@ -43,12 +43,12 @@ class Venue:
 
 
 @contextlib.contextmanager
-def open_venue(session: Session, cpu_ranks: int | None = None) -> Iterator[Venue]:
+def open_venue(session: Session, cpu_ranks: int | None = None, gpu_ranks: int = GPU_RANKS) -> Iterator[Venue]:
     """On the session's executor; or with `cpu_ranks`, that many on the cpu executor."""
     require_torchrun()
     with contextlib.ExitStack() as stack:
         if session.on_gpu and not cpu_ranks:
-            venue = Venue(GPU_RANKS, stack.enter_context(mps.running(session.device.info.gpu or 0, GPU_RANKS)))
+            venue = Venue(gpu_ranks, stack.enter_context(mps.running(session.device.info.gpu or 0, gpu_ranks)))
         else:
             venue = Venue(cpu_ranks or CPU_RANKS, None)
         stack.callback(venue.close)

@@ -31,11 +31,11 @@ class Place:
 
 @dataclass(frozen=True)
 class Case:
-    exchange: Literal["barrier", "put and barrier", "round trip", "all-reduce"]
+    exchange: Literal["barrier", "put and barrier", "round trip", "all-reduce", "DDP", "FSDP2"]
     nbytes: int
     calls: int  # in one kernel, graph or loop
     plays: int  # of that, in a timed run
-    mode: Literal["kernel", "eager", "graph"] = "kernel"
+    mode: Literal["kernel", "eager", "graph", "host"] = "kernel"  # "host" times only the calling thread
     plain: bool = False  # on an ordinary tensor, which peers cannot reach
 
     @property

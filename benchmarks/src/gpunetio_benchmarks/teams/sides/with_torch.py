@@ -10,13 +10,16 @@ from gpunetio_benchmarks.teams.sides.side import Case, Floats, Form, Side
 
 
 class TorchSide(Side):
+    backend = "gloo"
+
     def _join(self) -> int:
         """Gives the number of SMs."""
-        torch.distributed.init_process_group("gloo")
+        if self.on_gpu:
+            torch.cuda.set_device(0)
+        torch.distributed.init_process_group(self.backend)
         self.group, self.where, self.stream = torch.distributed.group.WORLD, "cpu", None
         if not self.on_gpu:
             return 0
-        torch.cuda.set_device(0)
         self.where, self.stream = "cuda:0", torch.cuda.Stream()
         torch.cuda.set_stream(self.stream)
         return int(torch.cuda.get_device_properties(0).multi_processor_count)
