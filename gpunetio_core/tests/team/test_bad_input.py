@@ -87,6 +87,43 @@ def test_counts_out_of_range_change_no_byte(teams, counts, culprit, words):
     assert_sums(teams)
 
 
+def test_counts_in_lists_are_checked_against_those_sent(teams):
+    sources = [filled(team.device.alloc(6, "int32"), team.rank) for team in teams]
+    targets = [filled(team.device.alloc(9, "int32"), -1) for team in teams]
+
+    def swap(expected):
+        return [t.all_to_all(targets[t.rank], sources[t.rank], [1, 2, 3], expected[t.rank]) for t in teams]
+
+    raised = errors(swap([[1, 1, 1], (2, 2, 1), [3, 3, 3]]))
+    assert [error.ranks for error in raised] == [(1,), (2,), (1,)]
+    assert "another number of rows from rank 2" in str(raised[1])
+    assert all(target.read().tolist() == [-1] * 9 for target in targets)
+    finish(swap([[1, 1, 1], (2, 2, 2), [3, 3, 3]]))
+    assert targets[1].read().tolist() == [0, 0, 1, 1, 2, 2, -1, -1, -1]
+
+
+def test_collectives_with_other_tags_differ_and_a_withdrawal_fails_the_rest(teams):
+    buffers = [filled(team.device.alloc(3, "int32"), 1) for team in teams]
+    for _ in range(2):  # the second time, each has a plan
+        raised = errors([team.all_reduce(buffers[team.rank], tag=team.rank // 2) for team in teams])
+        assert [error.ranks for error in raised] == [(2,), (2,), (0, 1)]
+    teams[0].withdraw()
+    assert [error.ranks for error in errors([t.all_reduce(buffers[t.rank]) for t in teams[1:]])] == [(0,)] * 2
+    assert_sums(teams)
+
+
+def test_a_subteam_has_a_deadline_of_its_own(teams):
+    pair = [team.subteam([0, 1]) for team in teams[:2]]
+    with pair[0], pair[1]:
+        assert pair[0].deadline == teams[0].deadline == teams[0].device.timeout
+        with pytest.raises(UsageError, match="A deadline is over 0"):
+            pair[0].deadline = 0
+        pair[0].deadline = 0.25
+        (error,) = errors([pair[0].all_reduce(teams[0].device.alloc(1))])
+        assert "waited 0.25 s in vain for rank 1" in str(error)
+    assert_sums(teams)
+
+
 def test_an_all_to_all_in_place_is_refused(teams):
     buffers, counts = [team.alloc(3, "int32") for team in teams], [numbers(team, [1] * 3) for team in teams]
     raised = errors(t.all_to_all(buffers[r], buffers[r], counts[r], counts[r]) for r, t in enumerate(teams))
@@ -142,6 +179,9 @@ REFUSED = {
     ),
     "few counts": (UsageError, "each of the 3 ranks", lambda t, x: t.all_to_all(x, x, x, x)),
     "float counts": (TypeError, "int32 or int64", lambda t, x: t.all_to_all(x, x, numpy.zeros(3), x)),
+    "bits of floats": (TypeError, "cannot take float32", lambda t, x: t.all_reduce(numpy.ones(1, "float32"), "xor")),
+    "negative count": (UsageError, "0 or more rows", lambda t, x: t.all_to_all(x, x, [1, -1, 1], [0, 0, 0])),
+    "tag": (UsageError, "A tag is", lambda t, x: t.broadcast(x, tag=2**32)),
     "one count": (TypeError, "recv_counts must be", lambda t, x: t.all_to_all(x, x, x[:3])),
 }
 

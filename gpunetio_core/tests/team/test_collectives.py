@@ -47,6 +47,43 @@ def test_all_reduce_gives_every_rank_the_bits_of_a_sum_in_rank_order(teams, dtyp
         assert_reduces(teams, [draw(random, count, dtype) for _ in teams], op, dtype)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_long_reductions_of_every_16_bit_float(teams, dtype):
+    """Those with zeros round nothing, so that subnormal and huge values come through as they are."""
+    random, every = numpy.random.default_rng(0), numpy.arange(2**16, dtype="uint16")
+    shuffled = [random.permutation(every) for _ in teams]
+    for op, bits in [("sum", [every, every * 0, every * 0]), ("sum", shuffled), ("prod", shuffled)]:
+        operands = [one if dtype == "bfloat16" else one.view(dtype) for one in bits]
+        expected = reference(operands, op, dtype)
+        expected = numpy.where(numpy.isnan(expected), 0x7FFF, expected.view("uint16"))
+        buffers = [filled(t.device.alloc(2**16, dtype), own.tobytes()) for t, own in zip(teams, bits, strict=True)]
+        finish(team.all_reduce(buffer, op) for team, buffer in zip(teams, buffers, strict=True))
+        assert numpy.array_equal(buffers[0].read().view("uint16"), expected)
+
+
+@pytest.mark.parametrize("op", ["and", "or", "xor"])
+def test_bitwise_reductions(teams, op):
+    random = numpy.random.default_rng(0)
+    for dtype, count in [("int8", 37), ("uint16", 20_011), ("int64", 5), ("bool", 3001)]:
+        operands = [draw(random, count, dtype) if dtype != "bool" else random.random(count) < 0.5 for _ in teams]
+        arrays = [operand.copy() for operand in operands]
+        finish([team.all_reduce(array, op) for team, array in zip(teams, arrays, strict=True)])
+        expected = functools.reduce(getattr(numpy, f"bitwise_{op}"), operands)
+        assert all(numpy.array_equal(array, expected) for array in arrays)
+
+
+def test_a_launch_holds_the_stream_that_joins_it(teams):
+    buffers = [filled(team.alloc(3, "int32"), 1) for team in teams]
+    first, later = (teams[0].device.stream() for _ in range(2))
+    launches = [teams[0].all_reduce(buffers[0], stream=first)]
+    launches[0].join(later)
+    launches.append(teams[0].all_reduce(buffers[0], stream=later))  # unjoined, it would meet the first, and fail
+    for _ in range(2):
+        launches += [team.all_reduce(x, stream=None) for team, x in zip(teams[1:], buffers[1:], strict=True)]
+    finish(launches)
+    assert buffers[0].read().tolist() == [9] * 3
+
+
 @pytest.mark.parametrize("op", COMBINE)
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_a_nan_spreads_from_any_rank(teams, op, dtype):

@@ -1,5 +1,7 @@
 """Sends and receives."""
 
+import time
+
 import numpy
 import pytest
 
@@ -32,6 +34,21 @@ def test_tags_match_across_streams_and_take_no_turn(teams):
     assert_sums(teams)
     finish([teams[1].recv(targets[1], 0, tag=1), teams[1].recv(targets[0], 0), *sends])
     assert [target.read().tolist() for target in targets] == [[1] * 3, [2] * 3]
+
+
+def test_probe_shows_each_send_from_when_it_waits_until_it_is_received(teams):
+    """There are more sends than words to show them in."""
+    tags, receiver = [*range(19), 2**32 - 1], teams[1]
+    launches = [team.exchange([(team.device.alloc(1), 1, tag) for tag in tags], []) for team in teams[::2]]
+    assert receiver.probe(99) == []
+    for tag in tags:
+        for senders in ([0, 2], [2]):
+            end = time.monotonic() + 20
+            while receiver.probe(tag) != senders:
+                assert time.monotonic() < end
+            receiver.recv(receiver.device.alloc(1), senders[0], receiver.device.stream(), tag=tag).wait()
+        assert receiver.probe(tag) == []
+    finish(launches)
 
 
 def test_a_transfer_that_differs_or_is_refused_fails_at_both_ends_and_the_next_matches(teams):

@@ -44,6 +44,11 @@ DIFFERENCES = {
     "gather's root": (gather, lambda x: gather(x, 1)),
     "gather's shape": (gather, lambda x: gather(x.view(-1))),
     "coalesced": (lambda x: coalesced(x[:1], x[1:]), lambda x: coalesced(x[:2], x[2:])),
+    "a list's shapes": (
+        lambda x: dist.all_gather(list(x), x[dist.get_rank()]),
+        lambda x: dist.all_gather(list(x[:, :1]), x[0, :1]),
+    ),
+    "strided": (lambda x: dist.reduce(x[:, 0], 0), lambda x: dist.reduce(x[:2, 0], 0)),
     "counts": (
         lambda x: dist.all_to_all_single(x.clone(), x),
         lambda x: dist.all_to_all_single(x.clone(), x, [2, 0, 1]),
@@ -205,11 +210,13 @@ def test_abort_ends_a_wait_on_every_rank(device, is_world):
     dist.barrier()
     x, rank = torch.ones(2, device=device), dist.get_rank()
     work = dist.irecv(x, 0, group) if rank == 2 else dist.all_reduce(x, group=group, async_op=True)
+    aborting = threading.Timer(0.3, group.abort)
     if rank == 0:
-        threading.Timer(0.3, group.abort).start()
+        aborting.start()
     with pytest.raises(dist.DistBackendError, match="rank 0" if rank else "aborted"):
         work.wait(timedelta(seconds=LONG_TIMEOUT))
     if rank == 0:
+        aborting.join()
         with pytest.raises(dist.DistBackendError, match="aborted or destroyed"):
             dist.all_reduce(x, group=group)
     if not is_world:

@@ -32,7 +32,7 @@ class Staging:
 
     def in_place(self, tensor: Tensor) -> Tensor:
         tensor = self.checked(tensor)
-        return tensor if _is_plain(tensor) else self.copy_out(tensor, self.source(tensor))
+        return tensor if _is_plain(tensor) else self.copy_out(tensor, self.source(tensor), has_values=True)
 
     def joined(self, tensors: Sequence[Tensor], rows: int = 1) -> Tensor:
         """A copy of them all, flat. With `rows`, each is cut into so many, and the copy has row after row."""
@@ -40,13 +40,13 @@ class Staging:
         parts = [self.read(tensor).reshape(rows, tensor.numel() // rows) for tensor in tensors]
         return torch.cat(parts, dim=1).view(-1)
 
-    def scattered(self, tensors: Sequence[Tensor], dtype: Any = None) -> Tensor:
-        """Flat memory, whose consecutive parts they get after the call."""
+    def scattered(self, tensors: Sequence[Tensor], dtype: Any = None, *, values: Tensor = None) -> Tensor:
+        """Flat memory, whose consecutive parts they get after the call. That may be a copy of their `values`."""
         check_one_type(tensors)
         sizes = [tensor.numel() for tensor in tensors]
-        flat = self.empty(sum(sizes), dtype or tensors[0].dtype)
+        flat = self.empty(sum(sizes), dtype or tensors[0].dtype) if values is None else values
         for tensor, part in zip(tensors, flat.split(sizes), strict=True):
-            self.copy_out(tensor, part)
+            self.copy_out(tensor, part, has_values=values is not None)
         return flat
 
     def empty(self, shape: Any, dtype: Any) -> Tensor:
@@ -56,11 +56,14 @@ class Staging:
         self.touched.append(tensor := self.checked(tensor))
         return tensor.data  # out of autograd's sight, as a team's own reads and writes are
 
-    def copy_out(self, tensor: Tensor, staged: Tensor) -> Tensor:
-        """Gives `staged`, which has as many elements."""
+    def copy_out(self, tensor: Tensor, staged: Tensor, *, has_values: bool = False) -> Tensor:
+        """Gives `staged`, which has as many elements. A GPU copies before anyone knows that the ranks disagreed, so
+        there it first gets the tensor's values, unless it has them."""
         own = self.read(tensor)
         if any(size > 1 and not stride for size, stride in zip(own.shape, own.stride(), strict=True)):
             raise ValueError("The elements of an expanded tensor share memory, so it cannot take a result. Clone it.")
+        if own.is_cuda and not has_values:
+            staged.view(own.shape).copy_(own)
         self.copies_out.append(functools.partial(own.copy_, staged.view(own.shape)))
         return staged
 

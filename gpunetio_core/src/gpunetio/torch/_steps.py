@@ -54,7 +54,8 @@ def all_reduce(team: gpunetio.Team, staging: Staging, tensors: Sequence[Tensor],
     check_one_type(tensors)
     first, reduction = tensors[0], Reduction(reduce_op, tensors[0].dtype)
     if len(tensors) > 1:
-        x, out = reduction.operand(staging, staging.joined(tensors)), staging.scattered(tensors, reduction.dtype)
+        x = reduction.operand(staging, staging.joined(tensors))
+        out = staging.scattered(tensors, x.dtype, values=x if reduction.is_direct else None)
         return functools.partial(team.all_reduce, x, reduction.op, out=out, tag=_tag("all_reduce", *_forms(tensors)))
     if reduction.is_direct:
         return functools.partial(team.all_reduce, staging.in_place(first), reduction.op)
@@ -89,10 +90,11 @@ def all_gather(team: gpunetio.Team, staging: Staging, outputs: Sequence[Tensor],
         return functools.partial(team.all_gather, staging.source(tensor), out=staging.scattered(outputs))
     check_one_type(outputs)
     rows = staging.empty((team.size, max(output.numel() for output in outputs)), tensor.dtype)
-    rows[team.rank, : tensor.numel()] = staging.read(tensor).reshape(-1)
     for output, row in zip(outputs, rows, strict=True):
         staging.copy_out(output, row[: output.numel()])
-    return functools.partial(team.all_gather, rows, tag=_tag("all_gather", *_forms(outputs)))
+    padded = staging.empty(rows.shape[1], tensor.dtype)
+    padded[: tensor.numel()] = staging.read(tensor).reshape(-1)
+    return functools.partial(team.all_gather, padded, out=rows, tag=_tag("all_gather", *_forms(outputs)))
 
 
 def all_gather_flat(
@@ -132,8 +134,9 @@ def reduce_scatter(
     x, tag = reduction.operand(staging, staging.joined(tensors)), _tag("reduce_scatter", *_forms(tensors))
     if len(set(sizes)) == 1:
         return functools.partial(team.reduce_scatter, x, reduction.op, out=staging.target(output, x.dtype), tag=tag)
-    staging.copy_out(output, x.split(sizes)[team.rank])
-    return functools.partial(team.all_reduce, x, reduction.op, tag=tag)
+    out = staging.empty(x.shape, x.dtype)
+    staging.copy_out(output, out.split(sizes)[team.rank])
+    return functools.partial(team.all_reduce, x, reduction.op, out=out, tag=tag)
 
 
 def reduce_scatter_flat(

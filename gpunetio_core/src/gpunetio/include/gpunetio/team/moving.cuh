@@ -3,8 +3,8 @@
 #pragma once
 
 #include <gpunetio/copy.cuh>
-#include <gpunetio/team/arithmetic.cuh>
 #include <gpunetio/team/links.cuh>
+#include <gpunetio/team/vectors.cuh>
 
 namespace gpunetio::teams {
 
@@ -83,54 +83,17 @@ GPUNETIO_DEVICE void copy_ranges(unsigned count, Describe describe) {
     }
 }
 
-#ifdef GPUNETIO_CPU
-// The sums of a lone thread, in vectors. Gives the number of bytes that it has done. It waits for nothing, so it needs
-// none of the calls that pre-empt a thread, each of which would put the totals on the stack.
-template <class T>
-#ifdef __clang__
-__attribute__((noinline, no_sanitize("coverage")))
-#elif __GNUC__ >= 12
-__attribute__((noinline, no_sanitize_coverage))
-#endif
-unsigned sum_vectors(uint64_t target, const uint64_t* operands, unsigned count, unsigned bytes) {
-    typedef T Vector __attribute__((vector_size(16)));
-    constexpr unsigned kRun = 4;
-    unsigned done = 0;
-    for (; done + kRun * kWide <= bytes; done += kRun * kWide) {
-        const Vector* next = reinterpret_cast<const Vector*>(operands[0] + done);
-        Vector a = next[0], b = next[1], c = next[2], d = next[3];
-        for (unsigned place = 1; place < count; ++place) {
-            next = reinterpret_cast<const Vector*>(operands[place] + done);
-            a += next[0], b += next[1], c += next[2], d += next[3];
-        }
-        if constexpr (T(0.5) != T(0)) {
-            const Vector nan = Vector{} + T(NAN);
-            a = a == a ? a : nan, b = b == b ? b : nan, c = c == c ? c : nan, d = d == d ? d : nan;
-        }
-        Vector* const out = reinterpret_cast<Vector*>(target + done);
-        out[0] = a, out[1] = b, out[2] = c, out[3] = d;
-    }
-    return done;
-}
-#endif
-
 // Everything is aligned to 16 bytes, and may be read and written up to the next multiple of that.
 inline GPUNETIO_OUTLINED void reduce_listed(uint64_t target, const uint64_t* operands, unsigned count, unsigned bytes,
                                             unsigned type, Reduce op, unsigned divisor) {
     const Share share = block_share();
-    unsigned done = 0;
 #ifdef GPUNETIO_CPU
-    if (share.members == 1 && arithmetic::adds(op) && divisor == 1) {
-        if (type == GPUNETIO_TEAM_TYPE_FLOAT32) done = sum_vectors<float>(target, operands, count, bytes);
-        else if (type == GPUNETIO_TEAM_TYPE_FLOAT64) done = sum_vectors<double>(target, operands, count, bytes);
-        else if (type < GPUNETIO_TEAM_TYPE_FLOAT64 && type % 4 == 2) done = sum_vectors<uint32_t>(target, operands, count, bytes);
-        else if (type < GPUNETIO_TEAM_TYPE_FLOAT64 && type % 4 == 3) done = sum_vectors<uint64_t>(target, operands, count, bytes);
-    }
+    if (share.members == 1 && vectors::reduce(target, operands, count, bytes, type, op, divisor)) return;
 #endif
     with_reduction(type, op, [&](auto reduction) {
         constexpr unsigned kBatch = decltype(reduction)::kIsInline ? kAtOnce : 2;
 #pragma unroll 1
-        for (unsigned at = done + share.rank * kWide; at < bytes; at += share.members * kWide) {
+        for (unsigned at = share.rank * kWide; at < bytes; at += share.members * kWide) {
             WideTotal total = {};
 #pragma unroll 1
             for (unsigned first = 0; first < count; first += kBatch) {
