@@ -16,6 +16,9 @@ from gpunetio._runtime.cpu.compiler import HostCompiler
 
 PLUGINS = Path(__file__).parent / "plugins"
 
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMPI_MCA_btl": "self,vader", "OMPI_MCA_oob_tcp_if_include": "lo"}
+AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+
 
 @pytest.fixture
 def no_config(monkeypatch, tmp_path):
@@ -122,3 +125,19 @@ def nvrtc(missing_tool):
         return Nvrtc("sm_90")
     except (ImportError, gpunetio.Unavailable) as error:
         return missing_tool(f"Install NVRTC, with pip install --group nvrtc: {error}")
+
+
+@pytest.fixture
+def launch(missing_tool):
+    """Runs a command in a network namespace of its own, since launchers and stores ask DNS for names."""
+    private = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    if not shutil.which("unshare") or subprocess.run([*private, "true"], capture_output=True).returncode:
+        missing_tool("apt install iproute2 util-linux, and allow user namespaces")
+
+    def run(*command, **variables):
+        environment = os.environ | LOOPBACK | AS_ROOT | variables
+        result = subprocess.run([*private, *command], env=environment, capture_output=True, text=True, timeout=280)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    return run

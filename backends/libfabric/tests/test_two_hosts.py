@@ -17,6 +17,8 @@ SUBSET = """
 """
 CHOSEN = [] if os.environ.get("WHOLE_SUITE") == "1" else ["-k", " or ".join(SUBSET.split())]
 OVER_THE_CABLE = {"GPUNETIO_BACKENDS__LIBFABRIC__DRIVER": "tcp", "GPUNETIO_BACKENDS__LIBFABRIC__INTERFACE": "wire"}
+# p2p joins processes that can see each other, so each host gets process ids of its own.
+APART = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
 HOLD = ["sh", "-c", "echo made; exec cat"]  # keeps a namespace until its input ends
 
 
@@ -99,13 +101,11 @@ def test_a_team_takes_p2p_within_each_namespace_and_libfabric_between(libfabric_
     variables = os.environ | OVER_THE_CABLE | {"GPUNETIO_RDMA__BACKEND": "libfabric"}
     warm = [libfabric_python, "-c", "import gpunetio; gpunetio.Team.local(1, executor='cpu')"]
     subprocess.run([*inside(hosts[0]), *warm], env=variables, check=True)  # compiles once for all
-    # p2p joins processes that can see each other, so each host gets process ids of its own.
-    apart = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
     both = ["sh", "-c", '"$0" "$1" "$2" "$3" 4 & "$0" "$1" "$2" "$4" 4 && wait $!', libfabric_python, program]
     with contextlib.ExitStack() as stack:
         runs = []
         for holder, ranks in zip(hosts, ("01", "23"), strict=True):
-            command = [*inside(holder), *apart, *both, tmp_path / "store", *ranks]
+            command = [*inside(holder), *APART, *both, tmp_path / "store", *ranks]
             runs.append(
                 stack.enter_context(subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True))
             )
@@ -115,3 +115,25 @@ def test_a_team_takes_p2p_within_each_namespace_and_libfabric_between(libfabric_
     assert outputs[0].count("through dma,dma,libfabric,libfabric") == 4
     assert outputs[1].count("through libfabric,libfabric,dma,dma") == 4
     assert all(bytes_received(holder)["wire"] > 1 << 20 for holder in hosts)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_ddp_and_fsdp2_give_gloo_s_losses_between_two_namespaces(libfabric_python, hosts, tmp_path, missing_tool):
+    if not importlib.util.find_spec("transformers"):
+        missing_tool("pip install torch transformers")
+    program = Path(__file__).parents[3] / "gpunetio_core/tests/torch_backend/against_gloo.py"
+    variables = os.environ | OVER_THE_CABLE | {"GPUNETIO_RDMA__BACKEND": "libfabric", "GLOO_SOCKET_IFNAME": "wire"}
+    torchrun = [libfabric_python, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
+    with contextlib.ExitStack() as stack:
+        runs = []
+        for node, holder in enumerate(hosts):
+            place = f"--node-rank={node}", "--master-addr=192.0.2.1", f"--local-addr=192.0.2.{node + 1}"
+            command = [*inside(holder), *APART, *torchrun, *place, program, tmp_path]
+            runs.append(
+                stack.enter_context(subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True))
+            )
+            stack.callback(runs[-1].kill)
+        outputs = [run.communicate(timeout=500)[0] for run in runs]
+    assert [run.returncode for run in runs] == [0, 0]
+    assert "DDP and FSDP2 gave gloo's losses for 20 steps, through dma,dma,libfabric,libfabric" in outputs[0]

@@ -1,9 +1,7 @@
-"""Four ranks under torchrun and under mpirun, in a network namespace, since launchers ask DNS for names."""
+"""Four ranks under torchrun and under mpirun."""
 
 import importlib.util
-import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,23 +12,6 @@ from .support import local
 pytestmark = pytest.mark.slow
 
 PROGRAM = Path(__file__).with_name("launched.py")
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMPI_MCA_btl": "self,vader", "OMPI_MCA_oob_tcp_if_include": "lo"}
-AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-
-
-@pytest.fixture
-def launch(missing_tool):
-    private = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-    if not shutil.which("unshare") or subprocess.run([*private, "true"], capture_output=True).returncode:
-        missing_tool("apt install iproute2 util-linux, and allow user namespaces")
-
-    def run(*command, **variables):
-        environment = os.environ | LOOPBACK | AS_ROOT | variables
-        result = subprocess.run([*private, *command], env=environment, capture_output=True, text=True, timeout=250)
-        assert result.returncode == 0, result.stdout + result.stderr
-        return result.stdout
-
-    return run
 
 
 @pytest.fixture

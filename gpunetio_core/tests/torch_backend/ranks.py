@@ -14,7 +14,6 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 
 SIZE = 3
-SECONDS = int(os.environ.get("S", 200))  # for one test, which may have to compile
 LEFT = 77  # the exit status of a rank whose test ends it
 
 
@@ -38,15 +37,18 @@ def leave():
 
 
 class Ranks:
+    seconds = int(os.environ.get("S", 200))  # for one test, which may have to compile
+
     def __init__(self, size=SIZE, **variables):
         self._size, self._variables, self._processes = size, variables, {}
 
-    def run(self, module, name, arguments, timeout, loses):
+    def run(self, module, name, arguments, timeout=None, loses=()):
+        """Gives what each rank's function returned."""
         with tempfile.TemporaryDirectory() as folder:
             for rank in range(self._size):
                 self._line(rank).send((module, name, arguments, folder, timeout))
             try:
-                self._await_answers([rank for rank in range(self._size) if rank not in loses])
+                return self._await_answers([rank for rank in range(self._size) if rank not in loses])
             except BaseException:
                 loses = range(self._size)
                 raise
@@ -61,12 +63,13 @@ class Ranks:
             line.close()
 
     def _await_answers(self, ranks):
-        waiting, faults, end = {self._line(rank): rank for rank in ranks}, [], time.monotonic() + SECONDS
+        waiting, end = {self._line(rank): rank for rank in ranks}, time.monotonic() + self.seconds
+        faults, results = [], {}
         while waiting and (ready := wait(list(waiting), max(end - time.monotonic(), 0))):
             for line in ready:
                 rank = waiting.pop(line)
                 try:
-                    fault = line.recv()
+                    fault, results[rank] = line.recv()
                 except (EOFError, OSError):
                     fault = f"It ended with the status {self._processes[rank][0].wait()}."
                 if fault:
@@ -74,6 +77,7 @@ class Ranks:
                     end = min(end, time.monotonic() + 1)
         assert not faults, "\n".join(faults)
         assert not waiting, f"No answer from the ranks {sorted(waiting.values())}."
+        return [results[rank] for rank in ranks]
 
     def _line(self, rank):
         if rank not in self._processes:
@@ -112,12 +116,12 @@ def serve(line):
             dist.distributed_c10d._world.group_count = 0  # a start that failed has used a name up
             if timeout:
                 join(timeout)
-            getattr(body, "body", body)(**arguments)
+            result = getattr(body, "body", body)(**arguments)
             if dist.is_initialized():
                 dist.destroy_process_group()
-            line.send(None)
+            line.send((None, result))
         except BaseException:
-            line.send(traceback.format_exc())
+            line.send((traceback.format_exc(), None))
 
 
 if __name__ == "__main__":

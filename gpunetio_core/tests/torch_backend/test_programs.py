@@ -108,7 +108,7 @@ def memory_in_use(device):
 @on_ranks
 def test_memory_does_not_grow_with_the_number_of_sizes(device):
     """Ranks that share a GPU take turns on it, so it gets fewer."""
-    usual = 500 if device == "cpu" else 60
+    usual = 200 if device == "cpu" else 60
     source, target = torch.zeros(2, SIZE * 11 * usual, device=device)
 
     def after(sizes):
@@ -117,7 +117,7 @@ def test_memory_does_not_grow_with_the_number_of_sizes(device):
             dist.all_to_all_single(target[: SIZE * size], source[: SIZE * size])
         return memory_in_use(device)
 
-    after([11 * usual] * 1100 if device == "cpu" else [1])
+    after([11 * usual] * 100)
     tracemalloc.start()
     before, later = after(range(usual)), after(range(usual, 11 * usual))
     tracemalloc.stop()

@@ -31,15 +31,16 @@ def describe(call: str, tensors: Sequence[Any]) -> str:
 def backend_error(what: str, error: gpunetio.Error, place: Place, dead: Mapping[int, str]) -> Exception:
     """Its `ranks` are the global ranks that were lost, late or in disagreement."""
     blamed = getattr(error, "ranks", ())
+    # Tools look for gloo's words for a lost peer and for a timeout.
     if lost := [rank for rank in blamed if rank in dead]:
-        # Tools look for gloo's words for this.
         cause = (
             f"The group lost {', '.join(map(place.name, lost[:MOST_NAMED]))}. Connection closed by peer, or given up "
             f"here: {dead[lost[0]]} Call gpunetio.torch.shrink() on the living ranks, or destroy the group."
         )
     else:
         renumbered = [rank for rank in blamed[:MOST_NAMED] if place.global_ranks[rank] != rank]
-        cause = " ".join([str(error), *(f"Rank {r} is global rank {place.global_ranks[r]}." for r in renumbered)])
+        words = "Timed out waiting. " * (getattr(error, "status", None) == "timeout") + str(error)
+        cause = " ".join([words, *(f"Rank {r} is global rank {place.global_ranks[r]}." for r in renumbered)])
     raised: Exception = dist.DistBackendError(f"{what} failed on {place.name(place.rank)}. {cause}")
     vars(raised)["ranks"] = tuple(place.global_ranks[rank] for rank in blamed)
     raised.__cause__ = error

@@ -58,7 +58,7 @@ class Group(Calls):
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         """Its error names every rank that was late, on every rank."""
-        self.barrier(timeout=timeout or self.timeout)
+        self.barrier(timeout=self.timeout if timeout is None else max(timeout, timedelta.resolution))
 
     def collect(self) -> Exception | None:
         """Waits for this rank's collectives, and gives a failure that was never raised."""
