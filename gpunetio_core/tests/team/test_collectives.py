@@ -1,5 +1,6 @@
 """Results against NumPy, for ranks in one process."""
 
+import dataclasses
 import functools
 import itertools
 from types import SimpleNamespace
@@ -108,6 +109,22 @@ def test_random_calls_with_several_lanes_and_many_chunks(size, route, monkeypatc
             assert_reduces_anywhere(teams, random, count)
             assert_gathers_and_broadcasts(teams, random, count)
             assert_exchanges(teams, random, count // size // 3)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 6, 8])
+def test_long_sums_of_floats_among_any_few_ranks(size, monkeypatch):
+    """Each thread takes several positions of a piece where ranks are few."""
+    with_lanes(monkeypatch, 2)
+    monkeypatch.setitem(_geometry.TUNINGS, "cpu", dataclasses.replace(_geometry.TUNINGS["cpu"], slot_bytes=7168))
+    random = numpy.random.default_rng(size)
+    with local(size) as teams:
+        for dtype, count in [("float32", 4 * random.integers(9000, 12_000)), ("bfloat16", 65_544)]:
+            operands = [draw(random, count, dtype) for _ in teams]
+            buffers = [filled(t.device.alloc(count, dtype), x.tobytes()) for t, x in zip(teams, operands, strict=True)]
+            launches = [team.all_reduce(buffer) for team, buffer in zip(teams, buffers, strict=True)]
+            finish(launches)
+            assert launches[0]._kernel.name == "long_all_reduce"
+            assert {buffer.read().tobytes() for buffer in buffers} == {reference(operands, "sum", dtype).tobytes()}
 
 
 def assert_reduces_anywhere(teams, random, count):

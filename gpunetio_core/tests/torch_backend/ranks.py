@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -75,6 +76,9 @@ class Ranks:
                 if fault:
                     faults.append(f"Rank {rank}: {fault}")
                     end = min(end, time.monotonic() + 1)
+        for rank in waiting.values():  # it then prints where it was
+            self._processes[rank][0].send_signal(signal.SIGABRT)
+            self._processes[rank][0].wait()
         assert not faults, "\n".join(faults)
         assert not waiting, f"No answer from the ranks {sorted(waiting.values())}."
         return [results[rank] for rank in ranks]

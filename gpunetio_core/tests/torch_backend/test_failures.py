@@ -166,6 +166,15 @@ def test_a_failure_that_nobody_saw_is_raised_by_destroying_the_group(device):
     dist.destroy_process_group()
 
 
+@on_ranks(timeout=LONG_TIMEOUT)
+def test_destroying_only_warns_of_a_rank_that_went_first(device):
+    if dist.get_rank() == 0:
+        dist.all_reduce(x := torch.ones(2, device=device), async_op=True)
+        with pytest.warns(RuntimeWarning, match="The group lost rank"):
+            dist.destroy_process_group()
+        assert x.isnan().all()
+
+
 @on_ranks(joins=False)
 def test_a_rank_that_never_starts_is_named():
     join(60, "first")  # so that the others are not late for want of compiled kernels

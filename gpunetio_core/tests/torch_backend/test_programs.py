@@ -88,10 +88,40 @@ def test_compiled_code(device):
 
 
 @on_ranks
+def test_compiled_ddp(device):
+    model = torch.compile(DistributedDataParallel(network(device), static_graph=True), backend="eager")
+    assert_trains_as_one_process(network(device), model, device)
+    torch.compiler.reset()
+
+
+@on_ranks
+def test_ddp_with_ranks_that_run_out_of_input(device):
+    model = DistributedDataParallel(torch.nn.Linear(2, 1, bias=False, device=device))
+    with model.join(divide_by_initial_world_size=False):
+        for _ in range(2 + 2 * dist.get_rank()):
+            model.zero_grad()
+            model(torch.full((2,), 6.0, device=device)).backward()
+            assert model.module.weight.grad.tolist() == [[6, 6]]
+    assert_works(device)
+
+
+@on_ranks
+def test_the_profiler_shows_each_call(device):
+    x = torch.ones(3, device=device)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for _ in range(2):
+            dist.all_reduce(x)
+        dist.broadcast(x, 0, async_op=True).wait()
+        dist.barrier()
+    ours = [(event.name, event.is_async) for event in profile.events() if event.name.startswith("gpunetio:")]
+    assert ours == [("gpunetio:all_reduce", False)] * 2 + [("gpunetio:broadcast", True)]
+
+
+@on_ranks
 def test_a_sum_does_not_depend_on_its_batch(device):
-    rows = torch.randn(3000, 96, generator=torch.Generator().manual_seed(dist.get_rank())).to(device)
+    rows = torch.randn(30_000, 96, generator=torch.Generator().manual_seed(dist.get_rank())).to(device)
     dist.all_reduce(whole := rows.clone())
-    for count in (1, 7, 400):
+    for count in (1, 7, 400, 2_001):
         dist.all_reduce(some := rows[-count:].clone())
         assert torch.equal(some, whole[-count:])
 

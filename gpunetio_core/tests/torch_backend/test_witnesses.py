@@ -21,6 +21,9 @@ GLOO_S_WORDS = "It expects the words of gloo's own errors, and before torch 2.14
 # docs/torch.md lists these too.
 PECULIAR_TO_GLOO = {
     "test_sparse_all_reduce_sum": "Sparse tensors are refused.",
+    "test_sparse_all_reduce_sum_cuda": "Sparse tensors are refused.",
+    "test_monitored_barrier_failure_order": GLOO_S_WORDS,
+    "test_monitored_barrier_wait_all_ranks": GLOO_S_WORDS,
     "test_monitored_barrier_gloo": GLOO_S_WORDS,
     "test_monitored_barrier_gloo_subgroup": GLOO_S_WORDS,
     "test_monitored_barrier_gloo_rank_0_timeout": GLOO_S_WORDS,

@@ -6,7 +6,7 @@ from typing import Any
 from gpunetio._core.handle import pack
 from gpunetio._core.kernels.launch import Launch
 from gpunetio._native import lib
-from gpunetio._runtime import arrays
+from gpunetio._runtime import arrays, tensors
 from gpunetio.team import _counts, _geometry, _plans
 from gpunetio.team._member import Member
 from gpunetio.team._operands import NULL, Operand, operand
@@ -56,10 +56,10 @@ class Collectives(Member):
         """Combines every rank's `x` in rank order, with the same bits on each. With no `out`, it works in place."""
         if out is not None:
             return self._call(ALL_REDUCE, op, tag, stream, x, out)
-        # A short one that was made before skips the rest, since each function call here shows in its time.
+        # One that was made before skips the rest, since each function call here shows in its time.
         form_of = _forms.get(type(x)) if type(op) is str and type(tag) is int else None
         plan: _plans.Plan | None = self._plans.get((op, tag, form_of(x))) if form_of else None
-        if not (plan and self._is_quiet()):
+        if not (plan and self._is_quiet() and (plan.is_short or not x.data_ptr() % _plans.WIDE)):
             return self._call(ALL_REDUCE, op, tag, stream, ABSENT, x)
         try:
             return plan.kernel(plan.blocks, plan.threads, (self, plan.request, NULL, x), stream)
@@ -144,7 +144,8 @@ class Collectives(Member):
                 self._plans.clear()
             call = _plans.Call(kind, choice, source, target, shared, counts, is_aligned, tag)
             plan = self._plans[key] = _plans.plan_for(call, self._workspace)
-        if plan.is_short and x.form_of and not read and not self._local:
+        is_reusable = plan.is_short or (kind == ALL_REDUCE and is_aligned and tensors.is_tensor(x.pointer))
+        if is_reusable and x.form_of and not read and not self._local:
             _forms[type(x.pointer)], self._plans[choice, tag, x.form_of(x.pointer)] = x.form_of, plan
         return plan
 

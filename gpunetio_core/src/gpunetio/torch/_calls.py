@@ -1,5 +1,7 @@
 """The methods through which PyTorch reaches a group's collectives, sends and receives."""
 
+import collections
+import functools
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -8,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._autograd import _profiler_enabled
 from torch._C._distributed_c10d import _allow_inflight_collective_as_graph_input, _register_work
 from torch.distributed import AllreduceOptions
 
@@ -15,10 +18,11 @@ from gpunetio.torch import _steps, _transfers
 from gpunetio.torch._communicator import Communicator
 from gpunetio.torch._cuda import CudaCommunicator
 from gpunetio.torch._failures import describe
+from gpunetio.torch._observers import profiled
 from gpunetio.torch._staging import Tensor
 from gpunetio.torch._steps import OPERATIONS, Step
 from gpunetio.torch._transfers import Route, Transfer
-from gpunetio.torch._work import Several, Work
+from gpunetio.torch._work import DONE, Several, Work
 
 Tensors = Sequence[Tensor]
 SUM = dist.ReduceOp(dist.ReduceOp.SUM)
@@ -29,8 +33,14 @@ class Calls(dist.ProcessGroup):
     asynchronous. One tensor may stand for a list of one."""
 
     cuda: CudaCommunicator | None
-    _batch: list[Transfer] | None = None  # while coalescing
-    _coalesced: list[Work]
+
+    def __init__(self, rank: int, size: int) -> None:
+        super().__init__(rank, size)
+        self._batch: list[Transfer] | None = None  # while coalescing
+        self._coalesced: list[Work] = []
+        # DDP's join() counts the ranks by a sum of one element, and keeps only the C++ half of its Work until the
+        # backward pass. Without the Python half, that would wait for ever.
+        self._counts: collections.deque[Work] = collections.deque(maxlen=16)
 
     @abstractmethod
     def communicator(self, is_cuda: bool) -> Communicator: ...
@@ -43,12 +53,16 @@ class Calls(dist.ProcessGroup):
             and not opts.asyncOp
             and type(tensors) is list
             and len(tensors) == 1
-            and (name := OPERATIONS.get(opts.reduceOp.op))
+            and (name := OPERATIONS.get(hash(opts.reduceOp)))
+            and not _profiler_enabled()
             and (work := self.cuda.all_reduce(tensors[0], name))
         ):
             return work
         tensors = _listed(tensors)
-        return self._collective("all_reduce", tensors, tensors, opts, _steps.all_reduce, tensors, _op(opts, op))
+        work = self._collective("all_reduce", tensors, tensors, opts, _steps.all_reduce, tensors, _op(opts, op))
+        if work is not DONE and tensors[0].shape == (1,) and tensors[0]._base is None:
+            self._counts.append(work)
+        return work
 
     allreduce_coalesced = allreduce
 
@@ -159,9 +173,14 @@ class Calls(dist.ProcessGroup):
         """The first of `tensors` says which device it runs on, and stands for the call in an error."""
         communicator = self.communicator(bool(tensors) and tensors[0].is_cuda)
         communicator.has_data_collectives, is_async = True, getattr(opts, "asyncOp", True)
-        work = communicator.collective(
-            describe(name, tensors), lambda team, staging: prepare(team, staging, *arguments), results, is_async
+        start = functools.partial(
+            communicator.collective,
+            describe(name, tensors),
+            lambda team, staging: prepare(team, staging, *arguments),
+            results,
+            is_async,
         )
+        work = profiled(name, start) if _profiler_enabled() else start()
         if is_async and _allow_inflight_collective_as_graph_input():  # compiled code then waits for it by its tensor
             for result in results:
                 _register_work(result, work)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import threading
+import warnings
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -161,7 +162,13 @@ class Communicator(ABC):
             self.abort()
         # A peer that ends first fails a receive that was only left open.
         excused = [_failure_of(functools.partial(call.launch.wait, 0)) for call in transfers if not call.is_needed]
-        return None if had_raised or not error or error.__cause__ in excused else error
+        if had_raised or not error or error.__cause__ in excused:
+            return None
+        if not vars(error).get("is_loss"):
+            return error
+        # The result was filled with NaN, and the rank that went has an error of its own.
+        warnings.warn(str(error), RuntimeWarning, stacklevel=1)
+        return None
 
     def abort(self) -> None:
         for closable in [self.team, self.team.device][: 1 + self.owns_device]:

@@ -29,7 +29,7 @@ def describe(call: str, tensors: Sequence[Any]) -> str:
 
 
 def backend_error(what: str, error: gpunetio.Error, place: Place, dead: Mapping[int, str]) -> Exception:
-    """Its `ranks` are the global ranks that were lost, late or in disagreement."""
+    """Its `ranks` are the global ranks that were lost, late or in disagreement, and `is_loss` says if the first."""
     blamed = getattr(error, "ranks", ())
     # Tools look for gloo's words for a lost peer and for a timeout.
     if lost := [rank for rank in blamed if rank in dead]:
@@ -42,7 +42,7 @@ def backend_error(what: str, error: gpunetio.Error, place: Place, dead: Mapping[
         words = "Timed out waiting. " * (getattr(error, "status", None) == "timeout") + str(error)
         cause = " ".join([words, *(f"Rank {r} is global rank {place.global_ranks[r]}." for r in renumbered)])
     raised: Exception = dist.DistBackendError(f"{what} failed on {place.name(place.rank)}. {cause}")
-    vars(raised)["ranks"] = tuple(place.global_ranks[rank] for rank in blamed)
+    vars(raised).update(ranks=tuple(place.global_ranks[rank] for rank in blamed), is_loss=bool(lost))
     raised.__cause__ = error
     return raised
 

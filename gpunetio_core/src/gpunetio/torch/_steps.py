@@ -17,28 +17,23 @@ from gpunetio.torch._staging import Staging, Tensor, check_one_type
 Step = Callable[..., gpunetio.Launch]
 """Takes `stream=`."""
 
-_Op = dist.ReduceOp.RedOpType
-OPERATIONS: dict[Any, Any] = {
-    _Op.SUM: "sum",
-    _Op.AVG: "avg",
-    _Op.PRODUCT: "prod",
-    _Op.MIN: "min",
-    _Op.MAX: "max",
-    _Op.BAND: "and",
-    _Op.BOR: "or",
-    _Op.BXOR: "xor",
-}
+_NAMES = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
+_NAMES |= {"BAND": "and", "BOR": "or", "BXOR": "xor"}
+# By its hash, which takes a third of the time of asking a ReduceOp for its kind.
+OPERATIONS = {hash(dist.ReduceOp(getattr(dist.ReduceOp, name))): op for name, op in _NAMES.items()}
 
 
 class Reduction:
     """What a team does not do itself: it scales no operand, and reduces no 8-bit floats."""
 
     def __init__(self, reduce_op: Any, dtype: Any) -> None:
-        self._factor = reduce_op.__getstate__()[1] if reduce_op.op == _Op.PREMUL_SUM else None
-        self.op: Any = "sum" if self._factor is not None else OPERATIONS.get(reduce_op.op)
-        if self.op is None or (self._factor is not None and not dtype.is_floating_point):
-            raise ValueError(f"gpunetio cannot reduce {dtype} by {reduce_op.op}. Use another operation, such as SUM.")
-        self.dtype = torch.float32 if str(dtype).startswith("torch.float8") else dtype
+        self.op: Any = OPERATIONS.get(hash(reduce_op))
+        self._factor = None
+        if not self.op:
+            if reduce_op.op != dist.ReduceOp.PREMUL_SUM or not dtype.is_floating_point:
+                raise ValueError(f"gpunetio cannot reduce {dtype} by {reduce_op.op}. Use another, such as SUM.")
+            self.op, self._factor = "sum", reduce_op.__getstate__()[1]
+        self.dtype = torch.float32 if dtype.itemsize == 1 and dtype.is_floating_point else dtype
         self.is_direct = self._factor is None and self.dtype is dtype
 
     def operand(self, staging: Staging, tensor: Tensor) -> Tensor:

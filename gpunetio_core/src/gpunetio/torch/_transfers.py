@@ -15,6 +15,7 @@ import torch.distributed as dist
 import gpunetio
 from gpunetio.torch._communicator import Communicator
 from gpunetio.torch._failures import describe
+from gpunetio.torch._observers import profiled
 from gpunetio.torch._staging import Staging, Tensor
 from gpunetio.torch._steps import Step
 from gpunetio.torch._work import Several, Work, in_background
@@ -67,10 +68,11 @@ def _launch(communicator: Communicator, transfers: Sequence[Transfer], routes: S
         return functools.partial(team.exchange, items[True], items[False])
 
     tensors, (peer, _, is_send) = [transfer.tensor for transfer in transfers], transfers[0].route
-    if len(transfers) > 1:
-        return communicator.transfer("batch_isend_irecv", prepare, tensors, routes, None)
-    what = describe("send" if is_send else "recv", tensors)
-    return communicator.transfer(what, prepare, tensors, routes, None if is_send else peer)
+    is_batch = len(transfers) > 1
+    name = "batch_isend_irecv" if is_batch else "send" if is_send else "recv"
+    what, source = name if is_batch else describe(name, tensors), None if is_batch or is_send else peer
+    begin = functools.partial(communicator.transfer, what, prepare, tensors, routes, source)
+    return profiled(name, begin) if torch.autograd._profiler_enabled() else begin()
 
 
 class ReceiveFromAny(Work):

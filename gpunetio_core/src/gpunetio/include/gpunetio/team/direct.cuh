@@ -10,6 +10,11 @@ namespace gpunetio::teams::direct {
 using few::kRanks;
 using pipeline::Chunk;
 
+template <unsigned pieces>
+struct Room {
+    static constexpr unsigned kPieces = pieces;
+};
+
 // Each thread of the block makes its own, from the context.
 class AllReduce {
 public:
@@ -61,26 +66,39 @@ private:
     // Of the chunk's first piece. The others follow it.
     GPUNETIO_DEVICE uint64_t offset_of(uint64_t round) const { return (round * call().lanes + call().first_lane) * count_ * cut_.piece_bytes; }
 
-    // Copies every other member's piece between the tensor and a slot, with a load from each in flight.
+    // Each thread has eight loads in flight, or memory's latency would set the pace. So where fewer than eight
+    // pieces take part, it takes several positions in each.
+    template <class Act>
+    static GPUNETIO_DEVICE void with_room_for(unsigned pieces, Act act) {
+        if (pieces <= 2) act(Room<2>{});
+        else if (pieces <= 4) act(Room<4>{});
+        else act(Room<8>{});
+    }
+
+    // Copies every other member's piece between the tensor and a slot.
     template <bool is_scatter, class Slot>
     GPUNETIO_DEVICE void copy_pieces(uint64_t tensor, uint64_t round, Slot slot_of) const {
-        const unsigned piece = unsigned(cut_.piece_bytes);
+        const unsigned piece = unsigned(cut_.piece_bytes), stride = block_share().members * kWide;
         const unsigned chunk = unsigned(least<uint64_t>(count_ * piece, detail::remaining(offset_of(round), bytes_)));
+        const unsigned others = count_ - 1, bits = others <= 1 ? 0 : others <= 2 ? 1 : others <= 4 ? 2 : 3;
         tensor += offset_of(round);
         uint64_t slots[kRanks];
+        unsigned starts[kRanks], lengths[kRanks];
 #pragma unroll
-        for (unsigned place = 0; place < kRanks; ++place) slots[place] = slot_of(place);
+        for (unsigned load = 0; load < kRanks; ++load) {
+            const unsigned other = load & ((1u << bits) - 1), place = (other + (other >= own_)) % kRanks, ahead = (load >> bits) * stride;
+            const unsigned end = other < others ? least((place + 1) * piece, chunk) : 0;
+            slots[load] = slot_of(place) + ahead, starts[load] = place * piece + ahead, lengths[load] = end > starts[load] ? end - starts[load] : 0;
+        }
 #pragma unroll 1
-        for (unsigned at = block_share().rank * kWide; at < piece; at += block_share().members * kWide) {
+        for (unsigned at = block_share().rank * kWide; at < piece; at += stride * (kRanks >> bits)) {
             Words4 words[kRanks] = {};
 #pragma unroll
-            for (unsigned place = 0; place < kRanks; ++place)
-                if (const unsigned in_chunk = place * piece + at; in_chunk < chunk && place != own_)
-                    words[place] = platform::load_words(platform::pointer<const Words4>(is_scatter ? tensor + in_chunk : slots[place] + at));
+            for (unsigned load = 0; load < kRanks; ++load)
+                if (at < lengths[load]) words[load] = platform::load_words(platform::pointer<const Words4>(is_scatter ? tensor + (starts[load] + at) : slots[load] + at));
 #pragma unroll
-            for (unsigned place = 0; place < kRanks; ++place)
-                if (const unsigned in_chunk = place * piece + at; in_chunk < chunk && place != own_)
-                    platform::store_words(platform::pointer<Words4>(is_scatter ? slots[place] + at : tensor + in_chunk), words[place]);
+            for (unsigned load = 0; load < kRanks; ++load)
+                if (at < lengths[load]) platform::store_words(platform::pointer<Words4>(is_scatter ? slots[load] + at : tensor + (starts[load] + at)), words[load]);
         }
     }
 
@@ -105,22 +123,31 @@ private:
             operands[place] = place == own_     ? call().source + offset
                               : loads_in_place ? pipeline::plan().sources[place] + offset
                                                : context().layout.routes[place].staging + outbox;
-        with_float_sum(call().request.type, [&](auto sum) {
+        const unsigned stride = block_share().members * kWide;
+        const auto add_up = [&](auto sum, auto room) {
+            constexpr unsigned kPlaces = decltype(room)::kPieces, kPositions = kRanks / kPlaces;
 #pragma unroll 1
-            for (unsigned at = block_share().rank * kWide; at < bytes; at += block_share().members * kWide) {
-                Words4 loaded[kRanks] = {};
+            for (unsigned first = block_share().rank * kWide; first < bytes; first += kPositions * stride) {
+                Words4 loaded[kPositions][kPlaces] = {};
 #pragma unroll
-                for (unsigned place = 0; place < kRanks; ++place)
-                    if (place < count_) loaded[place] = platform::load_words(platform::pointer<const Words4>(operands[place] + at));
-                WideTotal total = {};
+                for (unsigned load = 0; load < kRanks; ++load)
+                    if (const unsigned place = load % kPlaces, at = first + load / kPlaces * stride; place < count_ && at < bytes)
+                        loaded[load / kPlaces][place] = platform::load_words(platform::pointer<const Words4>(operands[place] + at));
 #pragma unroll
-                for (unsigned place = 0; place < kRanks; ++place)
-                    if (!place || place < count_) total.fold(sum, loaded[place], !place);
-                const Words4 words = total.finish(sum, divisor);
-                platform::store_words(platform::pointer<Words4>(result + at), words);
-                platform::store_words(platform::pointer<Words4>(target + at), words);
+                for (unsigned position = 0; position < kPositions; ++position) {
+                    const unsigned at = first + position * stride;
+                    if (at >= bytes) break;
+                    WideTotal total = {};
+#pragma unroll
+                    for (unsigned place = 0; place < kPlaces; ++place)
+                        if (!place || place < count_) total.fold(sum, loaded[position][place], !place);
+                    const Words4 words = total.finish(sum, divisor);
+                    platform::store_words(platform::pointer<Words4>(result + at), words);
+                    platform::store_words(platform::pointer<Words4>(target + at), words);
+                }
             }
-        });
+        };
+        with_float_sum(call().request.type, [&](auto sum) { with_room_for(count_, [&](auto room) { add_up(sum, room); }); });
     }
 
     const unsigned count_, own_;
