@@ -42,7 +42,7 @@ FAULTS = {
     "libfabric": ("index % slots * bytes", "0"),
     # Their kernels are compiled in other processes: see test_team_races.py.
     **dict.fromkeys(("team-barrier", "team-all-reduce", "team-cpu", "team-start")),
-    "team-scale": None,  # it has no kernel of its own
+    **dict.fromkeys(("team-scale", "torch-all-reduce", "torch-training", "torch-training-cpu")),  # they have no kernel
     "team-experts": ('#include "experts.cuh"', '#define __float_as_uint(x) 0u\n#include "experts.cuh"'),
 }
 IN_EVERY_RUN = {"rate", "posting", "stream-put", "dma-gather"}

@@ -177,3 +177,21 @@ def test_a_baseline_that_does_not_build_says_why(missing_tool, tmp_path):
         missing_tool("nvcc is missing: pip install --group builds")
     with contextlib.closing(build), pytest.raises(gpunetio.Unavailable, match=r"did not build: .*no_such_header"):
         build.wait()
+
+
+@pytest.mark.thorough
+def test_a_training_step_whose_gradients_miss_the_other_ranks_gives_no_figure():
+    pytest.importorskip("transformers")
+    from gpunetio_benchmarks.teams.sides import distributed, side
+
+    def losses_among(ranks):
+        one = distributed.Ours(side.Place(0, ranks, list))
+        one.on_gpu, one.where, one._case = False, "cpu", side.Case("DDP", 0, 1, 1)
+        step = one._trainer(None)
+        losses = [step().item() for _ in range(distributed.CHECKED_STEPS)]
+        return one, side.Form(step, print, lambda: losses)
+
+    (checker, right), (_, alone) = losses_among(2), losses_among(1)
+    checker._verify(right, None)
+    with pytest.raises(gpunetio.Error, match="The losses were"):
+        checker._verify(alone, None)

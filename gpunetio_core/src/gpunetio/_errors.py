@@ -64,14 +64,17 @@ class WaitTimeout(QueueError, TimeoutError):
 
 
 class TeamError(QueueError):
-    """A team's call failed. `ranks` are those that were lost, late or in disagreement, if any were."""
+    """A team's call failed. `ranks` are those that were lost, late or in disagreement, if any were. `is_loss`
+    says that a launch failed because they had died or closed their team."""
 
-    def __init__(self, message: str, status: QueueStatus = "error", ranks: Iterable[int] = ()) -> None:
+    def __init__(
+        self, message: str, status: QueueStatus = "error", ranks: Iterable[int] = (), is_loss: bool = False
+    ) -> None:
         super().__init__(message, status)
-        self.ranks = tuple(sorted(ranks))
+        self.ranks, self.is_loss = tuple(sorted(ranks)), is_loss
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.status, self.ranks)
+        return type(self), (str(self), self.status, self.ranks, self.is_loss)
 
 
 class CompileWarning(UserWarning):

@@ -18,8 +18,8 @@ def save_small_model(folder):
     vocabulary = {character: number for number, character in enumerate(sorted(ByteLevel.alphabet()))}
     transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
     torch.manual_seed(0)
-    config = transformers.GPT2Config(vocab_size=257, n_positions=64, n_embd=48, n_layer=2, n_head=12)
-    config.bos_token_id = config.eos_token_id = 256
+    ends = {"bos_token_id": 256, "eos_token_id": 256}
+    config = transformers.GPT2Config(vocab_size=257, n_positions=64, n_embd=48, n_layer=2, n_head=12, **ends)
     transformers.GPT2LMHeadModel(config).save_pretrained(folder)
 
 

@@ -1,4 +1,4 @@
-"""The programs in docs/examples/pytorch, and the guide's. They run on a GPU where there is one."""
+"""The programs in docs/examples/pytorch. They run on a GPU where there is one."""
 
 import os
 import re
@@ -10,8 +10,7 @@ import torch
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[3]
-EXAMPLES, MODEL = ROOT / "docs/examples/pytorch", "distilbert/distilgpt2"
+EXAMPLES, MODEL = Path(__file__).parents[3] / "docs/examples/pytorch", "distilbert/distilgpt2"
 # Importing transformers is much of the cost, so each rank runs several commands.
 IN_TURN = """
 import os, runpy, shlex, sys
@@ -40,7 +39,8 @@ def losses_in(printed):
 @pytest.fixture(scope="module", params=["small", MODEL])
 def model(request, tmp_path_factory):
     """A folder, since the ranks' namespace has no network."""
-    hub = pytest.importorskip("huggingface_hub") if not os.environ.get("CI") else __import__("huggingface_hub")
+    if not os.environ.get("CI"):
+        pytest.importorskip("transformers")
     if request.param == "small":
         from .against_gloo import save_small_model
 
@@ -48,7 +48,9 @@ def model(request, tmp_path_factory):
         return folder
     if os.environ.get("HF_HUB_OFFLINE") == "1" and not os.environ.get("CI"):
         pytest.skip("This downloads distilgpt2: unset HF_HUB_OFFLINE.")
-    return hub.snapshot_download(MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
+    from huggingface_hub import snapshot_download
+
+    return snapshot_download(MODEL, allow_patterns=["*.json", "merges.txt", "model.safetensors"])
 
 
 @pytest.mark.parametrize("model", ["small"], indirect=True)
@@ -78,13 +80,5 @@ def test_training_that_loses_a_rank_has_the_losses_of_one_that_does_not(launch, 
     assert len(losses_in(printed)) == 5
 
 
-def test_the_guide_s_program(launch, tmp_path):
-    program = re.search(r"```python\n(.*?)```", (ROOT / "docs/torch.md").read_text(), re.DOTALL)[1]
-    (tmp_path / "hello.py").write_text(program)
-    assert launch(*torchrun(2, tmp_path / "hello.py")).count("tensor([2., 2., 2.]") == 2
-    assert all(
-        line in program
-        for line in re.findall(
-            r"^(?:import gpunetio\.torch|dist\.init_\S+)", (ROOT / "README.md").read_text(), re.MULTILINE
-        )
-    )
+def test_hello(launch):
+    assert launch(*torchrun(2, EXAMPLES / "hello.py")).count("tensor([2., 2., 2.])") == 2

@@ -138,6 +138,9 @@ def test_a_send_that_differs_from_its_receive(device):
         work = (dist.isend, dist.irecv)[rank](torch.ones(3 + rank, device=device), 1 - rank)
         with pytest.raises(dist.DistBackendError, match=f"between rank {rank} and rank {1 - rank}"):
             work.wait(timedelta(seconds=LONG_TIMEOUT))
+        if rank == 0:  # the other's going does not hide the cause
+            assert dist.irecv(torch.ones(1, device=device), 1).get_future_result().wait()
+            assert "differ in shape" in str(work.exception())
 
 
 @on_ranks(timeout=LONG_TIMEOUT)

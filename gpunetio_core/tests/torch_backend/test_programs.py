@@ -68,6 +68,21 @@ def test_fsdp2_and_its_checkpoints(device):
 
 
 @on_ranks
+def test_a_pipeline(device):
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    rank, whole, (batch, *_) = dist.get_rank(), network(device), everyone((12, 8), device=device)
+    stages, target = (whole[:2], whole[2], whole[3]), torch.zeros(12, 1, device=device)
+    own, loss = copy.deepcopy(stages[rank]), torch.nn.functional.mse_loss
+    schedule = Schedule1F1B(PipelineStage(own, rank, SIZE, batch.device), n_microbatches=4, loss_fn=loss)
+    schedule.step(*[batch] * (rank == 0), target=target)
+    own.zero_grad()  # the first step also finds the shapes out
+    schedule.step(*[batch] * (rank == 0), target=target)
+    loss(whole(batch), target).backward()
+    torch.testing.assert_close(*([weight.grad for weight in one.parameters()] for one in (own, stages[rank])))
+
+
+@on_ranks
 def test_compiled_code(device):
     world, given = dist.group.WORLD, everyone((SIZE, 16), device=device)
 

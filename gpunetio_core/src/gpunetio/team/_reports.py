@@ -142,7 +142,7 @@ class Reports:
             timeout=self._device.timeout if subject == "POST" else self.deadline,
             last=self._size - 1,
         )
-        return TeamError(f"{words}.", status, ranks)
+        return TeamError(f"{words}.", status, ranks, fault in ("LOST", "CLOSED") and status == "error")
 
 
 def _name(enum: str, value: int, prefix: str) -> str:

@@ -13,7 +13,7 @@ from gpunetio.torch import _connecting, _operators
 from gpunetio.torch._calls import Calls
 from gpunetio.torch._failures import Place
 from gpunetio.torch._group import NAME, Group
-from gpunetio.torch._observers import hide_from_compiler
+from gpunetio.torch._observers import hide_from_compiler, members_of
 from gpunetio.torch._work import Work, join_background
 
 _groups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
@@ -21,7 +21,7 @@ _groups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
 
 def register() -> None:
     """Makes "gpunetio" a backend of torch.distributed, for CPU and CUDA tensors."""
-    hide_from_compiler(Calls, Work)
+    hide_from_compiler([*vars(Calls).values(), Group.barrier, *members_of(Work)])  # it must trace a group's name
     dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
 
 

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch._C._autograd import _profiler_enabled
 from torch._C._distributed_c10d import _allow_inflight_collective_as_graph_input, _register_work
-from torch.distributed import AllreduceOptions
 
 from gpunetio.torch import _steps, _transfers
 from gpunetio.torch._communicator import Communicator
@@ -20,7 +19,7 @@ from gpunetio.torch._cuda import CudaCommunicator
 from gpunetio.torch._failures import describe
 from gpunetio.torch._observers import profiled
 from gpunetio.torch._staging import Tensor
-from gpunetio.torch._steps import OPERATIONS, Step
+from gpunetio.torch._steps import Step
 from gpunetio.torch._transfers import Route, Transfer
 from gpunetio.torch._work import DONE, Several, Work
 
@@ -46,17 +45,7 @@ class Calls(dist.ProcessGroup):
     def communicator(self, is_cuda: bool) -> Communicator: ...
 
     def allreduce(self, tensors: Tensors, opts: Any = None, *, op: Any = SUM) -> Work:
-        # The usual case comes first, since each function call here shows in a short call's time.
-        if (
-            self.cuda
-            and type(opts) is AllreduceOptions
-            and not opts.asyncOp
-            and type(tensors) is list
-            and len(tensors) == 1
-            and (name := OPERATIONS.get(hash(opts.reduceOp)))
-            and not _profiler_enabled()
-            and (work := self.cuda.all_reduce(tensors[0], name))
-        ):
+        if (cuda := self.cuda) and (work := cuda.all_reduce(tensors, opts)):
             return work
         tensors = _listed(tensors)
         work = self._collective("all_reduce", tensors, tensors, opts, _steps.all_reduce, tensors, _op(opts, op))

@@ -14,7 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 import gpunetio
-from gpunetio.torch._failures import Place, backend_error
+from gpunetio.torch._failures import Place, backend_error, is_loss
 from gpunetio.torch._staging import Staging, Tensor
 from gpunetio.torch._steps import Step
 from gpunetio.torch._work import Work
@@ -139,13 +139,13 @@ class Communicator(ABC):
         self._raised.update(new)
         return self.error("An earlier call", new[0]) if new else None
 
-    def error(self, what: str, error: gpunetio.Error, *, explains_deaths: bool = True) -> Exception:
+    def error(self, what: str, error: gpunetio.Error) -> Exception:
         self._raised.add(error)
         self.has_raised = True
         if self.team.closed:
             aborted: Exception = dist.DistBackendError(f"{what} failed, since its group was aborted or destroyed.")
             return aborted
-        return backend_error(what, error, self.place, self.team.dead if explains_deaths else {})
+        return backend_error(what, error, self.place, self.team.dead)
 
     def refusal(self, what: str, error: gpunetio.Error) -> Exception:
         """What to raise when the team does not start a call."""
@@ -164,7 +164,7 @@ class Communicator(ABC):
         excused = [_failure_of(functools.partial(call.launch.wait, 0)) for call in transfers if not call.is_needed]
         if had_raised or not error or error.__cause__ in excused:
             return None
-        if not vars(error).get("is_loss"):
+        if not is_loss(error.__cause__):
             return error
         # The result was filled with NaN, and the rank that went has an error of its own.
         warnings.warn(str(error), RuntimeWarning, stacklevel=1)

@@ -7,14 +7,17 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+from torch._C._autograd import _profiler_enabled
 
 import gpunetio
 from gpunetio.torch._communicator import Call, Communicator, Prepare
 from gpunetio.torch._failures import Place, describe
 from gpunetio.torch._staging import Staging, Tensor
+from gpunetio.torch._steps import OPERATIONS
 from gpunetio.torch._work import DONE, Work
 
 HIGH_PRIORITY = -1  # programs take their own streams from PyTorch's other pool
+PLAIN = torch.Tensor
 USUAL_TYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.uint8
 
 
@@ -65,24 +68,33 @@ class CudaCommunicator(Communicator):
         if owns_device:
             self._load_copy_kernels()
 
-    def all_reduce(self, tensor: Tensor, op: Any) -> Work | None:
-        """Synchronous and in place. It starts nothing, and gives None, unless this is the quick and usual case."""
-        if not (
-            self._raw_stream(self._gpu) == self._last_handle
-            and type(tensor) is torch.Tensor
-            and tensor.dtype in USUAL_TYPES
-            and tensor.layout is torch.strided
-            and not tensor.is_nested
-            and tensor.get_device() == self._gpu
-            and tensor.is_contiguous()
-            and not tensor.is_neg()
-        ):
-            return None
-        self._is_last_known = False
+    def all_reduce(self, tensors: Any, opts: Any) -> Work | None:
+        """For the usual case, in which each function call shows in the time. For any other it starts nothing, and
+        gives None."""
         try:
-            self.last = launch = self.team.all_reduce(tensor, op, self._last_stream)
-        except gpunetio.Error as error:
-            raise self.refusal(describe("all_reduce", [tensor]), error) from error
+            (x,) = tensors
+            if not (
+                type(x) is PLAIN
+                and type(tensors) is list
+                and not opts.asyncOp
+                and x.get_device() == self._gpu
+                and x.dtype in USUAL_TYPES
+                and x.is_contiguous()
+                and not (x.is_neg() or x.is_nested)
+                and self._raw_stream(self._gpu) == self._last_handle
+                and not _profiler_enabled()
+            ):
+                return None
+            op = OPERATIONS[hash(opts.reduceOp)]
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+            return None
+        try:
+            self.last = launch = self.team.all_reduce(x, op, self._last_stream)
+        except Exception as error:
+            self._is_last_known = False
+            if isinstance(error, gpunetio.Error):
+                raise self.refusal(describe("all_reduce", tensors), error) from error
+            raise
         self._is_last_known = True
         launch.release_arrays()
         return DONE

@@ -28,21 +28,26 @@ def describe(call: str, tensors: Sequence[Any]) -> str:
     return f"{call} of {tuple(tensors[0].shape)} {str(tensors[0].dtype).removeprefix('torch.')}"
 
 
+def is_loss(error: BaseException | None) -> bool:
+    return isinstance(error, gpunetio.TeamError) and error.is_loss
+
+
 def backend_error(what: str, error: gpunetio.Error, place: Place, dead: Mapping[int, str]) -> Exception:
-    """Its `ranks` are the global ranks that were lost, late or in disagreement, and `is_loss` says if the first."""
-    blamed = getattr(error, "ranks", ())
+    """Its `ranks` are the global ranks that were lost, late or in disagreement."""
+    blamed: Sequence[int] = getattr(error, "ranks", ())
     # Tools look for gloo's words for a lost peer and for a timeout.
-    if lost := [rank for rank in blamed if rank in dead]:
+    if is_loss(error):
         cause = (
-            f"The group lost {', '.join(map(place.name, lost[:MOST_NAMED]))}. Connection closed by peer, or given up "
-            f"here: {dead[lost[0]]} Call gpunetio.torch.shrink() on the living ranks, or destroy the group."
+            f"The group lost {', '.join(map(place.name, blamed[:MOST_NAMED]))}. Connection closed by peer, or "
+            f"given up. {dead.get(blamed[0], 'Another rank found that out.')} Call gpunetio.torch.shrink() on the "
+            "living ranks, or destroy the group."
         )
     else:
         renumbered = [rank for rank in blamed[:MOST_NAMED] if place.global_ranks[rank] != rank]
         words = "Timed out waiting. " * (getattr(error, "status", None) == "timeout") + str(error)
         cause = " ".join([words, *(f"Rank {r} is global rank {place.global_ranks[r]}." for r in renumbered)])
     raised: Exception = dist.DistBackendError(f"{what} failed on {place.name(place.rank)}. {cause}")
-    vars(raised).update(ranks=tuple(place.global_ranks[rank] for rank in blamed), is_loss=bool(lost))
+    vars(raised)["ranks"] = tuple(place.global_ranks[rank] for rank in blamed)
     raised.__cause__ = error
     return raised
 

@@ -69,7 +69,7 @@ class Group(Calls):
         try:
             return communicator.team.shrink(minority=minority)
         except gpunetio.Error as error:
-            raise communicator.error("shrink()", error, explains_deaths=False) from error
+            raise communicator.error("shrink()", error) from error
 
     def set_timeout(self, timeout: timedelta) -> None:
         for communicator in self._communicators():

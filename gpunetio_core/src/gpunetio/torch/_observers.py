@@ -1,7 +1,8 @@
 """How calls look to PyTorch's profiler and compiler."""
 
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
@@ -31,13 +32,16 @@ def _complete_after(work: Work, future: Any) -> None:
     future.set_result(None)
 
 
-def hide_from_compiler(*classes: type) -> None:
+def hide_from_compiler(members: Iterable[object]) -> None:
     """torch.compile traces any Python that runs within a compiled function, also what DDP's C++ calls back. This is
-    torch.compiler.disable for these classes' methods, without its cost on each call."""
+    torch.compiler.disable for those that are functions, without its cost on each call."""
     skip = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.SKIP)
-    for owner in classes:
-        for method in vars(owner).values():
-            if isinstance(method, FunctionType):
-                eval_frame.set_code_exec_strategy(method.__code__, skip)
-                vars(method)["_torchdynamo_disable"] = True
-        hide_from_compiler(*owner.__subclasses__())
+    for member in members:
+        if isinstance(member, FunctionType):
+            eval_frame.set_code_exec_strategy(member.__code__, skip)
+            vars(member)["_torchdynamo_disable"] = True
+
+
+def members_of(owner: type) -> list[object]:
+    """Its subclasses' too."""
+    return [*vars(owner).values(), *itertools.chain(*map(members_of, owner.__subclasses__()))]

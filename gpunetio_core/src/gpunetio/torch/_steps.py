@@ -20,7 +20,7 @@ Step = Callable[..., gpunetio.Launch]
 _NAMES = {"SUM": "sum", "AVG": "avg", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 _NAMES |= {"BAND": "and", "BOR": "or", "BXOR": "xor"}
 # By its hash, which takes a third of the time of asking a ReduceOp for its kind.
-OPERATIONS = {hash(dist.ReduceOp(getattr(dist.ReduceOp, name))): op for name, op in _NAMES.items()}
+OPERATIONS: dict[int, Any] = {hash(dist.ReduceOp(getattr(dist.ReduceOp, name))): op for name, op in _NAMES.items()}
 
 
 class Reduction:

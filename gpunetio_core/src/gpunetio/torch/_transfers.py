@@ -116,7 +116,7 @@ class ReceiveFromAny(Work):
         while not (receive := self._try_receiving()):
             waited = time.monotonic() - began
             if not others.difference(team.dead):
-                raise gpunetio.TeamError("No other rank is left to send. Destroy the group.", ranks=others)
+                raise gpunetio.TeamError("The group has no other rank to send.", ranks=others, is_loss=bool(others))
             if waited > team.deadline:
                 words = f"No rank sent with the tag {self._tag} in {team.deadline:g} s. Check the tags."
                 raise gpunetio.TeamError(words, "timeout")

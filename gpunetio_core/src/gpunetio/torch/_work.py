@@ -112,8 +112,6 @@ class Work(dist.Work):
 
 
 class Several(Work):
-    """With none, it stands for a synchronous call, which leaves nothing to wait for."""
-
     def __init__(self, works: Sequence[Work]) -> None:
         super().__init__([result for work in works for result in work._results])
         self._works, self.can_be_polled = works, bool(works) and all(work.can_be_polled for work in works)
@@ -138,4 +136,11 @@ class Several(Work):
         return future
 
 
-DONE = Several([])
+class Done(Several):
+    """Stands for a synchronous call, which leaves nothing to wait for."""
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+
+DONE = Done([])
