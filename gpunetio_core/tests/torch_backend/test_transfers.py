@@ -91,6 +91,14 @@ def test_a_batch_in_a_subgroup_meets_separate_calls(device):
 
 
 @on_ranks
+def test_a_batch_may_receive_into_what_it_sends_and_in_another_shape(device):
+    (after, before), given = neighbours(), everyone((LONG,), device=device)
+    x = given[dist.get_rank()].clone()
+    finish(dist.batch_isend_irecv([P2POp(dist.irecv, x[None], before), P2POp(dist.isend, x, after)]))
+    assert_same(x, given[before])
+
+
+@on_ranks
 def test_the_functional_batch(device):
     if hasattr(ops := torch.ops._c10d_functional, "batch_p2p_ops"):  # from torch 2.12
         (after, before), given = neighbours(), everyone((LONG,), device=device)

@@ -1,7 +1,6 @@
 """torchft's own tests of a process group, from its wheel, and its Manager. test_witnesses.py gives them a network."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import os
 from datetime import timedelta
 from unittest import mock
 
@@ -48,38 +47,36 @@ def test_every_method_and_ddp(name):
         getattr(theirs.ProcessGroupTest(), f"test_gloo_apis_{name}")()
 
 
-def test_a_manager_trains_on_when_a_replica_goes(device):
-    lighthouse = LighthouseServer(bind="127.0.0.1:0", min_replicas=2, join_timeout_ms=2000, heartbeat_timeout_ms=1000)
-    address, started = f"http://127.0.0.1:{lighthouse.address().rpartition(':')[2]}", threading.Barrier(3)
+def replica(lighthouse, device):
+    """Gives the sum of each step that it committed."""
+    number, store = int(os.environ["RANK"]), dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    place = {"store_addr": "127.0.0.1", "store_port": store.port, "hostname": "127.0.0.1", "rank": 0, "world_size": 1}
+    group, totals = ProcessGroup(TIMEOUT), []
+    dist.barrier()  # so that all are in the first quorum
+    manager = torchft.Manager(
+        group, None, None, 2, lighthouse_addr=lighthouse, replica_id=str(number), init_sync=False, **place
+    )
+    dist.barrier()
+    while len(totals) < 4:
+        manager.start_quorum()
+        manager.wait_quorum()
+        if number == 1 and len(totals) == 2:  # the others' call is under way, and must not be committed
+            group.abort()
+            break
+        x = torch.full((1000,), 10.0**number, device=device)
+        manager.allreduce(x, reduce_op=dist.ReduceOp.SUM).wait()
+        if manager.should_commit():
+            totals.append(x.unique().item())
+    manager.shutdown()
+    group.shutdown()
+    return totals
 
-    def replica(number):
-        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        place = {
-            "store_addr": "127.0.0.1",
-            "store_port": store.port,
-            "hostname": "127.0.0.1",
-            "lighthouse_addr": address,
-        }
-        group, totals = ProcessGroup(TIMEOUT), []
-        manager = torchft.Manager(
-            group, None, None, 2, rank=0, world_size=1, replica_id=str(number), init_sync=False, **place
-        )
-        started.wait()
-        try:
-            while len(totals) < 4:
-                manager.start_quorum()
-                manager.wait_quorum()
-                if number == 1 and len(totals) == 2:
-                    return totals
-                x = torch.full((1000,), 10.0**number, device=device)
-                manager.allreduce(x, reduce_op=dist.ReduceOp.SUM).wait()
-                if manager.should_commit():
-                    totals.append(x.unique().item())
-            return totals
-        finally:
-            manager.shutdown()
-            group.shutdown()
 
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(replica, range(3))) == [[111, 111, 101, 101], [111, 111], [111, 111, 101, 101]]
-    lighthouse.shutdown()
+def test_a_manager_trains_on_when_a_replica_goes(ranks, device):
+    lighthouse = LighthouseServer(bind="127.0.0.1:0", min_replicas=2, join_timeout_ms=5000, heartbeat_timeout_ms=2000)
+    arguments = {"lighthouse": f"http://127.0.0.1:{lighthouse.address().rpartition(':')[2]}", "device": device}
+    try:
+        totals = ranks.run("torchft_suite", "replica", arguments, timeout=60)
+    finally:
+        lighthouse.shutdown()
+    assert totals == [[111, 111, 101, 101], [111, 111], [111, 111, 101, 101]]

@@ -26,7 +26,7 @@ class CudaWork(Work):
 
     def __init__(self, communicator: Communicator, call: Call, results: Sequence[Tensor], source: int | None) -> None:
         super().__init__(results, source)
-        self._communicator, self.call, self.can_be_polled = communicator, call, not call.is_captured
+        self._communicator, self.call = communicator, call
 
     def is_completed(self) -> bool:
         return not self.call.is_captured and self.call.event.query()

@@ -1,35 +1,27 @@
 """How calls look to PyTorch's profiler and compiler."""
 
 import itertools
-import time
+import threading
 from collections.abc import Callable, Iterable
 from types import FunctionType
-from typing import Any
 
 import torch
 from torch._C._dynamo import eval_frame
 
-from gpunetio.torch._work import Work, in_background
-
-PAUSE = 0.0001  # seconds between looks at a call that is being profiled
+from gpunetio.torch._work import DONE, Work
 
 
 def profiled(name: str, start: Callable[[], Work]) -> Work:
-    """The range lasts until the call has ended, as gloo's does."""
+    """The range covers the start of the call, as NCCL's does. One that outlasted the profiler would crash it."""
     with torch.profiler.record_function(f"gpunetio:{name}") as span:
-        work = start()
-        if work.can_be_polled:
-            ended = torch.futures.Future()
-            span._call_end_callbacks_on_future(ended)
-            in_background(lambda: _complete_after(work, ended))
+        if (work := start()) is not DONE:
+            # The profiler takes a range for asynchronous if another thread ends it.
+            started = torch.futures.Future()
+            span._call_end_callbacks_on_future(started)
+            ending = threading.Thread(target=started.set_result, args=[None])
+            ending.start()
+            ending.join()
     return work
-
-
-def _complete_after(work: Work, future: Any) -> None:
-    """A failure is left for the program to collect."""
-    while not work.is_completed():
-        time.sleep(PAUSE)
-    future.set_result(None)
 
 
 def hide_from_compiler(members: Iterable[object]) -> None:

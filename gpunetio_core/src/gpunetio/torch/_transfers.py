@@ -61,10 +61,16 @@ def _in_common_order(transfers: Sequence[Transfer], rank: int) -> list[Transfer]
 def _launch(communicator: Communicator, transfers: Sequence[Transfer], routes: Sequence[Route]) -> Work:
     def prepare(team: gpunetio.Team, staging: Staging) -> Step:
         items: dict[bool, list[tuple[Tensor, int, int]]] = {True: [], False: []}
-        for tensor, (peer, tag, is_send) in transfers:
+        spans: list[range] = []
+        for tensor, (peer, tag, is_send) in sorted(transfers, key=lambda transfer: not transfer.route.is_send):
             staged = staging.source(tensor) if is_send else staging.target(tensor)
-            # As isend() and irecv() do, so that they match these.
-            items[is_send].append((torch.view_as_real(staged) if staged.is_complex() else staged, peer, tag))
+            span = range(staged.data_ptr(), staged.data_ptr() + staged.nbytes)
+            # PyTorch's own pipelines receive twice into one tensor, and send a scalar to a vector of one element.
+            if not is_send and any(span.start < other.stop and other.start < span.stop for other in spans):
+                staged = staging.copy_out(staged, staging.empty(staged.shape, staged.dtype))
+            spans.append(span)
+            real = torch.view_as_real(staged) if staged.is_complex() else staged  # as isend() and irecv() do
+            items[is_send].append((real.view(-1), peer, tag))
         return functools.partial(team.exchange, items[True], items[False])
 
     tensors, (peer, _, is_send) = [transfer.tensor for transfer in transfers], transfers[0].route

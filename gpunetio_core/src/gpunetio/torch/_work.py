@@ -33,8 +33,6 @@ def join_background(seconds: float) -> None:
 class Work(dist.Work):
     """Unless a subclass does better, its caller waits on the host."""
 
-    can_be_polled = True  # unless it was captured in a graph, or leaves nothing to wait for
-
     def __init__(self, results: Sequence[Tensor], source: int | None = None) -> None:
         super().__init__()
         self._results, self._source = list(results), source
@@ -114,7 +112,7 @@ class Work(dist.Work):
 class Several(Work):
     def __init__(self, works: Sequence[Work]) -> None:
         super().__init__([result for work in works for result in work._results])
-        self._works, self.can_be_polled = works, bool(works) and all(work.can_be_polled for work in works)
+        self._works = works
 
     def is_completed(self) -> bool:
         return all(work.is_completed() for work in self._works)
