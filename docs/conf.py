@@ -22,7 +22,8 @@ autodoc_default_options = {
     "exclude-members": "model_config",
 }
 add_module_names = False
-autodoc_mock_imports = ["cuda", "cupy", "llvmlite", "numba", "numba_cuda"]  # the reference needs none of them
+# The reference needs none of these.
+autodoc_mock_imports = ["cuda", "cupy", "llvmlite", "numba", "numba_cuda", "torch", "torchft"]
 
 html_theme = "furo"
 html_show_copyright = False

@@ -70,6 +70,8 @@ def undocumented(name, value):
 def test_every_public_name_has_a_docstring(module_name):
     if module_name == "gpunetio.numba":
         pytest.importorskip("numba.cuda.core")  # which only numba-cuda has
+    if module_name.startswith("gpunetio.torch"):
+        pytest.importorskip("torchft" if module_name.endswith(".ft") else "torch")
     module = importlib.import_module(module_name)
     own = [name for name, value in vars(module).items() if getattr(value, "__module__", "") == module_name]
     names = [name for name in getattr(module, "__all__", own) if not name.startswith("_")]

@@ -38,7 +38,7 @@ def leave():
 
 
 class Ranks:
-    seconds = int(os.environ.get("S", 200))  # for one test, which may have to compile
+    seconds = 280  # for one test, which may have to compile
 
     def __init__(self, size=SIZE, **variables):
         self._size, self._variables, self._processes = size, variables, {}

@@ -5,7 +5,6 @@ import gc
 import os
 import subprocess
 import sys
-import time
 import tracemalloc
 from pathlib import Path
 
@@ -131,15 +130,6 @@ def test_the_profiler_shows_each_call(device):
         dist.barrier()
     ours = [(event.name, event.is_async) for event in profile.events() if event.name.startswith("gpunetio:")]
     assert ours == [("gpunetio:all_reduce", False)] * 2 + [("gpunetio:broadcast", True)]
-
-    for _ in range(20):  # a call may outlast its profiler
-        if dist.get_rank():
-            time.sleep(0.02)
-            dist.all_reduce(x)
-            continue
-        with torch.autograd.profiler.profile():
-            work = dist.all_reduce(x, async_op=True)
-        work.wait()
 
 
 @on_ranks

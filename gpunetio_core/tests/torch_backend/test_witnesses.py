@@ -14,7 +14,8 @@ QUICK = """
     all_gather_coalesced_with_empty all_gather_object_subgroup all_gather_group all_reduce_coalesced_group_max
     all_reduce_sum_complex all_to_all_single_unequal_split_complex all_to_all_group barrier_timeout_group
     batch_isend_irecv_gloo_tags broadcast_group gather_checks reduce_group_product scatter_checks
-    send_recv_any_source isend destroy_group get_backend DistributedDataParallelCPU
+    send_recv_any_source_autograd_profiler send_recv_torch_profiler
+    isend destroy_group get_backend DistributedDataParallelCPU
     accumulate_gradients_no_sync_allreduce_with_then_hook ddp_logging_data_cpu
 """
 GLOO_S_WORDS = "It expects the words of gloo's own errors, and before torch 2.14 PyTorch refuses any other backend."
@@ -52,6 +53,7 @@ def test_a_part_of_pytorch_s_suite(ranks, name):
 @pytest.mark.timeout(3600)
 def test_all_of_pytorch_s_suite_that_gloo_passes():
     gloos, ours = (dict(pytorch_suite.outcomes(backend)) for backend in ("gloo", "gpunetio"))
+    print(*(f"{sum(one == 'passed' for one in side.values())} passed" for side in (gloos, ours)), sep=" on gloo; ")
     expected = {name for name, outcome in gloos.items() if outcome == "passed"}
     assert len(expected) > 100
     assert {name: ours[name] for name in expected - PECULIAR_TO_GLOO.keys() if ours[name] != "passed"} == {}
