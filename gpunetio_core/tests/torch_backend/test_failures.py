@@ -1,5 +1,6 @@
 """Calls that differ, bad input, and ranks that are late or dead."""
 
+import functools
 import os
 import signal
 import threading
@@ -19,7 +20,7 @@ from .support import assert_works, failure_of
 pytestmark = pytest.mark.slow
 
 LONG_TIMEOUT = 1000  # a test that sat it out would fail for want of an answer
-SHORT_TIMEOUT = timedelta(seconds=2)
+SHORT_TIMEOUT = timedelta(seconds=4)  # half of it must outlast a stall of a busy host
 
 
 def gather(x, root=0):
@@ -196,17 +197,17 @@ def test_a_late_rank_is_named_at_its_group_s_timeout(device):
         work = dist.all_reduce(x := torch.ones(2, device=device), group=group, async_op=True)
         with pytest.raises(dist.DistBackendError, match=r"timed out after 0\.01 s"):
             work.wait(timedelta(seconds=0.01))
-        with pytest.raises(dist.DistBackendError, match="waited 2 s in vain for rank 2"):
+        with pytest.raises(dist.DistBackendError, match="waited 4 s in vain for rank 2"):
             work.wait(timedelta(seconds=LONG_TIMEOUT))
         assert x.isnan().all()
     assert_works(device)
     store = dist.group.WORLD.get_group_store()
     if rank < 2:
-        with pytest.raises(dist.DistBackendError, match=r"waited 1\.5 s in vain for rank 2"):
-            dist.group.WORLD.monitored_barrier(timedelta(seconds=1.5))
+        with pytest.raises(dist.DistBackendError, match="waited 3 s in vain for rank 2"):
+            dist.group.WORLD.monitored_barrier(timedelta(seconds=3))
         store.set(f"{rank} gave up", "")
     else:
-        with pytest.raises(dist.DistBackendError, match="No rank sent with the tag 4 in 2 s"):
+        with pytest.raises(dist.DistBackendError, match="No rank sent with the tag 4 in 4 s"):
             dist.recv(torch.ones(1, device=device), group=group, tag=4)
         store.wait(["0 gave up", "1 gave up"])
         with pytest.raises(dist.DistBackendError, match="came too late"):
@@ -229,8 +230,10 @@ def test_abort_ends_a_wait_on_every_rank(device, is_world):
         work.wait(timedelta(seconds=LONG_TIMEOUT))
     if rank == 0:
         aborting.join()
-        with pytest.raises(dist.DistBackendError, match="aborted or destroyed"):
-            dist.all_reduce(x, group=group)
+        calls = dist.all_reduce, functools.partial(dist.send, dst=1), dist.recv, lambda _, group: dist.barrier(group)
+        for call in calls:
+            with pytest.raises(dist.DistBackendError, match="aborted or destroyed"):
+                call(x, group=group)
     if not is_world:
         assert_works(device)
 

@@ -197,6 +197,8 @@ class Communicator(ABC):
     def _take_stream(self) -> Any:
         try:
             return self._new_stream()
+        except gpunetio.UsageError as error:
+            raise self.refusal("A send or receive", error) from error
         except gpunetio.Unavailable as error:
             raise dist.DistBackendError(
                 f"{len(self._tails)} sends and receives are under way, each with a stream, and there is none for "

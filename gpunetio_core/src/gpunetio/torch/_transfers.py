@@ -86,7 +86,10 @@ class ReceiveFromAny(Work):
 
     def __init__(self, communicator: Communicator, tensor: Tensor, tag: int) -> None:
         super().__init__([tensor := Staging(communicator.device).checked(tensor)])
-        communicator.team.probe(tag)  # which checks the tag
+        try:
+            communicator.team.probe(tag)  # which checks the tag
+        except gpunetio.UsageError as error:
+            raise communicator.refusal("recv from any rank", error) from error
         self._communicator, self._tag = communicator, tag
         self._stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
         self._receive: Work | Exception | None = None
