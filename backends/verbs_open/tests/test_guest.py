@@ -42,9 +42,10 @@ python {suite} pyverbs -m "not large" -k {with_pyverbs}
 python -m gpunetio_conformance --report "$RESULTS/whole.json" -m "not large" -k "not pytorch"
 """
 
+# Beside other tests, the guest may get a small share of a core.
 JOB = """
 export GPUNETIO_BACKENDS__VERBS_OPEN__DRIVER=proxy
-python -m pytest -p no:cacheprovider --junitxml "$RESULTS/checks.xml" {checks}
+python -m pytest -p no:cacheprovider --timeout 900 --junitxml "$RESULTS/checks.xml" {checks}
 {thorough}
 ls /sys/class/net >"$RESULTS/interfaces"
 exit 42

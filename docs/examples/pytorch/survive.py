@@ -35,7 +35,7 @@ def train(rank, folder, options):
             dist.all_reduce(total := loss.detach())
             dist.barrier()  # it fails on every living rank or on none, and before any weight has changed
         except RuntimeError as error:
-            if not gpunetio.torch.team().dead and not gpunetio.torch.team(device="cpu").dead:
+            if "The group lost" not in str(error):  # DDP hides the error's own type
                 raise
             wrapped = loss = None  # which takes the old wrapper's hooks off the model
             gpunetio.torch.shrink()

@@ -40,9 +40,12 @@ def test_after_a_kill_every_call_fails_until_the_survivors_shrink(start):
     ranks = start()
     assert ask(ranks, "sum") == [ALL] * 4
     ranks.pop(1).kill()
-    assert ask(ranks, "barriers", 3) == [[ERROR, ERROR, ERROR, 1, 0, 1, 1]] * 3
+    assert [seen[:3] for seen in ask(ranks, "barriers", 3)] == [[ERROR] * 3] * 3
     assert ask(ranks, "blamed") == [(1,)] * 3
-    assert ask(ranks, "dead") == [[1]] * 3
+    end = time.monotonic() + 20
+    while ask(ranks, "dead") != [[1]] * 3:  # a rank may hear of it from another before it notices
+        assert time.monotonic() < end
+    assert ask(ranks, "barriers", 1) == [[ERROR, 1, 0, 1, 1]] * 3
     assert ask(ranks, "put_to", 1) == [ERROR] * 3
     assert ask(ranks, "blamed") == [(1,)] * 3
     assert ask(ranks, "sum") == ask(ranks, "sum", "small") == [(1,)] * 3
