@@ -51,6 +51,10 @@ BASELINE_NEEDS_A_GPU = ("posting", "launch", "registers", "dma-")
 WITH_NO_BASELINE = {one.name for one in cli.BENCHMARKS if one.baseline == "none"}
 
 
+def mark_for(name):
+    return pytest.mark.thorough if name.startswith("torch-") else pytest.mark.slow
+
+
 def rows_of(capsys, name):
     status, printed = main(["bench", name, "--quick", "--json"]), capsys.readouterr()
     if status:
@@ -62,7 +66,7 @@ def rows_of(capsys, name):
     return report["executor"], [row for row in rows if row["case"] != "not run"]
 
 
-@pytest.mark.parametrize("name", [n if n in IN_EVERY_RUN else pytest.param(n, marks=pytest.mark.slow) for n in NAMES])
+@pytest.mark.parametrize("name", [n if n in IN_EVERY_RUN else pytest.param(n, marks=mark_for(n)) for n in NAMES])
 def test_it_gives_figures_beside_its_baseline(capsys, name):
     executor, rows = rows_of(capsys, name)
     assert any(row["value"] > 0 for row in rows)

@@ -117,7 +117,7 @@ def test_a_team_takes_p2p_within_each_namespace_and_libfabric_between(libfabric_
     assert all(bytes_received(holder)["wire"] > 1 << 20 for holder in hosts)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.timeout(600)
 def test_ddp_and_fsdp2_give_gloo_s_losses_between_two_namespaces(libfabric_python, hosts, tmp_path, missing_tool):
     if not importlib.util.find_spec("transformers"):

@@ -60,7 +60,7 @@ def test_four_ranks_give_gloo_s_losses(launch, model, tmp_path):
     assert printed.count(f"gave gloo's losses for 20 steps, through dma,dma,dma,dma, on {where}") == 4
 
 
-@pytest.mark.parametrize("model", [MODEL, pytest.param("small", marks=pytest.mark.gpu)], indirect=True)
+@pytest.mark.parametrize("model", ["small", pytest.param(MODEL, marks=pytest.mark.thorough)], indirect=True)
 def test_fine_tuning_and_tensor_parallel_inference(launch, model):
     training = f"{EXAMPLES}/finetune.py --model {model} --steps 2 --length 8"
     commands = training, f"{training} --fsdp", f"{EXAMPLES}/tensor_parallel.py --model {model}"

@@ -11,12 +11,10 @@ from . import pytorch_suite
 pytestmark = pytest.mark.slow
 
 QUICK = """
-    all_gather_coalesced_with_empty all_gather_object_subgroup all_gather_group all_reduce_coalesced_group_max
-    all_reduce_sum_complex all_to_all_single_unequal_split_complex all_to_all_group barrier_timeout_group
-    batch_isend_irecv_gloo_tags broadcast_group gather_checks reduce_group_product scatter_checks
-    send_recv_any_source_autograd_profiler send_recv_torch_profiler
-    isend destroy_group get_backend DistributedDataParallelCPU
-    accumulate_gradients_no_sync_allreduce_with_then_hook ddp_logging_data_cpu
+    all_gather_coalesced_with_empty all_gather_object_subgroup all_reduce_coalesced_group_max
+    all_to_all_single_unequal_split_complex batch_isend_irecv_gloo_tags reduce_group_product scatter_checks
+    send_recv_any_source_autograd_profiler send_recv_torch_profiler destroy_group DistributedDataParallelCPU
+    accumulate_gradients_no_sync_allreduce_with_then_hook
 """
 GLOO_S_WORDS = "It expects the words of gloo's own errors, and before torch 2.14 PyTorch refuses any other backend."
 # docs/torch.md lists these too.
