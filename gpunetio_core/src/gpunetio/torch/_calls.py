@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._autograd import _profiler_enabled
 from torch._C._distributed_c10d import _allow_inflight_collective_as_graph_input, _register_work
 
 from gpunetio.torch import _steps, _transfers
@@ -169,7 +168,7 @@ class Calls(dist.ProcessGroup):
             results,
             is_async,
         )
-        work = profiled(name, start) if _profiler_enabled() else start()
+        work = profiled(name, start)
         if is_async and _allow_inflight_collective_as_graph_input():  # compiled code then waits for it by its tensor
             for result in results:
                 _register_work(result, work)

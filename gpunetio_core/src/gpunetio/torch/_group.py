@@ -1,6 +1,5 @@
 """A process group: its name, its barrier and its life."""
 
-import math
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -145,9 +144,7 @@ class Group(Calls):
 class _Barrier(Several):
     """Waiting for it blocks the thread, on a GPU too."""
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        self.finish(timeout.total_seconds() if timeout else math.inf)
-        return True
+    wait = Work.wait
 
 
 class _Backend:

@@ -13,6 +13,8 @@ from gpunetio.torch._work import DONE, Work
 
 def profiled(name: str, start: Callable[[], Work]) -> Work:
     """The range covers the start of the call, as NCCL's does. One that outlasted the profiler would crash it."""
+    if not torch.autograd._profiler_enabled():
+        return start()
     with torch.profiler.record_function(f"gpunetio:{name}") as span:
         if (work := start()) is not DONE:
             # The profiler takes a range for asynchronous if another thread ends it.

@@ -113,7 +113,6 @@ def all_gather_lists(
     _check_one_each(team, outputs)
     for of_rank in outputs:
         _check_pairs(of_rank, tensors, 1)
-    check_one_type(tensors)
     out = staging.scattered([output for of_rank in outputs for output in of_rank])
     return functools.partial(team.all_gather, staging.joined(tensors), out=out, tag=_tag("lists", *_forms(tensors)))
 

@@ -39,9 +39,10 @@ class Transfer(NamedTuple):
 
 def start(communicator: Communicator, transfers: Sequence[Transfer]) -> Work:
     """All are under way at once, as far as one launch takes them."""
+    routes = [transfer.route for transfer in transfers]
     if len(transfers) <= MOST_IN_A_LAUNCH:
-        return _launch(communicator, transfers, [transfer.route for transfer in transfers])
-    ordered, routes = _in_common_order(transfers, communicator.place.rank), [transfer.route for transfer in transfers]
+        return _launch(communicator, transfers, routes)
+    ordered = _in_common_order(transfers, communicator.place.rank)
     firsts = range(0, len(ordered), MOST_IN_A_LAUNCH)
     return Several([_launch(communicator, ordered[first : first + MOST_IN_A_LAUNCH], routes) for first in firsts])
 
@@ -77,8 +78,7 @@ def _launch(communicator: Communicator, transfers: Sequence[Transfer], routes: S
     is_batch = len(transfers) > 1
     name = "batch_isend_irecv" if is_batch else "send" if is_send else "recv"
     what, source = name if is_batch else describe(name, tensors), None if is_batch or is_send else peer
-    begin = functools.partial(communicator.transfer, what, prepare, tensors, routes, source)
-    return profiled(name, begin) if torch.autograd._profiler_enabled() else begin()
+    return profiled(name, functools.partial(communicator.transfer, what, prepare, tensors, routes, source))
 
 
 class ReceiveFromAny(Work):
