@@ -89,7 +89,7 @@ def test_a_host_thread_rings_where_kernels_cannot(card):
 
 @pytest.mark.parametrize(
     ("architecture", "settings", "buffers"),
-    [(90, {}, "gpu"), (90, {"buffers": "host"}, "host"), (80, {}, "host: below")],
+    [(90, {}, "gpu"), (90, {"buffers": "host"}, "host"), (80, {}, "host: CUDA ")],
 )
 def test_packets_land_in_gpu_memory_where_kernels_are_sure_to_see_them(card, architecture, settings, buffers):
     card.machine(having=[functools.partial(gpu, architecture=architecture)])
@@ -101,7 +101,7 @@ def test_packets_land_in_gpu_memory_where_kernels_are_sure_to_see_them(card, arc
 
 def test_gpu_buffers_are_refused_by_name_where_they_cannot_work(card):
     card.machine(having=[functools.partial(gpu, architecture=80)])
-    with pytest.raises(gpunetio.Unavailable, match="below sm_90"):
+    with pytest.raises(gpunetio.Unavailable, match="does not order a NIC's writes"):
         card.run(describe, buffers="gpu")
 
 

@@ -160,6 +160,7 @@ class StandInGpu(CpuExecutor):
     def __init__(self, *, exports=True, pinnable=True, maps_registers=True, architecture=90):
         super().__init__()
         self.architecture = architecture
+        self.orders_nic_writes = architecture >= 90
         self._exports, self._pinnable, self._maps_registers = exports, pinnable, maps_registers
 
     def allocate(self, nbytes, kind):

@@ -144,6 +144,8 @@ class Executor(ABC):
     architecture: int | None = None  #: the GPU's, as 90 for sm_90
     multiprocessors: int = 0  #: the GPU's
     pci_address: str | None = None  #: the GPU's, as sysfs spells it
+    orders_nic_writes: bool = True  #: a running kernel sees a NIC's writes to the GPU in order, with no flush
+    has_c2c: bool = False  #: the GPU reaches host memory by NVLink-C2C, not by PCIe
     own_memory: MemoryKind  #: the kind on which kernels' atomics work
     xp: ModuleType  #: CuPy or NumPy
 

@@ -12,7 +12,7 @@ from gpunetio_eth.mlx5.receiver import Mlx5Receiver
 from gpunetio_eth.mlx5.sender import Mlx5Sender
 from gpunetio_eth.mlx5.timing import prove_nic_keeps_time
 from gpunetio_eth.sources import Interface
-from gpunetio_verbs_open.mlx5 import FIRST_ORDERED_GPU, formats, library, objects, ports
+from gpunetio_verbs_open.mlx5 import formats, library, objects, ports
 
 TRIAL_ETHERTYPE = 0xFFFF  # reserved, so a trial's rule takes nobody's traffic
 
@@ -82,8 +82,8 @@ class Mlx5Device(Mlx5Context, eth.Device):
         why_not = ""
         if self.executor.own_memory != "gpu":
             why_not = "the executor has no GPU"
-        elif self.unordered_gpu:
-            why_not = f"below sm_{FIRST_ORDERED_GPU}, a running kernel cannot be sure to see what a NIC wrote"
+        elif self.needs_flush:
+            why_not = self.why_flush
         elif "gpu_memory" not in self.capabilities:
             why_not = "the NIC cannot reach GPU memory"
         if why_not and self.config.buffers == "gpu":

@@ -8,14 +8,13 @@ from gpunetio_verbs_open.mlx5.doorbells import Register, RegularDoorbell
 from gpunetio_verbs_open.mlx5.queue import Mlx5Queue
 from gpunetio_verbs_open.verbs import library, ports, wire
 from gpunetio_verbs_open.verbs.candidates import announce, ruled_out
-from gpunetio_verbs_open.verbs.nic import FIRST_ORDERED_GPU, Nic
-from gpunetio_verbs_open.verbs.qp import RETRIES, RNR_PAUSE, RNR_RETRIES
+from gpunetio_verbs_open.verbs.nic import Nic
+from gpunetio_verbs_open.verbs.terms import RETRIES, RNR_PAUSE, RNR_RETRIES
 from gpunetio_verbs_open.wqe import formats, syndromes
 from gpunetio_verbs_open.wqe.formats import INCLUDE
 from gpunetio_verbs_open.wqe.rings import Parts, Rings
 
 __all__ = [
-    "FIRST_ORDERED_GPU",
     "INCLUDE",
     "RETRIES",
     "RNR_PAUSE",

@@ -60,10 +60,10 @@ class Mlx5Device(Mlx5Context):
         """Below sm_90, a CQE or signal does not prove that a running kernel can see what came before it.
         A read of GPU memory by the NIC does, so kernels post one."""
         always = self.config.flush == "always"
-        if always and self.executor.architecture and not self.unordered_gpu:
+        if always and self.executor.architecture and not self.needs_flush:
             raise Unavailable("Kernels for sm_90 and later are built with no flush. Set flush to 'auto'.")
         self.choices["flush"] = "no"
-        if always or (self.unordered_gpu and "gpu_memory" in self.capabilities):
+        if always or (self.needs_flush and "gpu_memory" in self.capabilities):
             word = self.executor.allocate(8, self.executor.own_memory)
             self.at_close.callback(lambda: word)
             mr = self.at_close.enter_context(contextlib.closing(self.register(word, "none")))

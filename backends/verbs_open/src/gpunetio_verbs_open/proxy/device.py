@@ -57,7 +57,7 @@ class ProxyDevice(RcDevice):
             self.queue(request).close()
 
     def reg_mr(self, memory: Memory, access: Access = "none") -> Mr:
-        if memory.kind == "gpu" and self.unordered_gpu:
+        if memory.kind == "gpu" and self.needs_flush:
             raise Unavailable(
                 "Below sm_90 the proxy driver cannot show a running kernel what arrives in GPU memory. Use host memory."
             )

@@ -42,10 +42,14 @@ class Fabric:
             "traffic_class": str(self.traffic_class),
         }
 
-    def address(self, number: int, psn: int) -> wire.Address:
+    def address(self, number: int, psn: int, ece: wire.Ece | None) -> wire.Address:
         fields = {"lid": self.port.lid, "gid": self.gid.address, "link": self.gid.link, "mtu": self.mtu}
         own = {"number": number, "psn": psn, "pkey": self.pkey, "read_depth": self.port.reads_served}
-        return wire.Address.model_validate(fields | own | {"routed": self.routed})
+        return wire.Address.model_validate(fields | own | {"routed": self.routed, "ece": self.offer(ece)})
+
+    def offer(self, ece: wire.Ece | None) -> wire.Ece | None:
+        """What the peer is told of a QP's ECE options."""
+        return ece if ece and ece.options and self.port.is_ethernet else None
 
     def path_to(self, peer: wire.Address) -> dict[str, Any]:
         """The fields of an ibv_ah_attr. A mismatch found here would otherwise show only as silence."""

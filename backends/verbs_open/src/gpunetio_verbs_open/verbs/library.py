@@ -14,6 +14,7 @@ from gpunetio import Unavailable
 from gpunetio.backend import load_library
 
 ABI = Path(__file__).parents[1] / "include/gpunetio_verbs_open/verbs/abi.h"
+DEVX_ABI = ABI.parents[1] / "devx/abi.h"
 
 FUNCTIONS = """
 struct ibv_device** ibv_get_device_list(int* count);
@@ -34,10 +35,13 @@ int ibv_destroy_cq(struct ibv_cq*);
 struct ibv_qp* ibv_create_qp(struct ibv_pd*, struct ibv_qp_init_attr*);
 int ibv_modify_qp(struct ibv_qp*, struct ibv_qp_attr*, int mask);
 int ibv_destroy_qp(struct ibv_qp*);
+int ibv_query_ece(struct ibv_qp*, struct ibv_ece*);
+int ibv_set_ece(struct ibv_qp*, struct ibv_ece*);
 int ibv_get_async_event(struct ibv_context*, struct ibv_async_event*);
 void ibv_ack_async_event(struct ibv_async_event*);
 
 bool mlx5dv_is_supported(struct ibv_device*);
+struct ibv_context* mlx5dv_open_device(struct ibv_device*, struct mlx5dv_context_attr*);
 struct ibv_cq* mlx5dv_create_cq(struct ibv_context*, struct ibv_cq_init_attr_ex*, struct mlx5dv_cq_init_attr*);
 struct ibv_qp* mlx5dv_create_qp(struct ibv_context*, struct ibv_qp_init_attr_ex*, struct mlx5dv_qp_init_attr*);
 int mlx5dv_init_obj(struct mlx5dv_obj*, uint64_t kinds);
@@ -71,13 +75,13 @@ LIBRARIES = {
 def declarations() -> Any:
     """Parsed at first use, so a machine with no NIC never pays for it."""
     ffi = cffi.FFI()
-    ffi.cdef(re.sub(r"^#.*$", "", ABI.read_text(), flags=re.MULTILINE) + FUNCTIONS)
+    ffi.cdef(re.sub(r"^#.*$", "", ABI.read_text() + DEVX_ABI.read_text(), flags=re.MULTILINE) + FUNCTIONS)
     return ffi
 
 
 @functools.cache
 def load(name: str) -> Any:
-    """One of LIBRARIES. Each also has the constants of abi.h."""
+    """One of LIBRARIES. Each also has the constants of both headers."""
     file, newest, remedy = LIBRARIES[name]
     return load_library(file, needs=[newest], remedy=remedy).bind(declarations())
 

@@ -8,22 +8,22 @@ from typing import Any
 
 from gpunetio import Unavailable
 from gpunetio.backend import Access, BaseDevice, Executor, HostThread, Memory
+from gpunetio_verbs_open import topology
 from gpunetio_verbs_open.verbs import library, ports
 from gpunetio_verbs_open.verbs.events import Events
 from gpunetio_verbs_open.verbs.memory import Mr
 
-FIRST_ORDERED_GPU = 90  # from sm_90, a running kernel sees a NIC's writes in the order they were made
-
 
 class Nic(BaseDevice):
     fallback = ""  # an automatic choice that the user should be warned of
+    wants_devx = False  # a subclass sets it, to have the context opened for firmware commands where that is allowed
+    why_no_devx = "The driver did not ask for it."  # empty if the context has DEVX
 
     def __init__(self, port: ports.Port, executor: Executor, capabilities: set[str], choices: dict[str, str]) -> None:
         self.port = port
         self.executor = executor
         self.capabilities = capabilities
         self.details = self.choices = choices
-        self.unordered_gpu = (executor.architecture or FIRST_ORDERED_GPU) < FIRST_ORDERED_GPU
         self._pages: dict[int, int] = {}
 
         # Kernels may store to the context's doorbell pages until they end, so it goes later than the rest.
@@ -40,7 +40,7 @@ class Nic(BaseDevice):
     def open_domain(self) -> tuple[Any, Any]:
         """The NIC's ibv_context, and the ibv_pd of all that this device makes."""
         verbs = library.load("verbs")
-        context = ports.open_context(self.port.device)
+        context = self._open_context()
         self.after_kernels.callback(verbs.ibv_close_device, context)
         domain = library.made(verbs.ibv_alloc_pd(context), "Allocating a protection domain")
         self.at_close.callback(verbs.ibv_dealloc_pd, domain)
@@ -49,6 +49,21 @@ class Nic(BaseDevice):
     @abstractmethod
     def prepare(self) -> None:
         """Makes the driver's own choices, and proves them on a queue."""
+
+    @property
+    def needs_flush(self) -> bool:
+        """Whether a running kernel may see a CQE or signal before the data that the NIC wrote to GPU memory first."""
+        return bool(self.why_flush)
+
+    @functools.cached_property
+    def why_flush(self) -> str:
+        if not self.executor.orders_nic_writes:
+            return "CUDA says that this GPU does not order a NIC's writes for a running kernel"
+        if self.executor.has_c2c:
+            path = topology.path(self.executor.pci_address, self.port.device)
+            if path < topology.Path.HOST_BRIDGE or path is topology.Path.UNKNOWN:
+                return "the NIC may reach GPU memory by PCIe, while the GPU reads host memory by C2C"
+        return ""
 
     @functools.cached_property
     def thread(self) -> HostThread:
@@ -74,6 +89,17 @@ class Nic(BaseDevice):
             self.at_close.close()
         finally:
             self.executor.after_kernels(self.after_kernels.close)
+
+    def _open_context(self) -> Any:
+        if self.wants_devx:
+            try:
+                context = ports.open_devx_context(self.port.device)
+            except Unavailable as error:
+                self.why_no_devx = str(error)
+            else:
+                self.why_no_devx = ""
+                return context
+        return ports.open_context(self.port.device)
 
     def _try_gpu_memory(self) -> None:
         if self.executor.own_memory != "gpu":

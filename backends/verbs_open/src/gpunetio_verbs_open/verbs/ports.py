@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import ipaddress
+import os
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -86,6 +87,20 @@ def open_context(name: str) -> Any:
                 "needs --device /dev/infiniband."
             )
         return library.made(context, f"Opening {name}, which allocates a doorbell page,")
+
+
+def open_devx_context(name: str) -> Any:
+    """The same, for firmware commands too."""
+    ffi, mlx5 = library.declarations(), library.load("mlx5")
+    with listed_device(name) as device:
+        if not mlx5.mlx5dv_is_supported(device):
+            raise Unavailable(f"{name} is no ConnectX or BlueField, so it has no DEVX.")
+        wanted = ffi.new("struct mlx5dv_context_attr*", {"flags": mlx5.MLX5DV_CONTEXT_FLAGS_DEVX})
+        if not (context := mlx5.mlx5dv_open_device(device, wanted)):
+            raise Unavailable(
+                f"Opening {name} with DEVX failed: {os.strerror(ffi.errno)}. Upgrade Linux or the NIC's firmware."
+            )
+        return context
 
 
 def ports_of(name: str) -> list[Port]:

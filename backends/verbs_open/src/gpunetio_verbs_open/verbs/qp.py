@@ -6,21 +6,18 @@ import os
 from typing import Any, Protocol
 
 from gpunetio import QueueError
-from gpunetio_verbs_open.verbs import library, wire
+from gpunetio_verbs_open.verbs import library, terms, wire
 from gpunetio_verbs_open.verbs.device import RcDevice
-
-RETRIES = 6  # one under the most, which Soft-RoCE takes to mean for ever: a lost peer would then have no cause
-RNR_RETRIES = 7  # for ever, for a send that finds no receive: the kernel's deadline decides
-RNR_PAUSE = 12  # 0.64 ms before such a send is tried again
 
 
 class Qp(Protocol):
     """A QP that is ready to connect, whichever library made it."""
 
     number: int
+    ece: wire.Ece | None  # the options that it can offer
 
     def connect(self, peer: wire.Address, psn: int) -> None:
-        """`psn` numbers this end's first packet."""
+        """`psn` numbers this end's first packet. `terms.agree` gives the other settings."""
 
 
 class VerbsQp:
@@ -35,33 +32,42 @@ class VerbsQp:
         rights = verbs.IBV_ACCESS_REMOTE_WRITE | verbs.IBV_ACCESS_REMOTE_READ | verbs.IBV_ACCESS_REMOTE_ATOMIC
         joining = {"pkey_index": fabric.pkey_index, "port_num": fabric.port.number, "qp_access_flags": rights}
         library.check(self._modify({"qp_state": verbs.IBV_QPS_INIT, **joining}), "Initialising a QP")
+        ece = library.declarations().new("struct ibv_ece*")
+        self.ece = None if verbs.ibv_query_ece(native, ece) else wire.Ece(vendor=ece.vendor_id, options=ece.options)
 
     def connect(self, peer: wire.Address, psn: int) -> None:
         verbs, fabric = library.load("verbs"), self._fabric
+        agreed = terms.agree(fabric, self.ece, peer)
         receiving = {
             "qp_state": verbs.IBV_QPS_RTR,
-            "ah_attr": fabric.path_to(peer),
-            "path_mtu": (min(fabric.mtu, peer.mtu) >> 8).bit_length(),
+            "ah_attr": agreed.path,
+            "path_mtu": (agreed.mtu >> 8).bit_length(),
             "dest_qp_num": peer.number,
             "rq_psn": peer.psn,
-            "max_dest_rd_atomic": fabric.port.reads_served,
-            "min_rnr_timer": RNR_PAUSE,
+            "max_dest_rd_atomic": agreed.reads_served,
+            "min_rnr_timer": agreed.rnr_pause,
         }
         sending = {
             "qp_state": verbs.IBV_QPS_RTS,
             "sq_psn": psn,
-            "timeout": fabric.ack_timeout,
-            "retry_cnt": RETRIES,
-            "rnr_retry": RNR_RETRIES,
-            "max_rd_atomic": min(fabric.port.reads_issued, peer.read_depth),
+            "timeout": agreed.ack_timeout,
+            "retry_cnt": agreed.retries,
+            "rnr_retry": agreed.rnr_retries,
+            "max_rd_atomic": agreed.reads_issued,
         }
-        if error := self._modify(receiving) or self._modify(sending):
+        if error := self._set_ece(agreed.ece) or self._modify(receiving) or self._modify(sending):
             unreachable = error in (errno.ETIMEDOUT, errno.ENETUNREACH, errno.EHOSTUNREACH)
             remedy = "Check that it answers a ping from this port's interface" if unreachable else "Check gid_index"
             raise QueueError(
                 f"{fabric.port.name} could not connect to {peer.gid.ipv4_mapped or peer.gid}: {os.strerror(error)}. "
                 f"{remedy}, then reset() and connect again."
             )
+
+    def _set_ece(self, ece: wire.Ece | None) -> int:
+        if ece is None:
+            return 0
+        wanted = library.declarations().new("struct ibv_ece*", {"vendor_id": ece.vendor, "options": ece.options})
+        return int(library.load("verbs").ibv_set_ece(self._native, wanted))
 
     def _modify(self, fields: dict[str, Any]) -> int:
         verbs = library.load("verbs")

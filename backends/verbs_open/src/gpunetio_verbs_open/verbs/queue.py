@@ -37,7 +37,8 @@ class RcQueue(Queue):
         """The QP can now take posts."""
 
     def address(self) -> wire.Address:
-        return self._device.fabric.address(self._live_qp().number, self._psn)
+        qp = self._live_qp()
+        return self._device.fabric.address(qp.number, self._psn, getattr(qp, "ece", None))
 
     def connect(self, peer: wire.Address) -> None:
         self._live_qp().connect(peer, self._psn)

@@ -9,6 +9,13 @@ from gpunetio.backend import Wire
 from gpunetio_verbs_open.verbs.ports import Link
 
 
+class Ece(Wire):
+    """Enhanced connection establishment: a vendor's own options, such as selective repeat."""
+
+    vendor: int = Field(ge=0, lt=2**32)
+    options: int = Field(ge=0, lt=2**32)
+
+
 class Address(Wire):
     number: int = Field(ge=0, lt=2**24)
     psn: int = Field(ge=0, lt=2**24)
@@ -19,6 +26,7 @@ class Address(Wire):
     pkey: int = Field(ge=0, lt=2**16)
     read_depth: int = Field(ge=0, lt=2**8)
     routed: bool = False  # it sends a global header even within its subnet, so its peer must too
+    ece: Ece | None = None
 
 
 class Descriptor(Wire):

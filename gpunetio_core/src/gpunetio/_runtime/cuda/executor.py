@@ -60,6 +60,8 @@ class CudaExecutor(Executor):
         place = (self.context.attribute(f"PCI_{part}_ID") for part in ("DOMAIN", "BUS", "DEVICE"))
         self.pci_address = "{:04x}:{:02x}:{:02x}.0".format(*place)
         self.multiprocessors = self.context.attribute("MULTIPROCESSOR_COUNT")
+        self.orders_nic_writes = gpudirect.orders_writes(self.context)
+        self.has_c2c = gpudirect.has_c2c(self.context)
         self._compiler = Nvrtc(f"sm_{self.context.architecture}")
         self._streams = streams.Streams(self.context)
         self._transfers = self._streams.take_handle()

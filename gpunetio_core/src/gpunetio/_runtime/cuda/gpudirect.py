@@ -10,6 +10,16 @@ from gpunetio._errors import Unavailable
 from gpunetio._runtime.cuda.context import Context, CudaError
 
 
+def orders_writes(context: Context) -> bool:
+    owner = driver.CUGPUDirectRDMAWritesOrdering.CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER
+    return context.attribute("GPU_DIRECT_RDMA_WRITES_ORDERING") >= int(owner)
+
+
+def has_c2c(context: Context) -> bool:
+    """CUDA does not name the link, but only a coherent one lets the GPU walk the host's page tables."""
+    return bool(context.attribute("PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES"))
+
+
 def map_registers(context: Context, address: int, nbytes: int) -> tuple[int, Callable[[], object]]:
     flags = driver.CU_MEMHOSTREGISTER_PORTABLE | driver.CU_MEMHOSTREGISTER_DEVICEMAP
     try:

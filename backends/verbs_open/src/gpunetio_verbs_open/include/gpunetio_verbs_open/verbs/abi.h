@@ -67,7 +67,7 @@ enum { MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS = 1, MLX5DV_QP_CREATE_DISABLE_SC
 enum { MLX5DV_RES_TYPE_QP = 0x100000001, MLX5DV_RES_TYPE_DBR = 0x100000003, MLX5DV_RES_TYPE_CQ = 0x100000005 };
 enum { IBV_QPT_RAW_PACKET = 8, IBV_FLOW_ATTR_NORMAL = 0, IBV_COUNTER_PACKETS = 0, IBV_VALUES_MASK_RAW_CLOCK = 1 };
 enum { IBV_WC_EX_WITH_COMPLETION_TIMESTAMP = 0x80, IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK = 0x800 };
-enum { MLX5DV_CONTEXT_FLAGS_REAL_TIME_TS = 0x80 };
+enum { MLX5DV_CONTEXT_FLAGS_DEVX = 1, MLX5DV_CONTEXT_FLAGS_REAL_TIME_TS = 0x80 };
 enum {
     IBV_FLOW_SPEC_ETH = 0x20,
     IBV_FLOW_SPEC_IPV4 = 0x30,
@@ -418,11 +418,22 @@ struct ibv_qp_attr {
     uint32_t rate_limit;
 };
 
+struct ibv_ece {
+    uint32_t vendor_id;
+    uint32_t options;
+    uint32_t comp_mask;
+};
+
 struct ibv_async_event {
     union {
         struct ibv_qp* qp;
     } element;
     int event_type;
+};
+
+struct mlx5dv_context_attr {
+    uint32_t flags;
+    uint64_t comp_mask;
 };
 
 struct mlx5dv_context {

@@ -1,0 +1,4 @@
+#ifndef GPUNETIO_DEVX_ABI_H
+#define GPUNETIO_DEVX_ABI_H
+
+#endif
