@@ -1,6 +1,14 @@
 // The card's clock, which shows CLOCK_REALTIME. Its registers are memory, so they are set before each read.
+// Each interface's PTP clock is /dev/ptp7, which is really /dev/zero.
+#include <dlfcn.h>
+#include <linux/ethtool.h>
+#include <linux/net_tstamp.h>
+#include <linux/sockios.h>
+#include <net/if.h>
 #include <rdma/mlx5-abi.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 #include "ethernet.hpp"
@@ -12,11 +20,11 @@ constexpr uint32_t FREE_RUNNING_REGISTER = 0, REAL_TIME_REGISTER = 0x40;        
 
 static int clock_fd = -1;
 static uint8_t* clock_pages;  // the registers, then struct mlx5_ib_clock_info
-static int64_t clock_offset;
+static int64_t clock_offset, real_time_offset;
 static bool keeps_real_time;
 
 static uint64_t cycles_at(uint64_t time) { return __uint128_t(time) * CLOCK_KHZ / 1'000'000; }
-static uint64_t seconds_and_nanoseconds(uint64_t time) { return time / SECOND << 32 | time % SECOND; }
+static uint64_t real_time_at(uint64_t time) { return time += real_time_offset, time / SECOND << 32 | time % SECOND; }
 
 void start_clock() {
     if (clock_pages) return;
@@ -27,7 +35,26 @@ void start_clock() {
     clock_pages = static_cast<uint8_t*>(pages);
     clock_offset = atoll(knob("CLOCK_OFFSET").c_str());
     keeps_real_time = knob("REAL_TIME") == "1";
+    real_time_offset = keeps_real_time ? atoll(knob("REAL_TIME_OFFSET").c_str()) : 0;
     read_clock();
+}
+
+uint32_t clock_features() {
+    return (knob("RAW_CLOCK") == "0" ? 0 : MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_CORE_CLOCK_OFFSET) |
+           (knob("REAL_TIME") == "1" ? MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS : 0);
+}
+
+const char* ptp_path(const char* path) {
+    if (!path || strcmp(path, "/dev/ptp7")) return path;
+    return knob("PTP") == "0" ? "/dev/absent" : "/dev/zero";
+}
+
+bool answer_ptp_index(unsigned long request, void* argument) {
+    if (request != SIOCETHTOOL) return false;
+    auto* info = reinterpret_cast<ethtool_ts_info*>(static_cast<ifreq*>(argument)->ifr_data);
+    if (info->cmd != ETHTOOL_GET_TS_INFO) return false;
+    info->so_timestamping = SOF_TIMESTAMPING_RAW_HARDWARE, info->phc_index = 7;
+    return true;
 }
 
 void stop_clock() {
@@ -66,7 +93,7 @@ static uint64_t set_registers() {
             if (__atomic_compare_exchange_n(word, &shown, htobe64(value), false, __ATOMIC_RELEASE, __ATOMIC_RELAXED)) break;
     };
     show(FREE_RUNNING_REGISTER, cycles_at(time));
-    if (keeps_real_time) show(REAL_TIME_REGISTER, seconds_and_nanoseconds(time));
+    if (keeps_real_time) show(REAL_TIME_REGISTER, real_time_at(time));
     return time;
 }
 
@@ -88,7 +115,19 @@ void watch_clock_reads(void* ibv_context) {
 }
 
 uint64_t timestamp(const CompletionQueue& cq, uint64_t time) {
-    return cq.real_time ? seconds_and_nanoseconds(time) : cycles_at(time);
+    return cq.real_time ? real_time_at(time) : cycles_at(time);
 }
 
 }  // namespace card
+
+// A descriptor's clock has the id ~fd << 3 | 3.
+extern "C" int clock_gettime(clockid_t clock, timespec* time) noexcept {
+    static auto next = reinterpret_cast<decltype(&clock_gettime)>(dlsym(RTLD_NEXT, "clock_gettime"));
+    struct stat file;
+    if (clock >= 0 || (clock & 7) != 3 || fstat(~(clock >> 3), &file) || file.st_rdev != makedev(1, 5))
+        return next(clock, time);
+    next(CLOCK_REALTIME, time);
+    uint64_t ns = card::card_time(*time) + card::real_time_offset;
+    *time = {time_t(ns / card::SECOND), long(ns % card::SECOND)};
+    return 0;
+}

@@ -41,6 +41,9 @@ void receive_frame(QueuePair&, Cable&, const Bytes& frame, uint64_t time);
 // clock.cpp
 void start_clock();
 void stop_clock();
+uint32_t clock_features();                             // bits of a new context's comp_mask
+const char* ptp_path(const char* path);                // what to open in its place
+bool answer_ptp_index(unsigned long request, void* argument);  // if that is what the ioctl asks
 void watch_clock_reads(void* ibv_context);
 int clock_descriptor();
 uint64_t card_time(const timespec& host);

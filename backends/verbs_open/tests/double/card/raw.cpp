@@ -27,7 +27,10 @@ bool advance_raw(QueuePair& qp) {
     uint32_t done = 0;
     for (; done < ENTRIES_PER_ROUND && qp.state == RTS && qp.completed != qp.rung; done++) {
         Work work = parse_send(qp, qp.completed);
-        if (!work.fault && work.message.opcode == WAIT && !is_due(qp, work.message)) break;
+        if (!work.fault && work.message.opcode == WAIT) {
+            if (knob("REFUSED_WAIT") == std::to_string(work.message.key)) work.fault = LOCAL_OPERATION;
+            else if (knob("IGNORED_WAIT") != std::to_string(work.message.key) && !is_due(qp, work.message)) break;
+        }
         if (!work.fault && work.message.opcode == SEND && !send_frame(qp, work)) break;
         complete_send(qp, work, work.fault);
         if (work.fault) fail(qp, ("a send entry failed with syndrome " + std::to_string(work.fault)).c_str());
