@@ -44,11 +44,14 @@ class NicConfig(Section):
 class Config(NicConfig):
     driver: Literal["auto", "mlx5", "proxy", "soft"] = "auto"
     doorbell: Literal["auto", "regular", "blueflame", "cpu"] = "auto"
+    queues: Literal["auto", "devx", "verbs"] = "auto"  # who makes mlx5's QPs
 
     def why_only_mlx5(self) -> str:
         """Why a driver whose host thread drains the rings cannot follow this config, if it cannot."""
         if self.doorbell in ("regular", "blueflame"):
             return f"the config names the doorbell '{self.doorbell}', which only the mlx5 driver has"
+        if self.queues == "devx":
+            return "the config names queues = 'devx', which only the mlx5 driver has"
         if self.rings == "gpu" or self.flush == "always":
             return "the config names rings = 'gpu' or flush = 'always', which only the mlx5 driver has"
         return ""

@@ -38,6 +38,8 @@ class Memory:
     """Bytes that kernels and the host know by the same address. They are released when the last reference
     goes: handles, launches, graphs and exported arrays each hold one."""
 
+    holds_signals = False  #: peers raise signals in it, so a write to it must never overtake an earlier one
+
     def __init__(
         self,
         executor: Executor,

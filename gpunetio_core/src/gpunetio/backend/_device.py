@@ -111,6 +111,7 @@ class BaseDevice(ABC):
 
     limits: Mapping[str, int]  #: as `dev.info.limits` gives them
     details: Mapping[str, str] = MappingProxyType({})  #: choices that users may want to see
+    defines: Mapping[str, str] = MappingProxyType({})  #: macros that its device code is compiled with
     known_failures: Mapping[str, str] = MappingProxyType({})  #: conformance tests that it fails: pattern to reason
 
     def allocate(self, nbytes: int, kind: MemoryKind) -> Memory | None:

@@ -1,12 +1,14 @@
 """Counters that peers raise, to say that their earlier puts have landed."""
 
 import time
-from typing import overload
+from typing import Any, overload
 
 import numpy
 from numpy.typing import NDArray
 
+from gpunetio._core.buffer import Buffer
 from gpunetio._core.checks import whole_number
+from gpunetio._core.device_state import DeviceState
 from gpunetio._core.handle import Handle, pack
 from gpunetio._core.kernels.calls import CallingDevice, check_word
 from gpunetio._core.kernels.launch import Launch
@@ -19,6 +21,14 @@ from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio._runtime.waiting import SLICE, Vigil, stop
 from gpunetio.rdma._holds import Arrivals, Holds
 from gpunetio.rdma._remote import WORD
+
+
+class SignalWords(Buffer):
+    """A buffer whose words peers raise as signals, for the core's own protocols."""
+
+    def __init__(self, device: DeviceState, memory: Memory, *arguments: Any) -> None:
+        memory.holds_signals = True
+        super().__init__(device, memory, *arguments)
 
 
 class Signals(Handle):
@@ -41,6 +51,7 @@ class Signals(Handle):
         if words.kind == "host":
             self._mirrors = executor.allocate(count * ffi.sizeof("gpunetio_mirror"), executor.own_memory)
         self._lease = Lease()
+        words.holds_signals = True
         self._registration = Registration(device, words, "write", "signals", self._lease)
         self._registration.handles.add(self)
         mirrors = self._mirrors.address if self._mirrors else 0

@@ -73,12 +73,13 @@ class Mlx5Queue(RcQueue):
 
     def _create(self, undo: contextlib.ExitStack) -> Qp:
         device = self._mlx5
+        ring_key = undo.enter_context(contextlib.closing(device.reg_mr(self._rings.memory))).key
         qp, register = self._make_qp(undo)
         if self._assisted:
             self._assisted.reset()
             self._assisted.serve(device.thread, register.address, undo)
         doorbell = self._assisted or self._kernels_doorbell(register)
-        self._constants = self._rings.constants(qp.number, doorbell, doorbell.kind, self._mr.key)
+        self._constants = self._rings.constants(qp.number, doorbell, doorbell.kind, ring_key)
         self._constants |= {"blueflame_bytes": register.blueflame_bytes, "max_payload": device.limits["max_send_bytes"]}
         return qp
 

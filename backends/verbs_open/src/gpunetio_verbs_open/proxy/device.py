@@ -28,6 +28,7 @@ class ProxyQueue(RcQueue):
 
     def _create(self, undo: contextlib.ExitStack) -> Qp:
         ffi, verbs, device = library.declarations(), library.load("verbs"), self._device
+        ring_key = undo.enter_context(contextlib.closing(device.reg_mr(self._rings.memory))).key
         # After an error every request completes, signalled or not, so there is room for them all.
         made = verbs.ibv_create_cq(device.context, 2 * self.depth, ffi.NULL, ffi.NULL, 0)
         cq = library.made(made, "Creating a CQ", 2 * self.depth * CQE_BYTES)
@@ -43,7 +44,7 @@ class ProxyQueue(RcQueue):
 
         self._doorbell.reset()
         kind = lib.GPUNETIO_MLX5_DOORBELL_HOST
-        self._constants = self._rings.constants(qp.qp_num, self._doorbell, kind, self._mr.key)
+        self._constants = self._rings.constants(qp.qp_num, self._doorbell, kind, ring_key)
         self._constants["max_payload"] = device.limits["max_send_bytes"]
         addresses = library.address_of(qp), library.address_of(cq)
         relay.start(device.thread, self._request, self._doorbell, self._constants, self.depth, addresses, undo)

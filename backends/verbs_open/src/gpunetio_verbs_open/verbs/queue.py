@@ -22,7 +22,6 @@ class RcQueue(Queue):
         self._rings = rings
         self._qp: Qp | None = None
         self._objects = contextlib.ExitStack()
-        self._mr = device.register(rings.memory, "none")
         try:
             self._start()
         except BaseException:
@@ -51,8 +50,7 @@ class RcQueue(Queue):
         self._start()
 
     def close(self) -> None:
-        with contextlib.closing(self._mr):
-            self._objects.close()
+        self._objects.close()
 
     def describe(self, code: int) -> str:
         """When its link drops, a device may flush the queue and name no cause."""
