@@ -20,6 +20,7 @@ from gpunetio._runtime.executor import Memory
 from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio._runtime.waiting import wait_for
 from gpunetio.backend import Wire
+from gpunetio.rdma._signals import SignalWords
 from gpunetio.team import _geometry
 from gpunetio.team._connections import NEARBY, Connections, Made
 from gpunetio.team._exchange import Steps, all_gather
@@ -145,7 +146,10 @@ class Workspace:
 
             def allocate(memory: MemoryChoice) -> list[Buffer]:
                 sizes = len(members) * layout["stride"] * WORD, nbytes, len(members) * WORD
-                return [undo.enter_context(self.device.alloc(size, memory=memory)) for size in sizes]
+                return [
+                    undo.enter_context(self.device._alloc(kind, size, "uint8", memory, "write"))
+                    for kind, size in zip((SignalWords, Buffer, Buffer), sizes, strict=True)
+                ]
 
             words, slots, readings = connections.in_best_memory(allocate, whole)
             gpu = executor.pci_address if words.memory == "gpu" else None
