@@ -18,7 +18,8 @@ public:
           last_(GPUNETIO_FIND(library, gpunetio_cpu_last)),
           wait_(GPUNETIO_FIND(library, gpunetio_cpu_wait)),
           kill_(GPUNETIO_FIND(library, gpunetio_cpu_kill)),
-          take_error_(GPUNETIO_FIND(library, gpunetio_cpu_take_error)) {}
+          take_error_(GPUNETIO_FIND(library, gpunetio_cpu_take_error)),
+          is_writable_(GPUNETIO_FIND(library, gpunetio_is_writable)) {}
 
     Started start(const Request& request, Event& event) override {
         Started started{0, false, request.stream, reinterpret_cast<uint64_t>(request.stream)};
@@ -49,6 +50,8 @@ public:
 
     void kill(Event event) override { kill_(stream_at(event.handle), event.number); }
 
+    bool is_writable(uint64_t address) override { return is_writable_(address); }
+
 private:
     Event end_of(void* stream) const { return {stream, last_(stream_at(stream))}; }
 
@@ -58,6 +61,7 @@ private:
     decltype(&gpunetio_cpu_wait) wait_;
     decltype(&gpunetio_cpu_kill) kill_;
     decltype(&gpunetio_cpu_take_error) take_error_;
+    decltype(&gpunetio_is_writable) is_writable_;
 };
 
 }  // namespace

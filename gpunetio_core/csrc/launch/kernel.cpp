@@ -91,9 +91,10 @@ Ref convert(const Kernel& kernel, const Parameter& parameter, PyObject* value) {
         const Ref checked(PyObject_GetAttr(value, GPUNETIO_NAME("_arguments")));
         Ref known = Ref::to(checked ? PyDict_GetItemWithError(checked.get(), parameter.key.get()) : nullptr);
         if (known && (!known.as<Argument>()->guards || guards_hold(*known.as<Argument>()))) return known;
-        if (PyErr_Occurred()) return {};
+    } else if (const TensorKinds* kinds = parameter.tensors.as<TensorKinds>()) {
+        if (Tensor tensor; kinds->read(value, tensor)) return kinds->argument_for(tensor);
     }
-    return call(parameter.convert.get(), value);
+    return PyErr_Occurred() ? Ref() : call(parameter.convert.get(), value);
 }
 
 class Packer {
@@ -101,14 +102,15 @@ public:
     explicit Packer(const Kernel& kernel)
         : kernel_(kernel), bytes_(kernel.parameter_bytes), pointers_(kernel.parameters.size()), stamps_(kernel.parameters.size()) {}
 
-    bool pack(Launch& launch, Request& request) {
+    bool pack(Launch& launch, PyObject* values, PyObject* last, Request& request) {
         for (size_t i = 0; i < kernel_.parameters.size(); ++i) {
             const Parameter& parameter = kernel_.parameters[i];
-            PyObject* value = PyTuple_GetItem(launch.values.get(), i);
+            const bool is_converted = last && i + 1 == kernel_.parameters.size();
+            PyObject* value = is_converted ? last : PyTuple_GetItem(values, i);
             char* into = bytes_.data() + parameter.offset;
             pointers_.data()[i] = into;
             if (pack_number(parameter, value, into)) continue;
-            const Ref converted = convert(kernel_, parameter, value);
+            const Ref converted = is_converted ? Ref::to(value) : convert(kernel_, parameter, value);
             if (!converted || !place(launch, converted.get(), into, parameter.size)) return false;
         }
         if (!launch.owner) launch.owner = Ref::to(kernel_.owner.get());
@@ -181,31 +183,11 @@ PyObject* call_kernel(PyObject* self, PyObject* given, PyObject* keywords) {
     }
     if (!kernel.launcher) return PyErr_Format(PyExc_TypeError, "Kernels come from gpunetio.compile().");
 
-    Request request;
-    if (!read_shape(self, grid, block, shared_mem, cooperative, request.shape)) return nullptr;
-    request.shape.starts_early = kernel.starts_early;
-    const bool needs_cap = kernel.capped_function && threads_of(request.shape) > kernel.max_threads;
-    request.function = needs_cap ? kernel.capped_function : kernel.function;
-
-    Launcher& launcher = *kernel.launcher.as<Launcher>();
-    Ref made = make_launch(launcher, kernel.launch_type.get());
-    if (!made) return nullptr;
-    Launch& launch = *made.as<Launch>();
-    launch.kernel = Ref::to(self);
+    Shape shape;
+    if (!read_shape(self, grid, block, shared_mem, cooperative, shape)) return nullptr;
     const bool is_usual = values && PyTuple_CheckExact(values) && size_t(PyTuple_Size(values)) == kernel.parameters.size();
-    launch.values = is_usual ? Ref::to(values) : call_method(self, GPUNETIO_NAME("_check_count"), values);
-    if (!launch.values) return nullptr;
-
-    Packer packer(kernel);
-    if (packer.pack(launch, request) && launcher.choose_stream(launch, stream, packer.must_follow, request) &&
-        packer.stamp(launcher, launch) && launcher.start(launch, request))
-        return made.release();
-    if (launch.state == Launch::kStarting) {
-        if (launch.outcome) launcher.free_outcomes.push_back(launch.outcome);
-        if (launch.event.handle) launcher.spare_events.push_back(launch.event);
-        launch.state = Launch::kEnded;
-    }
-    return nullptr;
+    const Ref counted = is_usual ? Ref::to(values) : call_method(self, GPUNETIO_NAME("_check_count"), values);
+    return counted ? start_kernel(self, shape, counted.get(), nullptr, counted.get(), stream) : nullptr;
 }
 
 int init_kernel(PyObject* self, PyObject* arguments, PyObject*) {
@@ -219,9 +201,10 @@ int init_kernel(PyObject* self, PyObject* arguments, PyObject*) {
     for (Py_ssize_t i = 0; i < PyList_Size(parameters); ++i) {
         int kind;
         uint32_t size, offset;
-        PyObject *key, *convert;
-        if (!PyArg_ParseTuple(PyList_GetItem(parameters, i), "CIIUO", &kind, &size, &offset, &key, &convert)) return -1;
-        kernel.parameters.push_back({char(kind), size, offset, Ref::to(key), Ref::to(convert)});
+        PyObject *key, *convert, *tensors;
+        if (!PyArg_ParseTuple(PyList_GetItem(parameters, i), "CIIUOO", &kind, &size, &offset, &key, &convert, &tensors)) return -1;
+        kernel.parameters.push_back({char(kind), size, offset, Ref::to(key), Ref::to(convert),
+                                     Ref::to(Type<TensorKinds>::has(tensors) ? tensors : nullptr)});
         kernel.parameter_bytes = offset + size;
     }
     kernel.launcher = Ref::to(launcher), kernel.owner = Ref::to(owner);
@@ -234,6 +217,31 @@ int init_kernel(PyObject* self, PyObject* arguments, PyObject*) {
 PyMemberDef kernel_members[] = {{"_starts_early", T_BOOL, offsetof(Kernel, starts_early)}, {}};
 
 }  // namespace
+
+PyObject* start_kernel(PyObject* self, const Shape& shape, PyObject* values, PyObject* last, PyObject* kept, PyObject* stream) {
+    const Kernel& kernel = as<Kernel>(self);
+    Request request;
+    request.shape = shape, request.shape.starts_early = kernel.starts_early;
+    const bool needs_cap = kernel.capped_function && threads_of(shape) > kernel.max_threads;
+    request.function = needs_cap ? kernel.capped_function : kernel.function;
+
+    Launcher& launcher = *kernel.launcher.as<Launcher>();
+    Ref made = make_launch(launcher, kernel.launch_type.get());
+    if (!made) return nullptr;
+    Launch& launch = *made.as<Launch>();
+    launch.kernel = Ref::to(self), launch.values = Ref::to(kept);
+
+    Packer packer(kernel);
+    if (packer.pack(launch, values, last, request) && launcher.choose_stream(launch, stream, packer.must_follow, request) &&
+        packer.stamp(launcher, launch) && launcher.start(launch, request))
+        return made.release();
+    if (launch.state == Launch::kStarting) {
+        if (launch.outcome) launcher.free_outcomes.push_back(launch.outcome);
+        if (launch.event.handle) launcher.spare_events.push_back(launch.event);
+        launch.state = Launch::kEnded;
+    }
+    return nullptr;
+}
 
 bool add_kernel(PyObject* module) {
     using Kernels = Type<Kernel>;

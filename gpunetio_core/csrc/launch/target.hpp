@@ -59,6 +59,8 @@ public:
     virtual std::string fault(Event, int status) = 0;
     virtual std::string describe(int error) = 0;
     virtual void kill(Event) {}
+    // Whether kernels can store to that host address, as it is.
+    virtual bool is_writable(uint64_t) { return false; }
 };
 
 // Both take their functions from a library that is already loaded, and are of no use if `missing_function()` is set.

@@ -112,11 +112,49 @@ private:
     void retire(Launch&, int status);
 };
 
+// One that has passed a check.
+struct Tensor {
+    size_t kind;
+    uint64_t address;
+    const int64_t* shape;  // valid until the next call into Python
+    int32_t ndim;
+    Ref storage;
+};
+
+struct DlTensor;
+
+// The classes of tensor, with their element types, that have passed Python's whole check for one use.
+struct TensorKinds {
+    using Describe = int (*)(void* tensor, DlTensor*);
+    struct Kind {
+        Ref type, dtype;
+        Describe describe;
+        bool is_complex;
+    };
+
+    PyObject_HEAD
+    Ref launcher;
+    std::vector<Kind> known;
+    int gpu = -1;
+    unsigned alignment = 1;
+
+    template <class Visit>
+    void each_ref(Visit visit) {
+        visit(launcher);
+        for (Kind& kind : known) visit(kind.type), visit(kind.dtype);
+    }
+
+    // False if Python must check it. The only error that it leaves set is one such as Ctrl-C's.
+    bool read(PyObject* value, Tensor&) const;
+    Ref argument_for(Tensor&) const;
+};
+
 struct Parameter {
     char kind;  // as in core/signature.cuh
     uint32_t size, offset;
     Ref key;      // under which a handle keeps its Argument for this parameter
     Ref convert;  // Python's checks, for all that is not decided here
+    Ref tensors;  // a pointer's TensorKinds
 };
 
 struct Kernel {
@@ -131,16 +169,20 @@ struct Kernel {
     template <class Visit>
     void each_ref(Visit visit) {
         visit(launcher), visit(owner), visit(launch_type), visit(handle_type);
-        for (Parameter& parameter : parameters) visit(parameter.convert);
+        for (Parameter& parameter : parameters) visit(parameter.convert), visit(parameter.tensors);
     }
 };
 
 // Null, with an error set, if there is no memory.
 Ref make_launch(Launcher&, PyObject* type);
+// Gives a Launch that keeps `kept`. The kernel takes the tuple `values`, and then the converted `last`, unless null.
+PyObject* start_kernel(PyObject* kernel, const Shape&, PyObject* values, PyObject* last, PyObject* kept, PyObject* stream);
 
 bool add_arguments(PyObject* module);
 bool add_launches(PyObject* module);
 bool add_kernel(PyObject* module);
 bool add_control(PyObject* module);
+bool add_tensor_kinds(PyObject* module);
+bool add_repeats(PyObject* module);
 
 }  // namespace gpunetio::launch

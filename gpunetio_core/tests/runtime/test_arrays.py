@@ -4,6 +4,7 @@ import json
 import mmap
 import random
 import warnings
+import weakref
 
 import ml_dtypes
 import numpy
@@ -11,7 +12,7 @@ import pytest
 
 import gpunetio
 from gpunetio import UsageError
-from gpunetio._runtime import tensors
+from gpunetio._runtime import arrays, tensors
 
 from .support import Rig
 
@@ -116,6 +117,52 @@ def test_a_tensor_with_no_storage_is_refused(dev, torch, place):
                 use(tensor)
 
 
+def test_a_tensor_like_an_earlier_one_is_checked_natively_and_as_strictly(dev, torch, place, monkeypatch):
+    kernel, checked, inspect = Rig(dev).kernels.store_late, [], arrays.inspect
+    monkeypatch.setattr(arrays, "inspect", lambda value, *more: checked.append(value) or inspect(value, *more))
+
+    def zeros(*shape):
+        return torch.zeros(shape, dtype=torch.int32, device=place)
+
+    good = [zeros(1), zeros(), zeros(3, 1, 4).transpose(0, 1), zeros(8)[5:], torch.nn.Parameter(zeros(2), False)]
+    for tensor in good * 2:
+        kernel(1, 1, (tensor, 7, 0)).wait()
+        assert tensor.view(-1)[0] == 7
+    assert list(map(id, checked)) == [id(good[0]), id(good[-1])]
+
+    shrunk = zeros(8)[4:]
+    shrunk.untyped_storage().resize_(31)
+    with warnings.catch_warnings(action="ignore"):
+        bad = [
+            (zeros(2).float(), "are float32"),
+            (zeros(2, 2).T, "not contiguous"),
+            (zeros(1).expand(2), "not contiguous"),
+            (torch._neg_view(zeros(2)), "resolve_neg"),
+            (shrunk, "no storage"),
+            (zeros(2).to_sparse(), "is sparse"),
+            (torch.nested.nested_tensor([zeros(1), zeros(2)]), "nested"),
+            (zeros(2).to("meta"), "neither host nor CUDA"),
+            (zeros(0).set_(zeros(4).untyped_storage()[1:], 0, (2,)), "not aligned"),
+            *[(zeros(2).cpu(), "cannot reach")] * (place == "cuda"),
+        ]
+    for tensor, words in bad:
+        with pytest.raises(TypeError, match=words):
+            kernel(1, 1, (tensor, 7, 0))
+
+
+def test_a_launch_keeps_a_host_tensor_s_storage(cpu_device, torch):
+    kernel = Rig(cpu_device).kernels.store_late
+    for _ in range(2):
+        tensor = torch.zeros(1, dtype=torch.int32)
+        storage = weakref.ref(tensor.untyped_storage())
+        launch = kernel(1, 1, (tensor, 1, 100))
+        launch.release_arrays()
+        tensor.set_()
+        assert storage() is not None or launch.done()
+        launch.wait()
+        assert storage() is None
+
+
 @pytest.mark.parametrize("can_swap", [True, False])
 def test_a_registered_storage_cannot_be_resized_until_its_last_buffer_closes(dev, torch, place, monkeypatch, can_swap):
     if not can_swap:
@@ -163,9 +210,11 @@ def test_a_read_only_mapping_is_never_written(cpu_device, torch, tmp_path):
             buffer.write(1)
         with pytest.raises(UsageError, match="read-only"):
             cpu_device.register(tensor, access="write")
+        kernel = Rig(cpu_device).kernels.store_late
+        kernel(1, 1, (tensor.clone(), 1, 0)).wait()  # later ones take the quick way
         for target in (buffer, tensor):
             with pytest.raises(TypeError, match="read-only"):
-                Rig(cpu_device).kernels.store_late(1, 1, (target, 1, 0))
+                kernel(1, 1, (target, 1, 0))
 
 
 def test_jax_arrays_go_in_and_out(cpu_device):

@@ -27,7 +27,7 @@ class Executor:
         self.driver.take_log.restype = ctypes.c_char_p
         self.launcher = _launch.Launcher(self, lambda: self.callers, _launch.Launch, str(library), 1, 0, 1)
         self.launcher.is_watched = True
-        parameters = [("i", 4, 0, "", lambda value: _launch.Argument(bytes(4), value))]
+        parameters = [("i", 4, 0, "", lambda value: _launch.Argument(bytes(4), value), None)]
         self.kernel = Kernel(
             self.launcher, _launch.Owner(None, 0), _launch.Launch, Kernel, PLAIN, CAPPED, 256, parameters
         )

@@ -91,6 +91,83 @@ def test_a_subgroup_s_error_gives_global_ranks(device):
         assert f"Rank {2 - rank} is global rank {3 - rank}" in str(error)
 
 
+class Marked(torch.Tensor):
+    pass
+
+
+def resized(x, nbytes):
+    x.untyped_storage().resize_(nbytes)
+    return x
+
+
+UNLIKE = {
+    "class": lambda x: x.as_subclass(Marked),
+    "type": lambda x: x.view(torch.float64),
+    "shape": lambda x: x.view(-1),
+    "strides": lambda x: x.T,
+    "negation": torch._neg_view,
+    "conjugation": torch.conj,
+    "freed": lambda x: resized(x, 0),
+    "shrunk": lambda x: resized(x, x.nbytes - 1),
+    "alignment": lambda x: x.new_ones(5)[1:].view(2, 2),
+    "place": lambda x: x.to("cpu" if x.is_cuda else "meta"),
+    "layout": lambda x: x.to_sparse(),
+    "no tensor": lambda x: None,
+}
+
+
+@on_ranks(timeout=LONG_TIMEOUT)
+def test_a_team_repeats_only_a_like_call_and_takes_no_turn_for_another(device):
+    team = gpunetio.torch.team(device=device)
+    stream = torch.cuda.current_stream() if device == "cuda" else team.device.stream()
+
+    def ones():
+        return torch.ones(2, 2, dtype=torch.complex64, device=device)
+
+    def assert_repeats():
+        team.all_reduce(ones(), "sum", stream).wait()
+        team.try_all_reduce(x := ones(), "sum", stream).wait()
+        team.all_reduce(x, "sum", stream).wait()
+        assert x.tolist() == [[SIZE**2] * 2] * 2
+
+    def settle():
+        while team.device._executor.launcher.poll():
+            time.sleep(0.01)
+
+    assert team.try_all_reduce(ones(), "sum", stream) is None
+    assert_repeats()
+    if dist.get_rank():
+        for name, spoil in UNLIKE.items():
+            assert team.try_all_reduce(spoil(ones()), "sum", stream) is None, name
+        assert team.try_all_reduce(ones(), "avg", stream) is None
+    assert_repeats()
+
+    for refused in (lambda: team.try_all_reduce(ones(), "sum", "no stream"), lambda: team.all_reduce(ones().T)):
+        if dist.get_rank():
+            with pytest.raises(gpunetio.TeamError, match="failed on rank 0"):
+                team.try_all_reduce(ones(), "sum", stream).wait()
+        else:
+            with pytest.raises((TypeError, ValueError), match=r"stream=|not contiguous"):
+                refused()
+            settle()
+        assert_repeats()
+
+    team.all_reduce(ones(), "sum", stream, tag=dist.get_rank())
+    settle()
+    assert team.try_all_reduce(ones(), "sum", stream) is None
+    with pytest.raises(gpunetio.TeamError, match="differs"):
+        team.check()
+    assert_repeats()
+
+    team.shrink()
+    assert team.try_all_reduce(ones(), "sum", stream) is None
+    assert_repeats()
+    dist.barrier()
+    team.close()
+    with pytest.raises(gpunetio.UsageError, match="closed"):
+        team.try_all_reduce(ones(), "sum", stream)
+
+
 REFUSALS = [
     (TypeError, "no sparse_coo tensor", lambda x: dist.all_reduce(x.to_sparse())),
     (TypeError, "no nested tensor", lambda x: dist.all_reduce(torch.nested.nested_tensor([x, x[:1]]))),

@@ -87,6 +87,36 @@ class Launcher:
     def is_busy(self, stream: int, /) -> bool: ...
     def after_fork(self) -> None: ...
 
+class TensorKinds:
+    """The classes and element types of PyTorch's tensors that have passed Python's whole check for one use. The launch
+    path takes another such tensor if it is plain, contiguous, aligned, and wholly in memory that kernels can write."""
+
+    def __init__(self, launcher: Launcher, gpu: int, alignment: int, /) -> None:
+        """`gpu` is -1 for the cpu executor."""
+    def add(self, tensor: object, address: int, /) -> None:
+        """Does nothing unless the launch path takes it too, and finds that address."""
+
+class Repeats:
+    """A team's calls that work in place on a tensor."""
+
+    kinds: TensorKinds
+    def __init__(self, kinds: TensorKinds, uncollected: dict[Any, None], failures: memoryview, /) -> None: ...
+    def add(
+        self,
+        tensor: object,
+        op: str,
+        tag: int,
+        kernel: Kernel,
+        blocks: int,
+        threads: int,
+        values: tuple[object, ...],
+        failures_seen: int,
+        /,
+    ) -> None:
+        """The kernel takes `values`, and then the tensor."""
+    def start(self, tensor: object, op: str, tag: int, stream: object, /) -> Any:
+        """A launch. Gives None for a call unlike those added, one that must block, or if a failure has shown itself."""
+
 class Kernel:
     _starts_early: bool  # from sm_90, for one that calls platform::await_previous_kernel
     def __init__(
@@ -98,7 +128,7 @@ class Kernel:
         function: int,
         capped_function: int,
         max_threads: int,
-        parameters: list[tuple[str, int, int, str, Callable[[Any], Argument | bytes | int]]],
+        parameters: list[tuple[str, int, int, str, Callable[[Any], Argument | bytes | int], TensorKinds | None]],
         /,
     ) -> None: ...
     def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...

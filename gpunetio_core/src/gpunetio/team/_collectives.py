@@ -4,9 +4,12 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from gpunetio._core.handle import pack
+from gpunetio._core.kernels.arguments import tensor_kinds
 from gpunetio._core.kernels.launch import Launch
+from gpunetio._core.kernels.module import Kernel
 from gpunetio._native import lib
 from gpunetio._runtime import arrays, tensors
+from gpunetio._runtime._launch import Repeats
 from gpunetio.team import _counts, _geometry, _plans
 from gpunetio.team._member import Member
 from gpunetio.team._operands import NULL, Operand, operand
@@ -57,14 +60,26 @@ class Collectives(Member):
         if out is not None:
             return self._call(ALL_REDUCE, op, tag, stream, x, out)
         # One that was made before skips the rest, since each function call here shows in its time.
-        form_of = _forms.get(type(x)) if type(op) is str and type(tag) is int else None
-        plan: _plans.Plan | None = self._plans.get((op, tag, form_of(x))) if form_of else None
-        if not (plan and self._is_quiet() and (plan.is_short or not x.data_ptr() % _plans.WIDE)):
-            return self._call(ALL_REDUCE, op, tag, stream, ABSENT, x)
         try:
-            return plan.kernel(plan.blocks, plan.threads, (self, plan.request, NULL, x), stream)
+            if form_of := _forms.get(type(x)):
+                plan = self._plans.get((op, tag, form_of(x))) if type(op) is str and type(tag) is int else None
+                if plan and self._is_quiet():
+                    return plan.kernel(plan.blocks, plan.threads, (self, plan.request, NULL, x), stream)  # type: ignore[no-any-return]
+            elif (repeats := self._plans.get(Repeats)) and (launch := repeats.start(x, op, tag, stream)):
+                return launch  # type: ignore[no-any-return]
         except Exception as error:
             self._refuse(error, stream, x)
+            raise
+        return self._call(ALL_REDUCE, op, tag, stream, ABSENT, x)
+
+    def try_all_reduce(self, x: Any, op: Operation = "sum", stream: object = None) -> Launch | None:
+        """As `all_reduce`, if `x` is a PyTorch tensor like one that the team has reduced in place, and all is well.
+        Otherwise it gives None, and takes no turn. So a library need check only the tensors that this leaves."""
+        repeats = self._plans.get(Repeats)
+        try:
+            return repeats.start(x, op, 0, stream) if repeats else None
+        except Exception:
+            self.withdraw(stream)
             raise
 
     def reduce_scatter(self, x: Any, op: Operation = "sum", stream: object = None, *, out: Any, tag: int = 0) -> Launch:
@@ -127,7 +142,21 @@ class Collectives(Member):
             self._refuse(error, stream, source, target)
             raise
         blocks = stream is None and bool((read and read.is_host_array) or (written and written.is_host_array))
-        return self._issued(launch, self._turn("collective"), blocks=blocks) if blocks or self._local else launch
+        if blocks or self._local:
+            return self._issued(launch, self._turn("collective"), blocks=blocks)
+        is_native = type(plan.kernel) is Kernel  # a subclass may do more in its call
+        if kind == ALL_REDUCE and written and not read and is_native and tensors.is_tensor(target):
+            repeats = self._repeats()
+            repeats.kinds.add(target, written.address)
+            repeats.add(target, choice, tag, plan.kernel, plan.blocks, plan.threads, arguments[:3], self._failures_seen)
+        return launch
+
+    def _repeats(self) -> Repeats:
+        """It lies among the plans, and so goes when they do."""
+        if not (repeats := self._plans.get(Repeats)):
+            kinds, failures = tensor_kinds(self.device._executor, 1), self._workspace.reports.failures
+            repeats = self._plans[Repeats] = Repeats(kinds, self.device._uncollected.failures, failures)
+        return repeats
 
     def _plan(
         self, kind: int, choice: Any, tag: int, read: Operand | None, written: Operand | None, counts: Any
@@ -144,8 +173,7 @@ class Collectives(Member):
                 self._plans.clear()
             call = _plans.Call(kind, choice, source, target, shared, counts, is_aligned, tag)
             plan = self._plans[key] = _plans.plan_for(call, self._workspace)
-        is_reusable = plan.is_short or (kind == ALL_REDUCE and is_aligned and tensors.is_tensor(x.pointer))
-        if is_reusable and x.form_of and not read and not self._local:
+        if plan.is_short and x.form_of and not read and not self._local:
             _forms[type(x.pointer)], self._plans[choice, tag, x.form_of(x.pointer)] = x.form_of, plan
         return plan
 

@@ -59,7 +59,6 @@ class Operand(NamedTuple):
 
 
 _BUFFER_FORM = operator.attrgetter("_type_name", "shape", "device")
-_TENSOR_FORM = operator.attrgetter("dtype", "shape", "is_cuda")
 _CUPY_FORM = operator.attrgetter("dtype", "shape")
 
 
@@ -81,7 +80,7 @@ def operand(executor: Executor, value: Any, name: str, *, writes: bool) -> Opera
         element = element_named(value._type_name, value.dtype.itemsize)
         return Operand(value, element, value.shape, value._address, form_of=_BUFFER_FORM)
     if tensors.is_tensor(value) and value.is_cuda:
-        return Operand(value, _element_of(value.dtype), value.shape, value.data_ptr(), form_of=_TENSOR_FORM)
+        return Operand(value, _element_of(value.dtype), value.shape, value.data_ptr())
     if arrays.is_cupy(value) and arrays.is_array(value):
         return Operand(value, _element_of(value.dtype), value.shape, value.data.ptr, form_of=_CUPY_FORM)
     address, kept, view = locate(executor, value, name, writes=writes)

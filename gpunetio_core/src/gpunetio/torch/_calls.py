@@ -17,9 +17,10 @@ from gpunetio.torch._communicator import Communicator
 from gpunetio.torch._cuda import CudaCommunicator
 from gpunetio.torch._failures import describe
 from gpunetio.torch._observers import profiled
+from gpunetio.torch._routes import Route
 from gpunetio.torch._staging import Tensor
 from gpunetio.torch._steps import Step
-from gpunetio.torch._transfers import Route, Transfer
+from gpunetio.torch._transfers import Transfer
 from gpunetio.torch._work import DONE, Several, Work
 
 Tensors = Sequence[Tensor]

@@ -1,42 +1,24 @@
-"""A group's team on one kind of device, and the streams that its calls run on."""
+"""A group's team on one kind of device: it starts calls, and raises each failure once."""
 
 import contextlib
 import functools
 import math
-import threading
 import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
 import gpunetio
 from gpunetio.torch._failures import Place, backend_error, is_loss
+from gpunetio.torch._routes import Route, Routes
 from gpunetio.torch._staging import Staging, Tensor
 from gpunetio.torch._steps import Step
-from gpunetio.torch._work import Work
+from gpunetio.torch._work import Call, Work
 
 Prepare = Callable[[gpunetio.Team, Staging], Step]
-
-
-@dataclass(eq=False)
-class Call:
-    """One that was started. It keeps no tensor."""
-
-    what: str
-    launch: gpunetio.Launch
-    stream: Any
-    event: Any = None  # on a GPU, after the copies that follow the launch
-    is_captured: bool = False
-    is_needed: bool = True  # false for a receive that nobody has waited for
-    was_waited: bool = False
-
-    def is_pending(self) -> bool:
-        """A captured one has joined its caller's stream once it was waited for."""
-        return not (self.was_waited if self.is_captured else self.launch.done())
 
 
 class Communicator(ABC):
@@ -50,10 +32,7 @@ class Communicator(ABC):
         self.last: gpunetio.Launch | None = None  # the last collective's
         self._raised: weakref.WeakSet[gpunetio.Error] = weakref.WeakSet()
         self._unraised: gpunetio.Error | None = None  # one that the team counts as collected
-        self.transfer_lock = threading.RLock()
-        self._routes: dict[Hashable, Call] = {}  # the last transfer on each
-        self._routes_at_last_sweep = 0
-        self._tails: list[Call] = []  # the last on each stream for transfers
+        self.routes = Routes()
 
     @abstractmethod
     def collective(self, what: str, prepare: Prepare, results: Sequence[Tensor], is_async: bool) -> Work: ...
@@ -75,27 +54,17 @@ class Communicator(ABC):
         """After the last collective has ended."""
 
     def transfer(
-        self, what: str, prepare: Prepare, results: Sequence[Tensor], routes: Sequence[Any], source: int | None
+        self, what: str, prepare: Prepare, results: Sequence[Tensor], routes: Sequence[Route], source: int | None
     ) -> Work:
-        """It waits only for earlier transfers on its own routes: those with its peers, tags and directions."""
-        with self.transfer_lock:
-            earlier = {call: None for route in routes if (call := self._routes.get(route)) and call.is_pending()}
-            tail = next((call for call in earlier if call in self._tails), None)
-            tail = tail or next((call for call in self._tails if not call.is_pending()), None)
-            stream = tail.stream if tail else self._take_stream()
-            for call in earlier:
+        with self.routes.lock:
+            ahead = self.routes.ahead_on(routes)
+            stream = self.routes.stream_after(ahead) or self._take_stream()
+            for call in ahead:
                 self._follow(call, stream)
             call, work = self._start(what, prepare, results, stream, source)
             call.is_needed = any(route.is_send for route in routes)
-            self._tails = [*(other for other in self._tails if other is not tail), call]
-            if len(self._routes) > 2 * self._routes_at_last_sweep + 16:
-                self._routes = {route: last for route, last in self._routes.items() if last.is_pending()}
-                self._routes_at_last_sweep = len(self._routes)
-            self._routes.update(dict.fromkeys(routes, call))
+            self.routes.add(call, routes)
             return work
-
-    def pending_routes(self) -> set[Hashable]:
-        return {route for route, call in self._routes.items() if call.is_pending()}
 
     def succeeds(self, call: Call) -> bool:
         """Waits for it. A failure is raised by its Work, or else by the next barrier."""
@@ -155,7 +124,7 @@ class Communicator(ABC):
 
     def shut_down(self) -> Exception | None:
         """Lets the calls end that peers or the program need. Gives a failure, unless the program knows of one."""
-        had_raised, transfers = self.has_raised, [call for call in self._routes.values() if not call.is_captured]
+        had_raised, transfers = self.has_raised, [call for call in self.routes.last.values() if not call.is_captured]
         try:
             error = self.collect([call for call in transfers if call.is_needed])
         finally:
@@ -201,7 +170,7 @@ class Communicator(ABC):
             raise self.refusal("A send or receive", error) from error
         except gpunetio.Unavailable as error:
             raise dist.DistBackendError(
-                f"{len(self._tails)} sends and receives are under way, each with a stream, and there is none for "
+                f"{len(self.routes.tails)} sends and receives are under way, each with a stream, and there is none for "
                 "another. Start them together, with batch_isend_irecv()."
             ) from error
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 import gpunetio
-from gpunetio.torch._communicator import Call, Communicator, Prepare
+from gpunetio.torch._communicator import Communicator, Prepare
 from gpunetio.torch._failures import Place
 from gpunetio.torch._staging import Staging, Tensor
-from gpunetio.torch._work import DONE, Work, in_background
+from gpunetio.torch._work import DONE, Call, Work, in_background
 
 
 class CpuWork(Work):

@@ -10,14 +10,13 @@ import torch
 from torch._C._autograd import _profiler_enabled
 
 import gpunetio
-from gpunetio.torch._communicator import Call, Communicator, Prepare
+from gpunetio.torch._communicator import Communicator, Prepare
 from gpunetio.torch._failures import Place, describe
 from gpunetio.torch._staging import Staging, Tensor
 from gpunetio.torch._steps import OPERATIONS
-from gpunetio.torch._work import DONE, Work
+from gpunetio.torch._work import DONE, Call, Work
 
 HIGH_PRIORITY = -1  # programs take their own streams from PyTorch's other pool
-PLAIN = torch.Tensor
 USUAL_TYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int64, torch.int32, torch.uint8
 
 
@@ -72,30 +71,21 @@ class CudaCommunicator(Communicator):
         """For the usual case, in which each function call shows in the time. For any other it starts nothing, and
         gives None."""
         try:
-            (x,) = tensors
-            if not (
-                type(x) is PLAIN
-                and type(tensors) is list
-                and not opts.asyncOp
-                and x.get_device() == self._gpu
-                and x.dtype in USUAL_TYPES
-                and x.is_contiguous()
-                and not (x.is_neg() or x.is_nested)
-                and self._raw_stream(self._gpu) == self._last_handle
-                and not _profiler_enabled()
-            ):
+            (x,) = tensors if type(tensors) is list else ()
+            if opts.asyncOp or self._raw_stream(self._gpu) != self._last_handle or _profiler_enabled():
                 return None
             op = OPERATIONS[hash(opts.reduceOp)]
-        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError):
+        except (AttributeError, KeyError, TypeError, ValueError):
             return None
         try:
-            self.last = launch = self.team.all_reduce(x, op, self._last_stream)
+            if not (launch := self.team.try_all_reduce(x, op, self._last_stream)):
+                return None
         except Exception as error:
             self._is_last_known = False
             if isinstance(error, gpunetio.Error):
                 raise self.refusal(describe("all_reduce", tensors), error) from error
             raise
-        self._is_last_known = True
+        self.last, self._is_last_known = launch, True
         launch.release_arrays()
         return DONE
 

@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import _register_work, _resolve_process_group
 
 from gpunetio.torch._group import Group
+from gpunetio.torch._routes import Route
 from gpunetio.torch._staging import Tensor
-from gpunetio.torch._transfers import Route, Transfer
+from gpunetio.torch._transfers import Transfer
 
 NAMESPACE = "_c10d_functional"
 

@@ -16,20 +16,13 @@ import gpunetio
 from gpunetio.torch._communicator import Communicator
 from gpunetio.torch._failures import describe
 from gpunetio.torch._observers import profiled
+from gpunetio.torch._routes import Route
 from gpunetio.torch._staging import Staging, Tensor
 from gpunetio.torch._steps import Step
 from gpunetio.torch._work import Several, Work, in_background
 
 MOST_IN_A_LAUNCH = 120  # as Team.exchange takes
 LONGEST_PAUSE = 0.005  # seconds between looks for a sender
-
-
-class Route(NamedTuple):
-    """Transfers on one match in order."""
-
-    peer: int
-    tag: int
-    is_send: bool
 
 
 class Transfer(NamedTuple):
@@ -134,9 +127,9 @@ class ReceiveFromAny(Work):
 
     def _try_receiving(self) -> Work | None:
         communicator = self._communicator
-        with communicator.transfer_lock:
+        with communicator.routes.lock:
             # First, since a send stops showing only once its receive is under way.
-            taken = communicator.pending_routes()
+            taken = communicator.routes.pending()
             for peer in communicator.team.probe(self._tag):
                 if (route := Route(peer, self._tag, False)) not in taken:
                     self._source = peer

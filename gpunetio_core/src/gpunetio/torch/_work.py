@@ -5,6 +5,7 @@ import threading
 import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import WorkResult
 
+import gpunetio
 from gpunetio.torch._staging import Tensor
 
 _threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -28,6 +30,23 @@ def join_background(seconds: float) -> None:
     """One that is inside PyTorch while Python exits would crash the process."""
     for thread in list(_threads):
         thread.join(seconds)
+
+
+@dataclass(eq=False)
+class Call:
+    """One that was started. It keeps no tensor."""
+
+    what: str
+    launch: gpunetio.Launch
+    stream: Any
+    event: Any = None  # on a GPU, after the copies that follow the launch
+    is_captured: bool = False
+    is_needed: bool = True  # false for a receive that nobody has waited for
+    was_waited: bool = False
+
+    def is_pending(self) -> bool:
+        """A captured one has joined its caller's stream once it was waited for."""
+        return not (self.was_waited if self.is_captured else self.launch.done())
 
 
 class Work(dist.Work):

@@ -1,5 +1,5 @@
 """Checks an argument against a kernel's parameter, and packs it. The launch path comes here with all but plain numbers
-and handles that it has seen before."""
+and the handles and tensors that it has seen before."""
 
 import ctypes
 import numbers
@@ -14,7 +14,8 @@ from gpunetio._core.device_state import DeviceState
 from gpunetio._core.handle import Handle
 from gpunetio._errors import UsageError
 from gpunetio._runtime import arrays, dtypes, tensors
-from gpunetio._runtime._launch import Argument
+from gpunetio._runtime._launch import Argument, TensorKinds
+from gpunetio._runtime.executor import Executor
 from gpunetio._runtime.program import Parameter
 
 _FLOATS = {4: "f", 8: "d"}
@@ -34,6 +35,10 @@ def spell(spelling: str) -> str:
     return {"@": rest, "b": "bool", "f": floating, "v": "void", "x": f"a struct of {rest} bytes"}.get(kind, "None")
 
 
+def tensor_kinds(executor: Executor, alignment: int) -> TensorKinds:
+    return TensorKinds(executor.launcher, -1 if executor.gpu is None else executor.gpu, alignment)
+
+
 class Converter:
     """For one parameter of one kernel."""
 
@@ -45,20 +50,13 @@ class Converter:
         self._element, _, stated = parameter.type[1:].lstrip("!").partition("%")
         self._alignment = int(stated or self._element[1:] or 1) if parameter.type[0] == "*" else 1
         self._gpu = self._executor.gpu
-        # The kinds of GPU array, with their element types, that have passed the whole check once.
-        self._tensors: set[tuple[type, object]] = set()
+        self.tensors = tensor_kinds(self._executor, self._alignment) if parameter.type[0] == "*" else None
+        # The classes, with their element types, that have passed the whole check once.
         self._cupy_arrays: set[tuple[type, object]] = set()
 
     def convert_pointer(self, value: Any) -> Argument | bytes | int:
-        """Gives just the address of an array like one seen before, which the launch keeps alive."""
-        kind = type(value), getattr(value, "dtype", None)
-        if kind in self._tensors:
-            if value.get_device() == self._gpu and value.is_contiguous() and not (value.is_neg() or value.is_conj()):
-                address, storage = value.data_ptr(), value.untyped_storage()
-                start = storage.data_ptr()
-                if start and address + value.nbytes <= start + storage.nbytes() and not address % self._alignment:
-                    return address  # type: ignore[no-any-return]
-        elif kind in self._cupy_arrays:
+        """Gives just the address of a CuPy array like one seen before, which the launch keeps alive."""
+        if (type(value), getattr(value, "dtype", None)) in self._cupy_arrays:
             pointer = value.data
             if pointer.device_id == self._gpu and value._c_contiguous and not pointer.ptr % self._alignment:
                 return pointer.ptr  # type: ignore[no-any-return]
@@ -120,9 +118,12 @@ class Converter:
             raise TypeError("the array is not contiguous") from None
         self._executor.check_reachable(view)
         address = self._address(view)
-        known = self._tensors if tensors.is_tensor(value) else self._cupy_arrays if arrays.is_cupy(value) else None
-        if view.gpu is not None and known is not None:
-            known.add((type(value), value.dtype))
+        if self.tensors and tensors.is_tensor(value):
+            self.tensors.add(value, address)
+            if view.gpu is not None:
+                return address
+        elif arrays.is_cupy(value) and view.gpu is not None:
+            self._cupy_arrays.add((type(value), value.dtype))
             return address
         # A DLPack producer may free what it exported as soon as the capsule goes.
         return Argument(address.to_bytes(8, "little"), view, follows_caller=view.gpu is not None)

@@ -39,8 +39,9 @@ class Kernel(_launch.Kernel):
         parameters: list[Any] = []
         for number, parameter in enumerate(function.signature, 1):
             converter = arguments.Converter(parameter, f"Argument {number} of {self!r}", name, devices)
-            convert = converter.convert_pointer if parameter.type[0] == "*" else converter.convert
-            parameters.append((parameter.type[0], parameter.size, parameter.offset, converter.key, convert))
+            kind = parameter.type[0]
+            convert = converter.convert_pointer if kind == "*" else converter.convert
+            parameters.append((kind, parameter.size, parameter.offset, converter.key, convert, converter.tensors))
         addresses = function.address, function.capped_address, function.max_threads
         super().__init__(devices[0]._executor.launcher, devices[0]._owner, launch_type, Handle, *addresses, parameters)
 
