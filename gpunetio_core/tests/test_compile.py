@@ -123,6 +123,13 @@ def test_a_file_is_blamed_by_its_name_and_finds_the_headers_beside_it(build, tmp
         build(path)
 
 
+def test_a_driver_s_macros_apply_unless_the_caller_gives_others(any_device, monkeypatch):
+    monkeypatch.setattr(any_device._ports[0].driver, "defines", {"ONES": "1", "TENS": "2"})
+    source, out = 'extern "C" __global__ void k(char* out) { *out = 10 * TENS + ONES; }', any_device.alloc(1)
+    gpunetio.compile(source, any_device, defines={"TENS": 3}).k(1, 1, (out,)).wait()
+    assert out.read()[0] == 31
+
+
 def test_defines_and_options_stay_text(any_device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = "$(touch made); `touch made` --include-path=a 'b' > made"

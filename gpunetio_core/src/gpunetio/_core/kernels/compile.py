@@ -51,7 +51,9 @@ def compile(
 
     cache = Cache(devices[0]._config.cache_dir)
     codes = {(device.info.family, port.candidate.backend): port.code for device in devices for port in device._ports}
-    program = make_program(source, headers.include_path(codes, cache), defines or {}, options, name_expressions)
+    own = {name: value for device in devices for port in device._ports for name, value in port.driver.defines.items()}
+    macros: Defines = {**own, **(defines or {})}
+    program = make_program(source, headers.include_path(codes, cache), macros, options, name_expressions)
     built = build(program, executor.compiler(), cache)
     if said := read_notes(built.binary).warnings:
         warnings.warn("\n".join(said), CompileWarning, stacklevel=2)
