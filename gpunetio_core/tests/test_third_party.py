@@ -81,11 +81,14 @@ def test_put_signal_falls_back_to_a_put_and_a_signal(dev):
     check_scatter(dev, [looped(dev, depth=1)])
 
 
-def test_put_value_falls_back_to_a_put_of_exactly_its_bytes(dev):
-    dst = dev.alloc((70, 2), "uint16")
-    dst.write(7)
-    gpunetio.compile(SOURCE, dev).values(2, 35, (looped(dev), dev.attach(dst.descriptor))).wait()
-    assert dst.read().tolist() == [[1000 + thread, 7] for thread in range(70)]
+def test_put_value_falls_back_to_a_put_of_exactly_its_bytes_also_after_a_reset(dev):
+    dst, queue = dev.alloc((700, 2), "uint16"), dev.queue()
+    for _ in range(2):
+        dst.write(7)
+        queue.connect(queue.address)
+        gpunetio.compile(SOURCE, dev).values(4, 175, (queue, dev.attach(dst.descriptor))).wait()
+        assert dst.read().tolist() == [[1000 + thread, 7] for thread in range(700)]
+        queue.reset()
 
 
 @pytest.mark.parametrize(("number", "verb"), list(enumerate(["get", "fetch_add", "compare_swap", "send", "recv"])))

@@ -10,6 +10,7 @@ from gpunetio._core.kernels.calls import THREADS, CallingDevice
 from gpunetio._core.outcomes import Failure
 from gpunetio._core.selection.ranking import network_remedy
 from gpunetio._errors import Error, UsageError, WireError, suggest
+from gpunetio._native import ffi, lib
 from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio.rdma._calls import Calls
 
@@ -23,7 +24,7 @@ class Queue(Calls):
     _after_deadline = "Check that the peer's queue is connected, and has a receive posted for each send"
     _driver: backend.Queue
     _has_peer = True
-    _scratch = (0, 0)  # the address and key of a word that stands in for a missing put_value
+    _scratch: backend.Memory | None = None  # a gpunetio_scratch, which stands in for a missing put_value
 
     @property
     def connected(self) -> bool:
@@ -83,11 +84,16 @@ class Queue(Calls):
         self.depth = self._driver.depth
         self._threads = THREADS[self.device.info.executor] if self._driver.kernels_copy else 1
         if not driver.has_put_value:
-            word = request.allocate(8, "host")
-            self._scratch = word.address, undo.enter_context(contextlib.closing(driver.register(word, "none"))).key
+            words = request.allocate(8 * lib.GPUNETIO_SCRATCH_WORDS, "host")
+            key = undo.enter_context(contextlib.closing(driver.register(words, "none"))).key
+            self._unused_scratch = bytes(ffi.buffer(ffi.new("gpunetio_scratch*", {"words": words.address, "key": key})))
+            self._scratch = request.allocate(len(self._unused_scratch))
+            self._scratch.write(self._unused_scratch)
 
     def _restart(self) -> None:
         self._driver.reset()
+        if self._scratch:
+            self._scratch.write(self._unused_scratch)
         self._peer, self._link = 0, ""
 
     def _family_state(self) -> bytes:
@@ -95,7 +101,7 @@ class Queue(Calls):
 
     def _header_fields(self) -> dict[str, int]:
         longest = self._port.driver.limits.get("max_send_bytes", 0)
-        return {"max_send_bytes": longest, "scratch": self._scratch[0], "scratch_key": self._scratch[1]}
+        return {"max_send_bytes": longest, "scratch": self._scratch.address if self._scratch else 0}
 
 
 class QuietQueue(Queue):

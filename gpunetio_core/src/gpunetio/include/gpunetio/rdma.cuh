@@ -69,7 +69,7 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
             if constexpr (detail::offers<detail::has_put_value, decltype(backend)>)
                 return backend->put_value(control, to, bits, sizeof(T), when);
             else
-                return put_through_scratch(backend, control, to, bits, sizeof(T));
+                return put_through_scratch(backend, control, to, bits, sizeof(T), when);
         });
     }
 
@@ -275,20 +275,33 @@ private:
         return status;
     }
 
-    // For a backend with no inline data: one value at a time goes through the queue's scratch word.
+    // For a backend with no inline data. Threads get each scratch word in the order in which they came, so none starves.
     template <class Backend>
     GPUNETIO_DEVICE Ticket put_through_scratch(Backend* backend, Control control, Target dst, uint64_t bits,
-                                               uint32_t bytes) const {
+                                               uint32_t bytes, Post when) const {
         using namespace platform;
-        uint32_t* lock = &state()->scratch_lock;
-        if (control.wait_until([&] { return !load<gpu>(lock) && !compare_exchange(lock, 0u, 1u); }) != Status::ok)
+        auto* scratch = pointer<gpunetio_scratch>(state()->scratch);
+        const uint64_t number = platform::fetch_add(&scratch->taken, 1);
+        const uint64_t place = number % GPUNETIO_SCRATCH_WORDS, lap = number / GPUNETIO_SCRATCH_WORDS;
+        gpunetio_scratch_slot* slot = scratch->slots + place;
+        auto is_free = [&] {
+            return load_acquire<gpu>(&slot->lap) == lap && backend->test(control, Ticket{load<gpu>(&slot->ticket)});
+        };
+        auto progress = [&] {
+            if constexpr (gpunetio::detail::has_progress<Backend>::value) return load<gpu>(&slot->lap) + backend->progress();
+            else return load<gpu>(&slot->lap);
+        };
+        auto idle = [&] { assist(backend, control); };
+        if (control.during(GPUNETIO_CALL_WAIT_ROOM).wait_until(is_free, {}, {}, progress, idle) != Status::ok)
             return Ticket::refused();
-        fence<gpu>();  // the last holder's put has read the word before we overwrite it
-        store<platform::system>(pointer<uint64_t>(state()->scratch), bits);
-        Ticket ticket = backend->put(control, dst, Local{state()->scratch, state()->scratch_key}, bytes, Post::now);
-        if (!ticket.was_refused()) await_ticket(backend, control, ticket, {});
-        fence<gpu>();  // pairs with the fence above
-        store<gpu>(lock, 0u);
+
+        const Local word{scratch->words + place * sizeof bits, scratch->key};
+        store<platform::system>(pointer<uint64_t>(word.address), bits);
+        const Ticket ticket = backend->put(control, dst, word, bytes, when);
+        if (ticket.was_refused()) return ticket;  // the queue has failed, which ends the later threads' waits
+        store<gpu>(&slot->ticket, ticket.value);
+        fence<gpu>();  // the next thread sees the ticket once it sees its lap
+        store<gpu>(&slot->lap, lap + 1);
         return ticket;
     }
 };

@@ -5,9 +5,10 @@
 #include <gpunetio/core/integers.h>
 
 enum {
-    GPUNETIO_ABI_VERSION = 2, /* raise it whenever a layout below changes */
+    GPUNETIO_ABI_VERSION = 3, /* raise it whenever a layout below changes */
     GPUNETIO_MAX_BACKENDS = 3, /* on one device: the chosen one and those from also= */
     GPUNETIO_STATE_BYTES = 128, /* a backend's state starts this far into a queue's state */
+    GPUNETIO_SCRATCH_WORDS = 64, /* put_value's, for a backend that has none of its own */
     GPUNETIO_STAMP_SHIFT = 8 /* a stamp is the number of a launch's outcome, shifted by this; 0 is no launch */
 };
 
@@ -103,17 +104,29 @@ typedef struct gpunetio_state {
     uint64_t timeout_ns;
     uint64_t report;
     uint64_t max_send_bytes;
-    uint64_t scratch; /* a registered word that stands in for a missing put_value */
-    uint64_t scratch_key;
-    uint32_t scratch_lock;
+    uint64_t scratch; /* a gpunetio_scratch, if the backend has no put_value */
     uint32_t nonfatal_timeout; /* a gpunetio_timeout */
     uint32_t expired_launch;   /* the launch in which a nonfatal one last expired */
     uint32_t serial;           /* names the queue in an outcome */
+    uint32_t unused;
     uint64_t outcomes;         /* the address of the executor's table of them */
     uint64_t progress;         /* copies of the report's words, for waiters to poll */
     uint64_t incoming;
     uint64_t copied; /* changes while kernels copy for a post */
 } gpunetio_state;
+
+typedef struct gpunetio_scratch_slot {
+    uint64_t lap;    /* how many values have been posted from its word */
+    uint64_t ticket; /* of the latest */
+} gpunetio_scratch_slot;
+
+/* In the executor's memory. Value n of a queue is posted from word n % GPUNETIO_SCRATCH_WORDS. */
+typedef struct gpunetio_scratch {
+    uint64_t words; /* registered, in host memory */
+    uint64_t key;
+    uint64_t taken;
+    gpunetio_scratch_slot slots[GPUNETIO_SCRATCH_WORDS];
+} gpunetio_scratch;
 
 typedef struct gpunetio_queue {
     uint64_t state;
