@@ -5,8 +5,10 @@ of the far end is marked `one_host`."""
 
 import contextlib
 import functools
+import re
 import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy
@@ -24,6 +26,13 @@ Memory = Literal["auto", "gpu", "host"]
 
 SHORT = 0.3  # seconds, for a deadline that is meant to pass
 QUIET = 0.05  # seconds in which something that must not happen gets its chance
+GIB = 1 << 30
+
+
+def need_memory(nbytes: int) -> None:
+    available = re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text())
+    if available and int(available[1]) * 1024 < nbytes + GIB:
+        pytest.skip(f"needs {nbytes // GIB + 1} GiB of free host memory")
 
 
 def random_bytes(nbytes: int, seed: int) -> NDArray[numpy.uint8]:

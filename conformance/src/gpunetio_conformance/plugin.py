@@ -36,7 +36,7 @@ MARKERS = (
     "gpu: needs the cuda executor",
     "one_host: needs both ends in one process, so a run between two hosts runs it in loopback",
     "any_near_end: its near end makes only plain verbs calls, so pyverbs can be that end",
-    "large: needs gigabytes of memory",
+    "large: needs gigabytes of memory, or tens of thousands of posts",
     "soak: runs only with --soak, for that long",
 )
 

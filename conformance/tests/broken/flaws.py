@@ -3,9 +3,10 @@
 import contextlib
 import ctypes
 import enum
+import time
 
 from model_backend import Choice, Device
-from model_queue import Queue, view
+from model_queue import CAPABILITIES, Queue, view
 from model_wire import Code, Refused, Verb, port
 
 
@@ -64,6 +65,65 @@ class EarlyCompletion(Queue):
 
     def complete(self, count):
         pass
+
+
+class SignalOvertakesLongPut(Queue):
+    """Sends the second half of a put of over 4 MiB by a slower lane, which only completions wait for."""
+
+    half = None
+
+    def execute(self, work):
+        if work.verb != Verb.signal:
+            self.land()
+        if work.verb == Verb.put and work.nbytes > 4 << 20:
+            first = work.nbytes // 2
+            self.half = work._replace(local=work.local + first, remote=work.remote + first, nbytes=work.nbytes - first)
+            work = work._replace(nbytes=first)
+        try:
+            super().execute(work)
+        except Refused:
+            self.half = None
+            raise
+
+    def complete(self, count):
+        if not (self.half and self.backlog and self.backlog[0].verb == Verb.signal):
+            self.land()
+            super().complete(count)
+
+    def land(self):
+        if half := self.half:
+            time.sleep(0.02)
+            self.half = None
+            super().execute(half)
+
+
+class EarlyCompletionAfterManyPosts(Queue):
+    """For one lap of the ring after its 65,536th WQE, takes each slot's old completion for the new one."""
+
+    capabilities = CAPABILITIES - {"seeded_indices"}
+    executed = 0
+
+    def execute(self, work):
+        if self.executed // self.depth == 2**16 // self.depth:
+            self.shared.completed = self.executed + 1
+            time.sleep(0.001)
+        super().execute(work)
+        self.executed += 1
+
+
+class OnlyTheLastOfABatchCompletes(Queue):
+    """Asks for one completion for each doorbell, though a send among them may wait for its receive."""
+
+    def complete(self, count):
+        if not self.backlog:
+            super().complete(count)
+
+
+class FlushedHidesTheCause(Queue):
+    """Reads only the last completion of a batch, which after an error says no more than that."""
+
+    def refused(self, code):
+        return super().refused(code if len(self.backlog) == 1 else Code.flushed)
 
 
 class DroppedPut(Queue):

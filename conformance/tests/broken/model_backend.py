@@ -10,8 +10,6 @@ from model_wire import port
 
 from gpunetio import backend
 
-CAPABILITIES = frozenset({"get", "atomics", "send", "fault_injection", "seeded_indices"})
-
 
 class Config(backend.Section):
     driver: Literal["auto", "nic", "python"] = "auto"
@@ -88,7 +86,8 @@ class Model(backend.Backend):
 
     def probe(self, request):
         yield backend.Candidate("nic", backend.Tier.DIRECT, reason="there is no such NIC")
-        yield backend.Candidate("python", backend.Tier.HOST_ONLY, capabilities=CAPABILITIES)
+        capabilities = part(model_queue.Queue, request.config).capabilities
+        yield backend.Candidate("python", backend.Tier.HOST_ONLY, capabilities=capabilities)
 
     def named_driver(self, config):
         return part(Choice, config)().named_driver(config)

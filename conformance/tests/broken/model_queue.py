@@ -12,6 +12,7 @@ from model_wire import Code, Header, Refused, Verb, port
 import gpunetio
 from gpunetio import backend
 
+CAPABILITIES = frozenset({"get", "atomics", "send", "fault_injection", "seeded_indices"})
 RECEIVES = 4096
 POST = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint64)
 
@@ -48,6 +49,7 @@ def view(address, nbytes):
 
 
 class Queue(backend.Queue):
+    capabilities = CAPABILITIES
     kernel_flaw = 0
 
     def __init__(self, device, request):

@@ -28,6 +28,7 @@ class Code(enum.IntEnum):
     retries_exceeded = 4
     message_too_long = 5
     invalid_request = 6
+    flushed = 7
 
 
 class Refused(Exception):

@@ -21,6 +21,8 @@ FLAWS = [
     ("NonAtomicSignal", 1, "no_signal_is_lost", "assert ["),
     ("SignalOvertakesData", 2, "no_signal_follows_a_put_that_failed", "assert [1, 0"),
     ("EmptyPutStopsItsSignal", 2, "an_empty_put_still_signals", "assert [0, 0"),
+    ("SignalOvertakesLongPut", 2, "overtake_any_part_of_a_put and 9", "after the signal"),
+    ("OnlyTheLastOfABatchCompletes", 3, "the_send_behind_it_has_no_receive", "timed out"),
     ("EarlyCompletion", 3, "held_back_is_not_complete", "reported complete"),
     ("WaitReturnsAtOnce", 3, "held_back_is_not_complete", "reported complete"),
     ("FlushWaitsForNothing", 3, "held_back_is_not_complete and flush", "reported complete"),
@@ -32,10 +34,12 @@ FLAWS = [
     ("RunsOnAfterAnError", 4, "nothing_after_it_moves", "'ok' != 'error'"),
     ("ReceivesSurviveReset", 4, "reset_drops_posted", "differ"),
     ("BytesMoveAfterClose", 4, "a_post_to_a_closed_peer_fails", "DID NOT RAISE"),
+    ("FlushedHidesTheCause", 4, "any_lane_s_post", "flushed"),
     ("ReportsNoProgress", 4, "while_posts_complete and flush", "timed out"),
     ("SixteenBitWrap", 5, "a_held_ticket_is_not_complete_across", "reported complete"),
     ("ThirtyTwoBitOffset", 5, "offsets_above_four_gibibytes", "above 4 GiB"),
     ("ThirtyTwoBitSignal", 5, "signals_add_in_64_bits", "assert ["),
+    ("EarlyCompletionAfterManyPosts", 5, "test_a_queue_outlasts", "differ"),
     ("NoBoundsCheck", 6, "too_long_for_its_receive", "DID NOT RAISE"),
     ("NoAccessCheck", 6, "a_write_to_a_read_only_buffer", "DID NOT RAISE"),
     ("ClosedBufferStillWritten", 6, "a_closed_buffer_s_descriptor", "DID NOT RAISE"),
@@ -68,7 +72,9 @@ def site(tmp_path_factory):
 
 def run_suite(site, folder, flaw="", tests="", family="rdma"):
     command = [sys.executable, "-m", "gpunetio_conformance", "--backend", "model", "--report", "out.json"]
-    if tests:
+    if tests is None:
+        command += ["-x"]
+    elif tests:
         command += ["--family", family, "-x", "-k", tests]
     elif os.environ.get("WHOLE_SUITE") != "1":  # the tests that catch the flaws must pass without them
         command += ["-k", " or ".join(f"({row[2]})" for row in ONE_OF_EACH)]
@@ -121,6 +127,13 @@ def test_a_flawed_backend_fails(runs, flaw, broken, tests, words):
     assert (report["passed"], counts["failed"]) == (False, 1), report["tests"]
     (message,) = failures(report).values()
     assert words in message
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("flaw", "broken"), [("SignalOvertakesLongPut", "2"), ("EarlyCompletionAfterManyPosts", "5")])
+def test_a_run_that_chooses_no_tests_finds_a_flaw_that_needs_size_or_age(site, tmp_path, flaw, broken):
+    report = run_suite(site, tmp_path, flaw, None)
+    assert (report["passed"], report["guarantees"][broken]["failed"]) == (False, 1), failures(report)
 
 
 @pytest.mark.parametrize(("flaw", "broken", "tests", "words"), TEAM_FLAWS, ids=[row[0] for row in TEAM_FLAWS])

@@ -148,6 +148,14 @@ def test_a_wait_outlasts_the_deadline_while_posts_complete(make_link: MakeLink, 
 
 
 @pytest.mark.requires("fault_injection")
+def test_put_value_outlasts_the_deadline_while_those_of_other_threads_complete(make_link: MakeLink) -> None:
+    link, thread = make_link(timeout=DEADLINE, depth=1), numpy.arange(20 * POSTS)
+    link.near.queue.inject(delay=LAG / 20)
+    link.near.run(Call.put_value(remote=8 * thread, value=thread), Call.wait(), threads=thread.size)
+    link.far.expect((0, thread))
+
+
+@pytest.mark.requires("fault_injection")
 def test_a_wait_for_a_signal_outlasts_the_deadline_while_it_rises(make_link: MakeLink) -> None:
     link = make_link(timeout=DEADLINE)
     link.near.queue.inject(delay=LAG)

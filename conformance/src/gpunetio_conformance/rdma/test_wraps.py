@@ -1,34 +1,93 @@
 """Guarantee 5: narrow counters wrap unseen, and offsets and lengths are 64 bits wide."""
 
-import re
-from pathlib import Path
-
 import numpy
 import pytest
 
 from gpunetio_conformance.fixtures import MakeLink
-from gpunetio_conformance.link import Link, assert_same
+from gpunetio_conformance.link import GIB, Link, assert_same, need_memory
 from gpunetio_conformance.script import kernels
 from gpunetio_conformance.steps import Call
 
 pytestmark = pytest.mark.guarantee(5)
 
-GIB = 1 << 30
+WRAP = 1 << 16
 each_wrap = pytest.mark.parametrize("bits", [16, 24, 31, 32], ids="2^{}".format)
 
 
-def need_memory(nbytes: int) -> None:
-    available = re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text())
-    if available and int(available[1]) * 1024 < nbytes + GIB:
-        pytest.skip(f"needs {nbytes // GIB + 1} GiB of free host memory")
-
-
 def test_a_queue_outlasts_a_16_bit_counter(make_link: MakeLink) -> None:
-    rounds, threads = 560, 128
-    link = make_link(nbytes=8 * rounds * threads)
+    """No ticket may be early. One thread makes the first posts and those at the wrap, and whole warps make the rest."""
+    launches = (1, 128), (128, WRAP // 128 - 2), (1, 256), (128, 8)
+    posts = sum(threads * rounds for threads, rounds in launches)
+    link, first = make_link(nbytes=8 * posts, depth=128), 0
     near = link.near
-    kernels("direct", near.dev).flood(2, 64, (near.queue, near.peer_memory, near.memory, rounds, False)).wait()
-    link.far.expect((0, near.before))
+    for threads, rounds in launches:
+        kernels("direct", near.dev).reuse(1, threads, (near.queue, near.peer_memory, near.memory, first, rounds)).wait()
+        first += threads * rounds
+    link.far.expect((0, numpy.arange(1, posts + 1)))
+
+
+def near_the_wrap(make_link: MakeLink, left: int) -> Link:
+    """A link whose near queue has made all but `left` of 2^16 posts. Its far memory is as it started."""
+    link = make_link(nbytes=8 * WRAP, depth=128)
+    near = link.near
+    near.run(*[Call.put(), Call.wait()] * (128 - left))
+    kernels("direct", near.dev).flood(1, 128, (near.queue, near.peer_memory, near.memory, WRAP // 128 - 1, True)).wait()
+    link.far.memory.write(link.far.before)
+    return link
+
+
+@pytest.mark.large
+@pytest.mark.guarantee(2)
+def test_signals_follow_their_data_while_a_queue_outlasts_a_16_bit_counter(make_link: MakeLink) -> None:
+    link, order = near_the_wrap(make_link, 101), numpy.arange(256)[:, None]
+    loads = [Call.load(local=8 * n) for n in range(order.size)]
+    reader = link.far.start(
+        Call.mark(), *(step for n, load in enumerate(loads) for step in (Call.wait_signal(value=n + 1), load))
+    )
+    reader.await_mark()
+    link.near.run(Call.put_signal(remote=8 * order, local=8 * order, bytes=8, defer=order % 8 < 7), Call.flush())
+    reader.succeeds()
+    assert_same(
+        [reader.values(load) for load in loads], link.near.words[: order.size], "The words read after each signal"
+    )
+    link.far.expect_signals(order.size)
+
+
+@pytest.mark.guarantee(3)
+@pytest.mark.requires("send")
+def test_no_ticket_behind_a_held_send_is_complete_while_a_queue_outlasts_a_16_bit_counter(make_link: MakeLink) -> None:
+    link, test = near_the_wrap(make_link, 4), Call.wait(of=numpy.arange(40)[:, None], timeout=1)
+    run = link.near.start(Call.send(bytes=8), Call.put(bytes=numpy.zeros((39, 1))), test, Call.mark(), Call.flush())
+    assert run.await_mark().statuses(test) == {"timeout"}
+    link.far.run(Call.recv(bytes=8), Call.wait_receipt())
+    assert run.wait().answers()[-1] == "ok"
+
+
+@pytest.mark.large
+@pytest.mark.guarantee(4)
+def test_an_error_is_reported_while_a_queue_outlasts_a_16_bit_counter(make_link: MakeLink) -> None:
+    link = near_the_wrap(make_link, 0)
+    target = link.far.dev.alloc(64, access="read")
+    run = link.near.start(Call.put_signal(bytes=64), Call.wait(), peer_memory=link.near.dev.attach(target.descriptor))
+    run.fails("error")
+    assert run.answers() == ["error"]
+    link.far.expect_signals()
+
+
+@pytest.mark.large
+@pytest.mark.guarantee(3)
+@pytest.mark.requires("send")
+def test_each_receipt_shows_its_message_while_a_queue_outlasts_a_16_bit_counter(make_link: MakeLink) -> None:
+    rounds, threads = WRAP // 128 + 8, 128
+    link = make_link(nbytes=8 * rounds * threads, depth=threads)
+    cells = 8 * numpy.arange(rounds * threads).reshape(rounds, threads)
+    loads = [Call.load(local=row) for row in cells]
+    steps = (step for load in loads for step in (Call.recv(local=load.local, bytes=8), Call.wait_receipt(), load))
+    receiver = link.far.start(*steps, threads=threads)
+    link.near.run(Call.send(local=cells, bytes=8), Call.flush(), threads=threads)
+    receiver.succeeds()
+    seen = numpy.sort([receiver.values(load) for load in loads], axis=None)
+    assert_same(seen, numpy.sort(link.near.words), "The words read after each receipt, sorted")
 
 
 @pytest.mark.requires("seeded_indices")
