@@ -48,7 +48,7 @@ class Lab:
             self.sysfs.nic(name, slot, node)
         self.double.describe({"mlx5_0": [Port()]} if devices is None else devices)
         self._having = having
-        self._variables = {f"DOUBLE_{name.upper()}": str(int(value)) for name, value in knobs.items()}
+        self._variables = {f"DOUBLE_{name.upper()}": _setting(value) for name, value in knobs.items()}
 
     def call(self, function, *arguments, **variables):
         return self.process.call(_within, self._having, self._variables | variables, function, *arguments)
@@ -76,6 +76,10 @@ class Opened:
     reasons: dict  # why each candidate is out, by its label
     warnings: str
     result: Any
+
+
+def _setting(value):
+    return value if isinstance(value, str) else str(int(value))
 
 
 def _within(having, variables, function, *arguments):
@@ -151,6 +155,11 @@ def another_vendor():
     return mock.patch.object(ports, "_is_mlx5", return_value=False)
 
 
+def _tell_double(function, *numbers):
+    if told := getattr(ctypes.CDLL(None), function, None):  # this process may not be on the double
+        told(*map(ctypes.c_uint64, numbers))
+
+
 class StandInGpu(CpuExecutor):
     """Calls some host memory the GPU's, and refuses what a GPU's driver may refuse."""
 
@@ -167,7 +176,10 @@ class StandInGpu(CpuExecutor):
         pages = super().allocate(nbytes, "host")
         if kind == "gpu" and not self._pinnable:  # as a GPU's addresses are to Linux
             assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.address), ctypes.c_size_t(nbytes), 0)
-        return Memory(self, pages.address, nbytes, kind, lambda: pages)
+        if kind != "gpu":
+            return Memory(self, pages.address, nbytes, kind, lambda: pages)
+        _tell_double("double_pretend_gpu", pages.address, nbytes)
+        return Memory(self, pages.address, nbytes, kind, lambda: _tell_double("double_pretend_gpu", pages.address, 0))
 
     def copy(self, dst, src, nbytes):
         if self._pinnable:  # otherwise no kernel can run either
@@ -178,7 +190,8 @@ class StandInGpu(CpuExecutor):
             raise gpunetio.Unavailable("This GPU's driver exports none.")
         offset = memory.address % mmap.PAGESIZE
         with tempfile.TemporaryFile() as file:
-            file.truncate(offset + memory.nbytes)
+            file.truncate(offset + memory.nbytes + -(offset + memory.nbytes) % mmap.PAGESIZE)
+            _tell_double("double_export", file.fileno(), memory.address - offset)
             return os.dup(file.fileno()), offset
 
     def map_registers(self, address, nbytes):

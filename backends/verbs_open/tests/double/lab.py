@@ -18,16 +18,19 @@ as it runs:
                        queues or thread domains. With 0 no queue can be made; with 1, only if blueflame=False
     blueflame=False    bf.size is 0
     memory_limit=N     registering host memory past N bytes in a process fails with ENOMEM
-    dmabuf=False       ibv_reg_dmabuf_mr fails with EOPNOTSUPP. Otherwise its iova must be the memory's own address
-    peer_memory=False  registering a GPU pointer fails with EFAULT. So do rings there, but for card/devx.hpp's
-    atomics=False      the device reports no atomics
+    dmabuf=False       ibv_reg_dmabuf_mr fails with EOPNOTSUPP, and a umem by dma-buf with EPROTONOSUPPORT
+    dmabuf_umem=False  only the umem does, as before Linux 6.1
+    peer_memory=False  registering a GPU pointer, as an MR or a umem, fails with EFAULT
+    atomics=False      the device reports no atomics, and fails those that it is asked to send or serve
+    ece=OPTIONS        the card has ECE. A new QP reports these options, and accepts those of them that it is given
     permitted=False    opening the device fails with EACCES
-    fail=N             the process's Nth command fails with EIO; "create_qp:2" counts only that command. Releases are
-                       not counted, and the count restarts when the variable changes
+    fail=N             the process's Nth command fails with EIO, or a firmware command with EREMOTEIO and a status.
+                       "create_qp:2" or "INIT2RTR_QP:1" counts only that command. Releases are not counted, and the
+                       count restarts when the variable changes
     net_raw=False      raw packet queues and flows fail with EPERM, as without CAP_NET_RAW
     inline_header=False  a frame's first 18 bytes need not be in its send entry
     flow_counters=False  ibv_create_counters fails with EOPNOTSUPP
-    devx=False         flow counters cannot be made through DEVX, which the double has for nothing else
+    devx=False         no context has DEVX, and mlx5dv_open_device fails if it asks for it
     real_time=True     a completion queue that asks only for wall-clock stamps gets seconds << 32 | nanoseconds.
                        Other stamps are cycles of 156.25 MHz
     wait_on_time=True  raw packet queues take WAIT entries, in the format of their completion queue's stamps
@@ -36,8 +39,13 @@ as it runs:
 
 Each line of the log has `pid` and `event`. A command (reg_mr, create_cq, create_qp, modify_qp, alloc_uar, ...) adds its
 attributes, `errno`, `why` if it failed, and the process's live contexts, pds, mrs, cqs, qps, uars, flows,
-counters and matchers. `close` counts what its context still held. `dropped` and `queue_error` say `why` a
-transfer failed; `stray_doorbell` named a queue that its page never had.
+counters, matchers, umems, devx_objects, ahs and channels. A firmware command is logged as the verb that does the same,
+and adds `command` (such as RST2INIT_QP), its mailboxes `in` and `out` in hex, and `status` if it failed. `close` counts
+what its context still held. `dropped` and `queue_error` say `why` a transfer failed. `stray_doorbell` named a queue
+that its page never had, or an index that the record never reached.
+
+Only DEVX can place rings and records in GPU memory. The double learns which memory a dma-buf is by watching CUDA export
+it; a stand-in GPU tells it through card/exports.cpp. card/firmware.hpp says how to add firmware commands.
 
 Unlike a card, the double does not keep registered pages alive, stops serving while its process is stopped, and lets a
 doorbell start the other queues of the same page. What it writes on errors is our reading of the specification.
@@ -60,9 +68,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-KNOBS = {"doorbell_pages", "memory_limit", "fail", "trace", "real_time", "wait_on_time", "clock_offset"}
+KNOBS = {"doorbell_pages", "memory_limit", "fail", "trace", "real_time", "wait_on_time", "clock_offset", "ece"}
 SWITCHES = {"blueflame", "dmabuf", "peer_memory", "atomics", "permitted"}
-SWITCHES |= {"net_raw", "inline_header", "flow_counters", "devx"}
+SWITCHES |= {"net_raw", "inline_header", "flow_counters", "devx", "dmabuf_umem"}
 STATES = {"down": 1, "init": 2, "armed": 3, "active": 4}
 SIOCGIFMTU, SIOCGIFHWADDR = 0x8921, 0x8927
 EMPTY, UNREADABLE = "empty", "unreadable"  # entries of a GID table; querying them gives ENODATA and EINVAL
@@ -248,6 +256,6 @@ class Double:
         lines = [line for line in self.log() if "contexts" in line]
         closes = [line for line in lines if line["event"] == "close"]
         last = {line["pid"]: line for line in lines}
-        kinds = "pds", "mrs", "cqs", "qps", "counters", "matchers"
+        kinds = "pds", "mrs", "cqs", "qps", "counters", "matchers", "umems", "devx_objects", "ahs"
         left_behind = [line for line in closes if any(line[kind] for kind in kinds)]
-        return left_behind + [line for line in last.values() if line["contexts"]]
+        return left_behind + [line for line in last.values() if line["contexts"] or line.get("channels")]

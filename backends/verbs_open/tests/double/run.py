@@ -32,6 +32,7 @@ def parse():
     parser.add_argument("--trace", action="store_true", help="also log doorbells and send entries")
     parser.add_argument("--doorbell-pages", type=int, metavar="N")
     parser.add_argument("--memory-limit", type=int, metavar="BYTES")
+    parser.add_argument("--ece", metavar="OPTIONS")
     parser.add_argument("--fail", metavar="[COMMAND:]N")
     for name in sorted(SWITCHES):
         parser.add_argument(f"--no-{name.replace('_', '-')}", dest=name, action="store_false")

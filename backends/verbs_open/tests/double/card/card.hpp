@@ -10,12 +10,14 @@
 #include <cerrno>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace card {
@@ -26,6 +28,7 @@ using Gid = std::array<uint8_t, 16>;
 constexpr uint32_t PAGE = 4096, BLOCK = 64, MAX_RING = 32768, MAX_READS = 16, MAX_MESSAGE = 1u << 30;
 constexpr uint32_t NUMBERS_PER_STATION = 4096;  // a queue's number is its process's station, then 12 bits
 constexpr uint32_t FIRST_UAR_PAGE = 9 << 16;    // in the device's file, clear of the clock's pages
+constexpr uint32_t FIRST_UDP_PORT = 0xc000;     // of RoCE v2's source ports
 
 enum State : uint8_t { RESET, INIT, RTR, RTS, ERROR = 6 };
 enum Event : uint32_t { CQ_ERROR, QP_FATAL, QP_REQUEST_ERROR, QP_ACCESS_ERROR, PORT_ACTIVE = 9, PORT_ERROR };
@@ -41,12 +44,20 @@ inline uint32_t big32(const uint8_t* at) { uint32_t v; memcpy(&v, at, 4); return
 inline uint64_t big64(const uint8_t* at) { uint64_t v; memcpy(&v, at, 8); return be64toh(v); }
 inline void put32(uint8_t* at, uint32_t v) { v = htobe32(v); memcpy(at, &v, 4); }
 inline void put64(uint8_t* at, uint64_t v) { v = htobe64(v); memcpy(at, &v, 8); }
-inline uint32_t read_record(const uint32_t* word) { return be32toh(__atomic_load_n(word, __ATOMIC_ACQUIRE)); }
+
+// A doorbell record: two words, which only DEVX can place in GPU memory.
+struct Record {
+    uint32_t* words;
+    bool on_gpu;
+    Record operator+(int count) const { return {words + count, on_gpu}; }
+};
+uint32_t read_record(Record);
 
 // Thrown by a command, and handed to the library as errno.
 struct Refusal {
     int error;
     const char* why;
+    uint8_t status = 0;  // if the firmware refused
 };
 inline void require(bool condition, int error, const char* why) {
     if (!condition) throw Refusal{error, why};
@@ -73,6 +84,7 @@ class Events {
     ~Events();
     int open() const;
     void post(uint64_t object, uint32_t type = 0);
+    void post_bytes(const void* event);
     uint32_t withdraw(uint64_t object);  // drops its unread events, and returns how many were read
 
   private:
@@ -89,7 +101,7 @@ struct Port {
 };
 
 struct Context {
-    bool devx = false;
+    bool devx = false, opened = false;  // libmlx5 has done what it does to open a device
     int fd;
     std::string device;
     std::vector<uint8_t> port_states;
@@ -108,23 +120,29 @@ struct Region {
     bool on_gpu;
 };
 
+struct Umem : Region {
+    uint64_t page_size;
+};
+
 struct Page {  // a UAR
     Context* context;
     int fd;  // until the library maps it
     uint8_t* bytes;
     std::vector<struct QueuePair*> queues;
     std::set<uint32_t> numbers;  // of those queues, and of destroyed ones
+    bool needs_sweep = false;
+    uint64_t next_sweep = 0;
 };
 
 struct CompletionQueue {
     Context* context;
     uint64_t user_handle;
     uint8_t* entries;
-    uint32_t* record;
+    Record record;
     uint32_t count, entry_bytes;
-    bool ignore_overrun, real_time;
+    bool ignore_overrun, real_time, collapsed, entries_on_gpu;
     std::shared_ptr<Events> channel;
-    uint32_t produced = 0;
+    uint32_t produced = 0, consumed = 0;  // the latter as last read from the record
     int fired = -1;  // the arming sequence number that last raised an event
     bool overrun = false;
 };
@@ -134,7 +152,7 @@ struct Path {
     Gid source, destination;
     uint16_t source_lid, destination_lid, pkey;
     uint8_t gid_type, mtu, port_mtu;
-    bool global;
+    bool global, wrong_mac;
 };
 
 // The part of a message that crosses the wire at once.
@@ -164,6 +182,10 @@ struct Work {
 struct Progress {
     ib_uverbs_modify_qp attributes{};
     Path path{};
+    Bytes held;  // the QP context of one made by DEVX, at its place in a command
+    uint32_t max_message = MAX_MESSAGE;
+    uint32_t announced = 0;                          // the furthest that a doorbell has reached
+    bool maybe_rung = false;                         // by a doorbell that another hid
     uint32_t rung = 0, completed = 0, received = 0;  // blocks, blocks and receive entries
     uint32_t offset = 0;                             // acknowledged bytes of the oldest entry
     uint32_t timeouts = 0, refusals = 0;
@@ -178,9 +200,10 @@ struct QueuePair : Progress {
     uint32_t number, user_index, domain, page;
     CompletionQueue *send_cq, *receive_cq;
     uint8_t *send_ring, *receive_ring;
-    uint32_t* record;
+    Record record;
     uint32_t send_blocks, receive_count, receive_shift;
-    bool scatter_to_cqe, entries_on_gpu, raw, waits_on_time;
+    bool scatter_to_cqe, scatter_fetches, entries_on_gpu, raw, waits_on_time, atomics;
+    Bytes created;  // its CREATE_QP
     uint32_t min_inline;
     std::optional<uint32_t> own_register;  // its offset in the page, if the queue has no send record
     ib_uverbs_qp_cap capacity;
@@ -216,6 +239,23 @@ struct Flow {
     Counters* counters;
     std::shared_ptr<Cable> cable;
     Matcher* matcher;
+    std::set<uint32_t> uses;  // handles of DEVX objects
+};
+
+struct Subscription {
+    uint16_t type;
+    uint64_t cookie;
+    std::weak_ptr<Events> channel;
+};
+
+struct DevxObject {
+    Context* context;
+    uint16_t kind;  // the opcode that created it
+    uint32_t number;
+    std::function<void()> release;  // frees what the card keeps for it
+    QueuePair* queue;               // that it is, or that a flow to it feeds
+    std::set<uint32_t> uses;        // handles of the objects that must outlive it
+    std::vector<Subscription> subscriptions;
 };
 
 // Everything in this process, by handle. Commands and the engine take turns under `lock`.
@@ -231,21 +271,30 @@ struct Card {
     std::map<uint32_t, Flow> flows;
     std::map<uint32_t, Counters> counters;
     std::map<uint32_t, Matcher> matchers;
+    std::map<uint32_t, DevxObject> objects;
+    std::map<uint32_t, Umem> umems;      // by number
+    std::map<uint32_t, Domain> handles;  // address handles
     uint32_t next_handle = 1;
     bool trace = false;
 };
 Card& the();
 
 template <class Object>
-Object& find(std::map<uint32_t, Object>& objects, uint32_t handle, const Context& context) {
+bool has(const std::map<uint32_t, Object>& objects, uint32_t handle, const Context& context) {
     auto found = objects.find(handle);
-    require(found != objects.end() && found->second.context == &context, EINVAL, "no such object in this context");
-    return found->second;
+    return found != objects.end() && found->second.context == &context;
+}
+
+template <class Object>
+Object& find(std::map<uint32_t, Object>& objects, uint32_t handle, const Context& context) {
+    require(has(objects, handle, context), EINVAL, "no such object in this context");
+    return objects.at(handle);
 }
 
 // log.cpp
 std::string knob(const char* name);
-void fail_if_chosen(const std::string& command);
+bool is_chosen_to_fail(const std::string& event, const std::string& firmware_command = "");
+Line& add_record(Line&, const QueuePair&);
 void add_live_counts(Line& line, const Context* only = nullptr);
 
 // ports.cpp
@@ -261,6 +310,7 @@ void add_to_counter(const std::string& device, uint32_t port, const char* name, 
 
 // memory.cpp, gpu.cpp
 void pin(uint64_t address, uint64_t length, bool writable);
+void pin_region(Region&, bool dmabuf, Line&);
 uint32_t add_region(Region, bool dmabuf, Line&);
 const Region* permitted(const QueuePair&, uint32_t key, uint64_t iova, uint64_t length, uint32_t access);
 void read_region(const Region&, uint64_t iova, void* to, size_t length);
@@ -274,17 +324,29 @@ void prepare_gpu(uint64_t address);
 void copy_from_gpu(void* to, uint64_t from, size_t length);
 void copy_to_gpu(uint64_t to, const void* from, size_t length);
 
-// completions.cpp
-void complete_send(QueuePair&, const Work&, Syndrome);
+// exports.cpp
+std::optional<uint64_t> exported_address(int fd);
+void check_dmabuf(int fd, uint64_t offset, uint64_t length);
+bool is_pretended(uint64_t address);
+
+// queues.cpp, transitions.cpp
+QueuePair& add_queue(const QueuePair&);  // gives it a number, and its place on its page
+void remove_queue(QueuePair&);
+void enter(QueuePair&, State);
+
+// completions.cpp, devx_events.cpp
+void post_devx_event(const QueuePair*, const CompletionQueue*, Event);  // of whichever is not null
+bool is_scattered(const QueuePair&, const Work&);
+void complete_send(QueuePair&, const Work&, Syndrome, const uint8_t* scattered = nullptr);
 void complete_receive(QueuePair&, const Piece&, Syndrome, const uint8_t* scattered = nullptr);
 void complete_frame(QueuePair&, uint32_t length, uint64_t time, Syndrome);
 void fail(QueuePair&, const char* why, std::optional<Event> = {});
 void notify(CompletionQueue&);
 
-// engine.cpp
+// engine.cpp, doorbells.cpp
 uint64_t now();
 std::unique_lock<std::mutex> take_turn();
-void take_doorbells();
+void take_doorbells(bool all);  // unless `all`, those that may be hidden can wait a little
 void start_engine();
 void stop_engine();
 

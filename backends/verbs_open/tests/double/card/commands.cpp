@@ -8,6 +8,7 @@
 namespace card {
 
 static void query_device(Call& call) {
+    call.context.opened = true;
     ib_uverbs_ex_query_device_resp response{};
     ib_uverbs_query_device_resp& device = response.base;
     device.fw_ver = 20ull << 32 | 39 << 16 | 1002;
@@ -91,6 +92,8 @@ static std::pair<const char*, void (*)(Call&)> look_up(uint32_t command) {
         case IB_USER_VERBS_CMD_QUERY_PORT: return {"query_port", query_port};
         case IB_USER_VERBS_CMD_ALLOC_PD: return {"alloc_pd", alloc_pd};
         case IB_USER_VERBS_CMD_DEALLOC_PD: return {"dealloc_pd", dealloc_pd};
+        case IB_USER_VERBS_CMD_CREATE_AH: return {"create_ah", create_ah};
+        case IB_USER_VERBS_CMD_DESTROY_AH: return {"destroy_ah", destroy_ah};
         case IB_USER_VERBS_CMD_REG_MR: return {"reg_mr", reg_mr};
         case IB_USER_VERBS_CMD_DEREG_MR: return {"dereg_mr", dereg_mr};
         case IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL: return {"create_comp_channel", create_comp_channel};

@@ -34,14 +34,45 @@ struct Call {
     }
 };
 
+struct Method {
+    Context& context;
+    ib_uverbs_ioctl_hdr& header;
+    Line& line;
+
+    bool has(uint16_t id) const {
+        return std::any_of(header.attrs, header.attrs + header.num_attrs, [&](auto& one) { return one.attr_id == id; });
+    }
+    ib_uverbs_attr& operator[](uint16_t id) {
+        for (uint16_t i = 0; i < header.num_attrs; i++)
+            if (header.attrs[i].attr_id == id) return header.attrs[i];
+        throw Refusal{EINVAL, "an attribute is missing"};
+    }
+    // Up to eight bytes travel in the attribute itself.
+    Bytes take(uint16_t id) {
+        ib_uverbs_attr& attribute = (*this)[id];
+        auto* bytes = reinterpret_cast<const uint8_t*>(attribute.len <= 8 ? uintptr_t(&attribute.data) : attribute.data);
+        return {bytes, bytes + attribute.len};
+    }
+    void give(uint16_t id, const void* bytes, size_t count) {
+        ib_uverbs_attr& attribute = (*this)[id];
+        memset(reinterpret_cast<void*>(attribute.data), 0, attribute.len);
+        memcpy(reinterpret_cast<void*>(attribute.data), bytes, std::min<size_t>(count, attribute.len));
+        attribute.flags |= UVERBS_ATTR_F_VALID_OUTPUT;
+    }
+    template <class T>
+    void give(uint16_t id, const T& value) {
+        give(id, &value, sizeof value);
+    }
+};
+
 // Runs one command and logs it. Returns 0 or an errno.
 template <class Body>
-int logged(const std::string& name, Context& context, Body body) {
+int logged(const std::string& name, Context& context, Body body, bool spared = false) {
     Line line(name.c_str());
     line.text("device", context.device);
     int error = 0;
     try {
-        fail_if_chosen(name);
+        require(spared || !is_chosen_to_fail(name), EIO, "chosen to fail");
         body(line);
     } catch (const Refusal& refusal) {
         error = refusal.error;
@@ -65,6 +96,14 @@ void modify_qp(Call&);
 void query_qp(Call&);
 void create_flow(Call&);
 void destroy_flow(Call&);
+void log_destruction(const QueuePair&, Line&);
+void log_route(Line&, const ib_uverbs_qp_dest&);
+Path resolve(const Context&, const ib_uverbs_modify_qp&);
+uint64_t mac_of(const uint8_t* gid);
+uint32_t ece_options();
+uint32_t accept_ece(uint32_t asked, Line&);
+void create_ah(Call&);
+void destroy_ah(Call&);
 bool is_bound(const Counters&);
 
 }  // namespace card

@@ -30,6 +30,8 @@ void Events::post(uint64_t object, uint32_t type) {
     if (send(ends[1], &event, event_bytes, MSG_DONTWAIT | MSG_NOSIGNAL) > 0) posted[object]++;
 }
 
+void Events::post_bytes(const void* event) { send(ends[1], event, event_bytes, MSG_DONTWAIT | MSG_NOSIGNAL); }
+
 uint32_t Events::withdraw(uint64_t object) {
     if (!posted.count(object)) return 0;
     std::vector<ib_uverbs_async_event_desc> unread;
@@ -42,24 +44,31 @@ uint32_t Events::withdraw(uint64_t object) {
 
 void fail(QueuePair& qp, const char* why, std::optional<Event> event) {
     if (qp.state == ERROR) return;
-    qp.state = ERROR;
-    qp.awaited = 0;
+    enter(qp, ERROR);
     Line("queue_error")("qpn", qp.number).text("why", why).write();
-    if (event) qp.context->events.post(qp.user_handle, *event);
+    if (event) qp.context->events.post(qp.user_handle, *event), post_devx_event(&qp, nullptr, *event);
+}
+
+static bool is_full(CompletionQueue& cq) {
+    auto seems_full = [&] { return ((cq.produced - cq.consumed) & 0xffffff) >= cq.count; };
+    if (seems_full() || !cq.record.on_gpu) cq.consumed = read_record(cq.record);
+    return seems_full();
 }
 
 static void push(QueuePair& qp, CompletionQueue& cq, uint8_t* entry, Kind kind, uint8_t opcode, uint32_t counter) {
-    if (!cq.overrun && !cq.ignore_overrun && ((cq.produced - read_record(cq.record)) & 0xffffff) >= cq.count) {
+    if (!cq.overrun && !cq.ignore_overrun && is_full(cq)) {
         cq.overrun = true;
-        cq.context->events.post(cq.user_handle, CQ_ERROR);
+        cq.context->events.post(cq.user_handle, CQ_ERROR), post_devx_event(nullptr, &cq, CQ_ERROR);
     }
     if (cq.overrun) return fail(qp, "the completion queue overran", QP_FATAL);
     put32(entry + 32, qp.user_index);
     put32(entry + 56, uint32_t(opcode) << 24 | qp.number);
     entry[60] = counter >> 8, entry[61] = counter;
-    uint8_t* slot = cq.entries + size_t(cq.produced % cq.count + 1) * cq.entry_bytes - BLOCK;
+    uint8_t* slot = cq.entries + size_t((cq.collapsed ? 0 : cq.produced % cq.count) + 1) * cq.entry_bytes - BLOCK;
     // Whole words, and last the one that hands the entry over.
     entry[63] |= kind << 4 | (cq.produced++ / cq.count & 1);
+    if (uint64_t address = reinterpret_cast<uint64_t>(slot); cq.entries_on_gpu)
+        return copy_to_gpu(address, entry, BLOCK - 8), copy_to_gpu(address + BLOCK - 8, entry + BLOCK - 8, 8);
     for (uint32_t at = 0; at < BLOCK; at += 8) {
         uint64_t word;
         memcpy(&word, entry + at, 8);
@@ -67,7 +76,11 @@ static void push(QueuePair& qp, CompletionQueue& cq, uint8_t* entry, Kind kind, 
     }
 }
 
-void complete_send(QueuePair& qp, const Work& work, Syndrome syndrome) {
+bool is_scattered(const QueuePair& qp, const Work& work) {
+    return qp.scatter_fetches && work.flags & WANTS_COMPLETION && work.message.total && work.message.total <= 32;
+}
+
+void complete_send(QueuePair& qp, const Work& work, Syndrome syndrome, const uint8_t* scattered) {
     const Piece& message = work.message;
     uint32_t index = qp.completed;
     qp.completed += work.blocks;
@@ -83,6 +96,7 @@ void complete_send(QueuePair& qp, const Work& work, Syndrome syndrome) {
     if (!syndrome && !(work.flags & WANTS_COMPLETION)) return;
     uint8_t entry[BLOCK] = {};
     if (fetches(message.opcode) && !syndrome) put32(entry + 44, message.total);
+    if (scattered) memcpy(entry, scattered, message.total), entry[63] = SCATTERED_32;
     if (qp.raw && !syndrome) put64(entry + 48, timestamp(*qp.send_cq, read_clock()));
     else entry[55] = syndrome;
     push(qp, *qp.send_cq, entry, syndrome ? REQUESTER_ERROR : REQUESTER, message.opcode, index);

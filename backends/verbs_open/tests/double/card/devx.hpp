@@ -1,4 +1,4 @@
-// Queues made by DevX, as the DOCA SDK makes them. The double reads no firmware commands: it takes the kernel's own
+// A short cut for the stand-in of the DOCA SDK, which writes no firmware commands: it sends the kernel's own
 // commands on the context's descriptor, with a user handle of 0 and these flags in mlx5_ib_create_qp.
 #pragma once
 

@@ -13,7 +13,6 @@
 
 namespace card {
 
-constexpr uint32_t REGISTERS[] = {0x800, 0x900, 0xa00, 0xb00};  // two, each of two halves
 constexpr uint64_t SHORTEST_SLEEP = 10'000, LONGEST_SLEEP = 4'000'000, PORT_CHECK_PERIOD = 50'000'000;
 constexpr uint64_t CLOCK_TICK = 100'000;  // the longest sleep while a port is plugged in
 
@@ -39,55 +38,6 @@ std::unique_lock<std::mutex> take_turn() {
     return turn;
 }
 
-static void latch(QueuePair& qp) {
-    if (qp.own_register || (qp.state != RTS && qp.state != ERROR)) return;
-    uint32_t record = read_record(qp.record + 1), rung = qp.rung + uint16_t(record - qp.rung);
-    if (record > 0xffff || rung - qp.completed > qp.send_blocks)
-        return fail(qp, "the send record went backwards or overran the ring", QP_FATAL);
-    qp.rung = rung;
-}
-
-// The doorbell of a queue with no send record: the producer's index and then the queue's number, each shifted by 8.
-static void take_own_doorbell(const Page& page, QueuePair& qp) {
-    auto* word = reinterpret_cast<uint64_t*>(page.bytes + *qp.own_register);
-    if (!__atomic_load_n(word, __ATOMIC_RELAXED)) return;
-    uint64_t head = __atomic_exchange_n(word, 0, __ATOMIC_ACQ_REL), value = be64toh(head);
-    uint32_t number = value >> 8 & 0xffffff;
-    bool known = page.numbers.count(number) && !(value & 0xff000000ff);
-    if (the().trace || !known) {
-        Line line(known ? "doorbell" : "stray_doorbell");
-        line.hex("record", qp.record + 1, 4)("qpn", number)("offset", *qp.own_register).hex("bytes", &head, 8).write();
-    }
-    uint16_t ahead = (value >> 40) - qp.rung;
-    bool late = ahead > MAX_RING;
-    if (!known || number != qp.number || late || (qp.state != RTS && qp.state != ERROR)) return;
-    if (qp.rung + ahead - qp.completed > qp.send_blocks) return fail(qp, "the doorbell overran the ring", QP_FATAL);
-    qp.rung += ahead;
-}
-
-// A record alone starts nothing. But one store to a register may hide another, so each wakes all the page's queues.
-void take_doorbells() {
-    for (auto& [handle, page] : the().pages) {
-        for (QueuePair* qp : page.queues)
-            if (qp->own_register) take_own_doorbell(page, *qp);
-        for (uint32_t offset : REGISTERS) {
-            auto* word = reinterpret_cast<uint64_t*>(page.bytes + offset);
-            if (!__atomic_load_n(word, __ATOMIC_RELAXED)) continue;
-            uint64_t head = __atomic_exchange_n(word, 0, __ATOMIC_ACQ_REL);
-            uint32_t number = be64toh(head) >> 8 & 0xffffff;
-            // A kernel may still ring a queue that has just been destroyed, which a card ignores.
-            bool known = page.numbers.count(number);
-            if (the().trace || !known) {
-                Line line(known ? "doorbell" : "stray_doorbell");
-                if (the().qps.count(number)) line.hex("record", the().qps[number].record + 1, 4);
-                line("qpn", number)("offset", offset).hex("bytes", &head, 8).write();
-            }
-            if (known)
-                for (QueuePair* qp : page.queues) latch(*qp);
-        }
-    }
-}
-
 static void watch_ports() {
     for (auto& [fd, context] : the().contexts) {
         for (uint32_t port = 1; port <= context.port_states.size(); port++) {
@@ -99,7 +49,7 @@ static void watch_ports() {
 }
 
 static bool work() {
-    take_doorbells();
+    take_doorbells(false);
     bool moved = exchange_datagrams();
     if (clock_descriptor() >= 0) read_clock();
     for (auto& [number, qp] : the().qps) moved |= qp.raw && qp.state != ERROR ? advance_raw(qp) : advance(qp);

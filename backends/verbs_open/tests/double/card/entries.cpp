@@ -18,6 +18,7 @@ static Syndrome parse_segments(const QueuePair& qp, const uint8_t* at, const uin
     bool remote = opcode == WRITE || opcode == WRITE_IMM || fetches(opcode);
     if (!remote && opcode != SEND && opcode != SEND_IMM && opcode != DUMP && opcode != NOP) return LOCAL_OPERATION;
     if (opcode == NOP) return OK;
+    if (is_atomic(opcode) && !qp.atomics) return LOCAL_OPERATION;
     if (end - at < UNIT * (remote + is_atomic(opcode))) return LOCAL_OPERATION;
     if (remote) message.address = big64(at), message.key = big32(at + 8), at += UNIT;
     if (is_atomic(opcode)) message.operand = big64(at), message.compare = big64(at + 8), at += UNIT;
@@ -31,7 +32,7 @@ static Syndrome parse_segments(const QueuePair& qp, const uint8_t* at, const uin
     } else {
         for (; at < end; at += UNIT) total += work.segments.emplace_back(data_segment(at)).length;
     }
-    if (total > MAX_MESSAGE || (is_atomic(opcode) && total != 8)) return LOCAL_LENGTH;
+    if (total > qp.max_message || (is_atomic(opcode) && total != 8)) return LOCAL_LENGTH;
     message.total = total;
     if (opcode == DUMP && work.segments.size() != 1) return LOCAL_OPERATION;
     if (fetches(opcode) && !qp.attributes.max_rd_atomic) return LOCAL_OPERATION;

@@ -9,7 +9,7 @@
 
 namespace card {
 
-constexpr int MEMORY_TYPE = 2, DEVICE_ORDINAL = 9, TYPE_DEVICE = 2, STREAM_NON_BLOCKING = 1;  // from cuda.h
+constexpr int MEMORY_TYPE = 2, DEVICE_ORDINAL = 9, TYPE_DEVICE = 2, STREAM_NON_BLOCKING = 1, DEINITIALIZED = 4;  // from cuda.h
 constexpr size_t STAGING_BYTES = 1 << 20;
 
 // Kept for the life of the process, since freeing pinned memory waits for every kernel.
@@ -23,7 +23,7 @@ static int cuda(const char* name, Arguments... arguments) {
 template <class... Arguments>
 static void must(const char* name, Arguments... arguments) {
     int status = cuda(name, arguments...);
-    if (!status) return;
+    if (!status || status == DEINITIALIZED) return;  // the engine may outlive main()
     fprintf(stderr, "ConnectX double: %s failed with CUDA error %d\n", name, status);
     abort();
 }
@@ -47,9 +47,17 @@ void prepare_gpu(uint64_t address) {
     must("cuCtxPopCurrent_v2", &popped);
 }
 
-// Only the engine's thread copies, so it may keep the context current.
+// A command's thread copies too, and must keep its own context.
+struct InContext {
+    InContext() { must("cuCtxPushCurrent_v2", cuda_context); }
+    ~InContext() {
+        void* popped;
+        must("cuCtxPopCurrent_v2", &popped);
+    }
+};
+
 void copy_from_gpu(void* to, uint64_t from, size_t length) {
-    must("cuCtxSetCurrent", cuda_context);
+    InContext pushed;
     for (size_t done = 0; done < length; done += STAGING_BYTES) {
         size_t count = std::min(STAGING_BYTES, length - done);
         must("cuMemcpyDtoHAsync_v2", staging, from + done, count, stream);
@@ -59,7 +67,7 @@ void copy_from_gpu(void* to, uint64_t from, size_t length) {
 }
 
 void copy_to_gpu(uint64_t to, const void* from, size_t length) {
-    must("cuCtxSetCurrent", cuda_context);
+    InContext pushed;
     for (size_t done = 0; done < length; done += STAGING_BYTES) {
         size_t count = std::min(STAGING_BYTES, length - done);
         memcpy(staging, static_cast<const uint8_t*>(from) + done, count);

@@ -91,6 +91,10 @@ static void close_watched(int fd) {
         add_live_counts(line.text("device", context.device), &context);
         line.write();
         for (uint32_t handle : handles_in(card.flows, context)) card.flows.erase(handle);
+        auto objects = handles_in(card.objects, context);
+        for (auto newest = objects.rbegin(); newest != objects.rend(); newest++)
+            if (auto release = card.objects.extract(*newest).mapped().release) release();
+        for (uint32_t handle : handles_in(card.handles, context)) card.handles.erase(handle);
         for (uint32_t handle : handles_in(card.counters, context)) card.counters.erase(handle);
         for (uint32_t handle : handles_in(card.matchers, context)) card.matchers.erase(handle);
         for (uint32_t handle : handles_in(card.pages, context)) release_page(handle);
@@ -111,7 +115,7 @@ static int on_context(int fd, Run run) {
     for (uint64_t called = read_clock(); has_frames_before(called); turn = take_turn()) turn.unlock(), usleep(50);
     auto found = the().contexts.find(fd);
     if (found == the().contexts.end()) return EINVAL;
-    take_doorbells();  // a store to the card cannot be overtaken by a later command
+    take_doorbells(true);  // a store to the card cannot be overtaken by a later command
     return run(found->second);
 }
 

@@ -14,15 +14,21 @@ std::string knob(const char* name) {
     return value ? value : "";
 }
 
-void fail_if_chosen(const std::string& command) {
+bool is_chosen_to_fail(const std::string& event, const std::string& firmware_command) {
     static auto& setting = *new std::string;
     static long seen;
     if (std::string current = knob("FAIL"); current != setting) setting = current, seen = 0;
     // Releases are spared, since nobody could avoid that leak.
-    if (setting.empty() || command.rfind("de", 0) == 0) return;
+    if (setting.empty() || event.rfind("de", 0) == 0) return false;
     size_t colon = setting.find(':');
-    if (colon != setting.npos && setting.substr(0, colon) != command) return;
-    require(++seen != atol(setting.c_str() + (colon == setting.npos ? 0 : colon + 1)), EIO, "chosen to fail");
+    if (std::string name = setting.substr(0, colon); colon != setting.npos && name != event && name != firmware_command)
+        return false;
+    return ++seen == atol(setting.c_str() + (colon == setting.npos ? 0 : colon + 1));
+}
+
+Line& add_record(Line& line, const QueuePair& qp) {
+    uint32_t word = htobe32(read_record(qp.record + 1));
+    return line.hex("record", &word, 4);
 }
 
 Line::Line(const char* event) : json("{\"pid\":" + std::to_string(getpid())) { text("event", event); }
@@ -62,6 +68,8 @@ void add_live_counts(Line& line, const Context* only) {
     line("contexts", card.contexts.size())("pds", count(card.domains))("mrs", count(card.regions));
     line("cqs", count(card.cqs))("qps", count(card.qps))("uars", count(card.pages));
     line("flows", count(card.flows))("counters", count(card.counters))("matchers", count(card.matchers));
+    line("umems", count(card.umems))("devx_objects", count(card.objects))("ahs", count(card.handles));
+    if (!only || card.contexts.empty()) line("channels", card.channels.size());
 }
 
 }  // namespace card

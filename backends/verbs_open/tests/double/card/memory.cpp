@@ -28,27 +28,33 @@ static void check_limit(const Region& added) {
     };
     uint64_t total = pinned(added);
     for (auto& [key, region] : the().regions) total += pinned(region);
+    for (auto& [number, umem] : the().umems) total += pinned(umem);
     require(total <= strtoull(limit.c_str(), nullptr, 0), ENOMEM, "past the locked-memory limit");
 }
 
-uint32_t add_region(Region region, bool dmabuf, Line& line) {
+void pin_region(Region& region, bool dmabuf, Line& line) {
     region.on_gpu = is_gpu_memory(region.address);
     line("address", region.address)("iova", region.iova)("length", region.length)("access", region.access);
-    line("gpu", region.on_gpu);
-    find(the().domains, region.domain, *region.context);
+    bool pretended = is_pretended(region.address);
+    line("gpu", region.on_gpu || pretended)("relaxed_ordering", bool(region.access & IB_UVERBS_ACCESS_RELAXED_ORDERING));
     bool writable = region.access & IB_UVERBS_ACCESS_LOCAL_WRITE;
     bool written = region.access & (IB_UVERBS_ACCESS_REMOTE_WRITE | IB_UVERBS_ACCESS_REMOTE_ATOMIC);
     require(writable || !written, EINVAL, "remote writes need local write access");
     require(!(region.access & IB_UVERBS_ACCESS_ON_DEMAND), EOPNOTSUPP, "no paging on demand");
     require(region.length && region.address + region.length > region.address, EINVAL, "a bad length");
     require(region.address % PAGE == region.iova % PAGE, EINVAL, "address and iova differ within the page");
+    require(!(region.on_gpu || pretended) || dmabuf || knob("PEER_MEMORY") != "0", EFAULT, "no peer-memory module");
     if (region.on_gpu) {
-        require(dmabuf || knob("PEER_MEMORY") != "0", EFAULT, "no peer-memory module");
         prepare_gpu(region.address);
     } else {
         check_limit(region);
         pin(region.address, region.length, writable);
     }
+}
+
+uint32_t add_region(Region region, bool dmabuf, Line& line) {
+    pin_region(region, dmabuf, line);
+    find(the().domains, region.domain, *region.context);
     // Keys are far apart, so that one that is slightly wrong names nothing.
     uint32_t key = (the().next_handle++ + 1) << 8 | 0x5a;
     the().regions[key] = region;
@@ -74,6 +80,13 @@ void read_region(const Region& region, uint64_t iova, void* to, size_t length) {
     uint64_t from = region.address + (iova - region.iova);
     if (region.on_gpu) copy_from_gpu(to, from, length);
     else memcpy(to, reinterpret_cast<void*>(from), length);
+}
+
+uint32_t read_record(Record record) {
+    uint32_t word;
+    if (record.on_gpu) copy_from_gpu(&word, reinterpret_cast<uint64_t>(record.words), sizeof word);
+    else word = __atomic_load_n(record.words, __ATOMIC_ACQUIRE);
+    return be32toh(word);
 }
 
 void read_entries(const QueuePair& qp, const uint8_t* from, void* to, size_t length) {

@@ -8,46 +8,19 @@
 
 #include <array>
 
-#include "commands.hpp"
 #include "ethernet.hpp"
+#include "firmware.hpp"
 
 namespace card {
 
 namespace {
 
-struct Method {
-    Context& context;
-    ib_uverbs_ioctl_hdr& header;
-    Line& line;
-
-    ib_uverbs_attr& operator[](uint16_t id) {
-        for (uint16_t i = 0; i < header.num_attrs; i++)
-            if (header.attrs[i].attr_id == id) return header.attrs[i];
-        throw Refusal{EINVAL, "an attribute is missing"};
-    }
-    // Up to eight bytes travel in the attribute itself.
-    Bytes take(uint16_t id) {
-        ib_uverbs_attr& attribute = (*this)[id];
-        auto* bytes = reinterpret_cast<const uint8_t*>(attribute.len <= 8 ? uintptr_t(&attribute.data) : attribute.data);
-        return {bytes, bytes + attribute.len};
-    }
-    void give(uint16_t id, const void* bytes, size_t count) {
-        ib_uverbs_attr& attribute = (*this)[id];
-        memset(reinterpret_cast<void*>(attribute.data), 0, attribute.len);
-        memcpy(reinterpret_cast<void*>(attribute.data), bytes, std::min<size_t>(count, attribute.len));
-        attribute.flags |= UVERBS_ATTR_F_VALID_OUTPUT;
-    }
-    template <class T>
-    void give(uint16_t id, const T& value) {
-        give(id, &value, sizeof value);
-    }
-};
-
 void get_context(Method& method) {
     mlx5_ib_alloc_ucontext_req_v2 request{};
     Bytes asked = method.take(UVERBS_ATTR_UHW_IN);
     memcpy(&request, asked.data(), std::min(asked.size(), sizeof request));
-    method.context.devx = request.flags & MLX5_IB_ALLOC_UCTX_DEVX && knob("DEVX") != "0";
+    require(!(request.flags & MLX5_IB_ALLOC_UCTX_DEVX) || knob("DEVX") != "0", EOPNOTSUPP, "no DEVX");
+    method.context.devx = request.flags & MLX5_IB_ALLOC_UCTX_DEVX;
     mlx5_ib_alloc_ucontext_resp response{};  // tot_bfregs stays 0, so that pages are asked for one by one
     response.qp_tab_size = 1 << 18, response.cache_line_size = 64;
     response.bf_reg_size = knob("BLUEFLAME") == "0" ? 0 : 512;
@@ -55,7 +28,7 @@ void get_context(Method& method) {
     response.max_send_wqebb = response.max_recv_wr = MAX_RING;
     response.num_ports = method.context.port_states.size();
     response.cqe_version = 1, response.log_uar_size = 12, response.num_uars_per_page = 1;
-    response.cmds_supp_uhw = MLX5_USER_CMDS_SUPP_UHW_QUERY_DEVICE;
+    response.cmds_supp_uhw = MLX5_USER_CMDS_SUPP_UHW_QUERY_DEVICE | MLX5_USER_CMDS_SUPP_UHW_CREATE_AH;
     if (method.context.ethernet) {
         start_clock();
         response.eth_min_inline = knob("INLINE_HEADER") == "0" ? MLX5_USER_INLINE_MODE_NONE : MLX5_USER_INLINE_MODE_L2;
@@ -63,6 +36,7 @@ void get_context(Method& method) {
         response.comp_mask = MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_CORE_CLOCK_OFFSET;
         if (knob("REAL_TIME") == "1") response.comp_mask |= MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS;
     }
+    if (ece_options()) response.comp_mask |= MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE;
     response.response_length = std::min<size_t>(sizeof response, method[UVERBS_ATTR_UHW_OUT].len);
     method.give(UVERBS_ATTR_UHW_OUT, response);
     method.give(UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS, uint32_t(1));
@@ -94,19 +68,19 @@ void query_gid_table(Method& method) {
     method.give(UVERBS_ATTR_QUERY_GID_TABLE_RESP_NUM_ENTRIES, uint64_t(entries.size()));
 }
 
-// The descriptor does not reveal its memory, so the iova must be that memory's address in this process.
+// If the double did not see the descriptor exported, the iova must be the memory's address in this process.
 void reg_dmabuf_mr(Method& method) {
     require(knob("DMABUF") != "0", EOPNOTSUPP, "no dma-buf support");
     uint64_t offset = method[UVERBS_ATTR_REG_DMABUF_MR_OFFSET].data, iova = method[UVERBS_ATTR_REG_DMABUF_MR_IOVA].data;
     uint64_t length = method[UVERBS_ATTR_REG_DMABUF_MR_LENGTH].data;
     method.line("offset", offset);
-    off_t size = lseek(int(method[UVERBS_ATTR_REG_DMABUF_MR_FD].data), 0, SEEK_END);
-    require(size >= 0 || errno != EBADF, EBADF, "not a descriptor");
-    require(size <= 0 || offset + length <= uint64_t(size), EINVAL, "the range leaves the dma-buf");
+    int fd = method[UVERBS_ATTR_REG_DMABUF_MR_FD].data;
+    check_dmabuf(fd, offset, length);
+    uint64_t address = exported_address(fd).value_or(iova - offset) + offset;
     require(offset % PAGE == iova % PAGE, EINVAL, "offset and iova differ within the page");
     uint32_t domain = method[UVERBS_ATTR_REG_DMABUF_MR_PD_HANDLE].data;
     uint32_t access = method[UVERBS_ATTR_REG_DMABUF_MR_ACCESS_FLAGS].data;
-    uint32_t key = add_region({&method.context, domain, access, iova, iova, length, false}, true, method.line);
+    uint32_t key = add_region({&method.context, domain, access, iova, address, length, false}, true, method.line);
     method[UVERBS_ATTR_REG_DMABUF_MR_HANDLE].data = key;
     method.give(UVERBS_ATTR_REG_DMABUF_MR_RESP_LKEY, key);
     method.give(UVERBS_ATTR_REG_DMABUF_MR_RESP_RKEY, key);
@@ -157,34 +131,15 @@ void read_counters(Method& method) {
     method.give(UVERBS_ATTR_READ_COUNTERS_BUFF, values.data(), values.size() * 8);
 }
 
-template <uint16_t HANDLE>
 void destroy_counters(Method& method) {
-    uint32_t handle = method[HANDLE].data;
+    uint32_t handle = method[UVERBS_ATTR_DESTROY_COUNTERS_HANDLE].data;
     require(!is_bound(find(the().counters, handle, method.context)), EBUSY, "a flow uses the counters");
     the().counters.erase(handle);
 }
 
-// Flow counters are the double's only DEVX objects. Their commands and answers are in mlx5_ifc.h.
-constexpr uint32_t ALLOC_FLOW_COUNTER = 0x939, QUERY_FLOW_COUNTER = 0x93b, FIRST_COUNTER_ID = 0x800000;
-
-void create_devx_counter(Method& method) {
-    require(method.context.devx, EINVAL, "the context has no DEVX");
-    Bytes command = method.take(MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_IN);
-    require(command.size() == 16 && big32(&command[0]) >> 16 == ALLOC_FLOW_COUNTER, EINVAL, "an unknown command");
-    uint32_t handle = the().next_handle++;
-    the().counters[handle] = {&method.context, {}, 0, 0, true};
-    method[MLX5_IB_ATTR_DEVX_OBJ_CREATE_HANDLE].data = handle;
-    method.give(MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_OUT, std::array<uint32_t, 4>{0, 0, htobe32(FIRST_COUNTER_ID + handle)});
-}
-
-void read_devx_counter(Method& method) {
-    uint32_t handle = method[MLX5_IB_ATTR_DEVX_OBJ_QUERY_HANDLE].data;
-    Counters& counters = find(the().counters, handle, method.context);
-    Bytes command = method.take(MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_IN);
-    require(command.size() == 32 && big32(&command[0]) >> 16 == QUERY_FLOW_COUNTER, EINVAL, "an unknown command");
-    require(counters.devx && big32(&command[28]) == FIRST_COUNTER_ID + handle, EINVAL, "it names another object");
-    std::array<uint64_t, 4> answer{0, 0, htobe64(counters.packets), htobe64(counters.bytes)};
-    method.give(MLX5_IB_ATTR_DEVX_OBJ_QUERY_CMD_OUT, answer);
+void query_eqn(Method& method) {
+    require(uint32_t(method[MLX5_IB_ATTR_DEVX_QUERY_EQN_USER_VEC].data) == 0, ENOENT, "no such completion vector");
+    method.give(MLX5_IB_ATTR_DEVX_QUERY_EQN_DEV_EQN, EVENT_QUEUE);
 }
 
 void create_matcher(Method& method) {
@@ -206,14 +161,29 @@ void destroy_matcher(Method& method) {
 
 void create_matched_flow(Method& method) {
     require(knob("NET_RAW") != "0", EPERM, "no CAP_NET_RAW");
-    Flow flow{&method.context, &find(the().qps, method[MLX5_IB_ATTR_CREATE_FLOW_DEST_QP].data, method.context)};
+    Flow flow{&method.context};
+    auto use = [&](uint16_t attribute) -> DevxObject& {
+        flow.uses.insert(method[attribute].data);
+        return find(the().objects, method[attribute].data, method.context);
+    };
+    if (method.has(MLX5_IB_ATTR_CREATE_FLOW_DEST_DEVX)) {
+        constexpr uint16_t CREATE_TIR = 0x900;
+        DevxObject& destination = use(MLX5_IB_ATTR_CREATE_FLOW_DEST_DEVX);
+        require(destination.kind == CREATE_TIR, EINVAL, "the destination is not a TIR");
+        flow.queue = destination.queue;
+    } else {
+        flow.queue = &find(the().qps, method[MLX5_IB_ATTR_CREATE_FLOW_DEST_QP].data, method.context);
+    }
     require(flow.queue->raw && flow.queue->receive_count && flow.queue->cable, EINVAL, "the queue cannot receive frames");
     flow.matcher = &find(the().matchers, method[MLX5_IB_ATTR_CREATE_FLOW_MATCHER].data, method.context);
     flow.table = flow.matcher->table, flow.mask = flow.matcher->mask, flow.cable = flow.queue->cable;
     flow.value = read_match(method.take(MLX5_IB_ATTR_CREATE_FLOW_MATCH_VALUE));
     require(matches(flow, flow.value), EINVAL, "a value has bits outside its mask");
-    flow.counters = &find(the().counters, method[MLX5_IB_ATTR_CREATE_FLOW_ARR_COUNTERS_DEVX].data, method.context);
-    require(flow.counters->devx, EINVAL, "the counter is not of DEVX");
+    if (method.has(MLX5_IB_ATTR_CREATE_FLOW_ARR_COUNTERS_DEVX)) {
+        DevxObject& counter = use(MLX5_IB_ATTR_CREATE_FLOW_ARR_COUNTERS_DEVX);
+        require(counter.kind == ALLOC_FLOW_COUNTER, EINVAL, "the object is not a counter");
+        flow.counters = &the().counters.at(counter.number);
+    }
     uint32_t handle = the().next_handle++;
     the().flows[handle] = flow;
     method[MLX5_IB_ATTR_CREATE_FLOW_HANDLE].data = handle;
@@ -231,18 +201,39 @@ constexpr struct {
     {UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR, "reg_dmabuf_mr", reg_dmabuf_mr},
     {UVERBS_OBJECT_COUNTERS, UVERBS_METHOD_COUNTERS_CREATE, "create_counters", create_counters},
     {UVERBS_OBJECT_COUNTERS, UVERBS_METHOD_COUNTERS_READ, "read_counters", read_counters},
-    {UVERBS_OBJECT_COUNTERS, UVERBS_METHOD_COUNTERS_DESTROY, "destroy_counters",
-     destroy_counters<UVERBS_ATTR_DESTROY_COUNTERS_HANDLE>},
-    {MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_CREATE, "create_devx_counter", create_devx_counter},
-    {MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_QUERY, "read_devx_counter", read_devx_counter},
-    {MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_DESTROY, "destroy_devx_counter",
-     destroy_counters<MLX5_IB_ATTR_DEVX_OBJ_DESTROY_HANDLE>},
+    {UVERBS_OBJECT_COUNTERS, UVERBS_METHOD_COUNTERS_DESTROY, "destroy_counters", destroy_counters},
+    {MLX5_IB_OBJECT_DEVX, MLX5_IB_METHOD_DEVX_QUERY_EQN, "query_eqn", query_eqn},
+    {MLX5_IB_OBJECT_DEVX, MLX5_IB_METHOD_DEVX_SUBSCRIBE_EVENT, "subscribe_event", subscribe_event},
+    {MLX5_IB_OBJECT_DEVX_ASYNC_EVENT_FD, MLX5_IB_METHOD_DEVX_ASYNC_EVENT_FD_ALLOC, "create_event_channel",
+     create_event_channel},
+    {MLX5_IB_OBJECT_DEVX_UMEM, MLX5_IB_METHOD_DEVX_UMEM_REG, "reg_umem", reg_umem},
+    {MLX5_IB_OBJECT_DEVX_UMEM, MLX5_IB_METHOD_DEVX_UMEM_DEREG, "dereg_umem", dereg_umem},
     {MLX5_IB_OBJECT_FLOW_MATCHER, MLX5_IB_METHOD_FLOW_MATCHER_CREATE, "create_matcher", create_matcher},
     {MLX5_IB_OBJECT_FLOW_MATCHER, MLX5_IB_METHOD_FLOW_MATCHER_DESTROY, "destroy_matcher", destroy_matcher},
     {UVERBS_OBJECT_FLOW, MLX5_IB_METHOD_CREATE_FLOW, "create_matched_flow", create_matched_flow},
     {MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_ALLOC, "alloc_uar", alloc_uar},
     {MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_DESTROY, "destroy_uar", destroy_uar},
 };
+
+constexpr struct {
+    uint16_t object, method;
+    Role role;
+} CARRIERS[] = {
+    {MLX5_IB_OBJECT_DEVX, MLX5_IB_METHOD_DEVX_OTHER, Role::GENERAL},
+    {MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_CREATE, Role::CREATE},
+    {MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_MODIFY, Role::MODIFY},
+    {MLX5_IB_OBJECT_DEVX_OBJ, MLX5_IB_METHOD_DEVX_OBJ_QUERY, Role::QUERY},
+};
+
+const char* destruction_event(const Method& method) {
+    auto found = the().objects.find(method.header.num_attrs ? method.header.attrs[0].data : 0);
+    switch (found == the().objects.end() ? 0 : found->second.kind) {
+        case CREATE_CQ: return "destroy_cq";
+        case CREATE_QP: return "destroy_qp";
+        case ALLOC_FLOW_COUNTER: return "destroy_devx_counter";
+        default: return "destroy_object";
+    }
+}
 
 }  // namespace
 
@@ -253,13 +244,26 @@ void release_page(uint32_t handle) {
 }
 
 int run_method(Context& context, ib_uverbs_ioctl_hdr& header) {
-    for (auto& known : METHODS) {
-        if (known.object != header.object_id || known.method != header.method_id) continue;
-        return logged(known.name, context, [&](Line& line) {
+    auto is_called = [&](auto& known) { return known.object == header.object_id && known.method == header.method_id; };
+    auto run = [&](const char* event, auto body, bool spared = false) {
+        auto with_line = [&](Line& line) {
             Method method{context, header, line};
-            known.run(method);
-        });
+            body(method);
+        };
+        return logged(event, context, with_line, spared);
+    };
+    for (auto& known : METHODS)
+        if (is_called(known)) return run(known.name, known.run);
+    Line unused("");
+    Method peek{context, header, unused};
+    for (auto& carrier : CARRIERS) {
+        if (!is_called(carrier)) continue;
+        auto command = firmware_command(peek, carrier.role);
+        // The firmware chooses whether to fail, so that the mailbox says so.
+        return run(command ? command->event : "unsupported", [&](Method& method) { run_firmware(method, carrier.role); }, true);
     }
+    if (header.object_id == MLX5_IB_OBJECT_DEVX_OBJ && header.method_id == MLX5_IB_METHOD_DEVX_OBJ_DESTROY)
+        return run(destruction_event(peek), destroy_object);
     return EPROTONOSUPPORT;
 }
 

@@ -37,7 +37,7 @@ void create_cq(Call& call) {
     require(cq.entry_bytes == 64 || cq.entry_bytes == 128, EINVAL, "a bad entry size");
     require(!driver.cqe_comp_en, EOPNOTSUPP, "no compression");
     cq.entries = pinned<uint8_t>(driver.buf_addr, uint64_t(cq.count) * cq.entry_bytes, BLOCK);
-    cq.record = pinned<uint32_t>(driver.db_addr, 8, 8);
+    cq.record = {pinned<uint32_t>(driver.db_addr, 8, 8), false};
     if (in.comp_channel >= 0) {
         require(the().channels.count(in.comp_channel), EBADF, "no such channel");
         cq.channel = the().channels[in.comp_channel];
@@ -67,6 +67,30 @@ static uint32_t unused_number() {
         uint32_t number = station() * NUMBERS_PER_STATION + next++ % NUMBERS_PER_STATION;
         if (!the().qps.count(number)) return number;
     }
+}
+
+QueuePair& add_queue(const QueuePair& described) {
+    uint32_t number = unused_number();
+    QueuePair& qp = the().qps[number] = described;
+    qp.number = number, qp.atomics = knob("ATOMICS") != "0";
+    if (auto page = the().pages.find(qp.page); page != the().pages.end())
+        page->second.queues.push_back(&qp), page->second.numbers.insert(number);
+    return qp;
+}
+
+void remove_queue(QueuePair& qp) {
+    enter(qp, RESET);
+    if (auto page = the().pages.find(qp.page); page != the().pages.end()) {
+        auto& queues = page->second.queues;
+        queues.erase(std::remove(queues.begin(), queues.end(), &qp), queues.end());
+    }
+    the().qps.erase(uint32_t(qp.number));
+}
+
+// BlueFlame stores stay in the page, but for the 8 bytes that the engine takes.
+void log_destruction(const QueuePair& qp, Line& line) {
+    line("qpn", qp.number);
+    if (the().trace && the().pages.count(qp.page)) line.hex("registers", the().pages[qp.page].bytes + 0x800, 0x400);
 }
 
 static uint32_t unused_register(const Page& page) {
@@ -124,11 +148,9 @@ void create_qp(Call& call) {
     if (driver.flags & DEVX_NO_SEND_RECORD) qp.own_register = unused_register(page);
     qp.send_ring = qp.receive_ring + receive_bytes;
     if (qp.raw) make_raw(qp, in, driver);
-    qp.record = pinned<uint32_t>(driver.db_addr, 8, 8);
-    qp.number = unused_number();
+    qp.record = {pinned<uint32_t>(driver.db_addr, 8, 8), false};
+    qp.number = add_queue(qp).number;
     call.line("qpn", qp.number);
-    page.queues.push_back(&(the().qps[qp.number] = qp));
-    page.numbers.insert(qp.number);
 
     ib_uverbs_ex_create_qp_resp response{};
     response.base.qp_handle = response.base.qpn = qp.number;
@@ -136,21 +158,15 @@ void create_qp(Call& call) {
     response.base.max_send_sge = in.max_send_sge, response.base.max_recv_sge = in.max_recv_sge;
     response.base.max_inline_data = in.max_inline_data, response.response_length = sizeof response;
     call.extended ? call.give(response) : call.give(response.base);
-    if (qp.own_register) call.give(mlx5_ib_create_qp_resp{*qp.own_register});
+    call.give(mlx5_ib_create_qp_resp{qp.own_register.value_or(0), qp.raw ? 0 : ece_options()});
 }
 
 void destroy_qp(Call& call) {
     QueuePair& qp = find(the().qps, call.take<ib_uverbs_destroy_qp>().qp_handle, call.context);
-    call.line("qpn", qp.number);
+    log_destruction(qp, call.line);
     for (auto& [handle, flow] : the().flows) require(flow.queue != &qp, EBUSY, "a flow leads to it");
-    if (auto page = the().pages.find(qp.page); page != the().pages.end()) {
-        auto& queues = page->second.queues;
-        queues.erase(std::remove(queues.begin(), queues.end(), &qp), queues.end());
-        // BlueFlame stores stay there, but for the 8 bytes that the engine takes.
-        if (the().trace) call.line.hex("registers", page->second.bytes + 0x800, 0x400);
-    }
     call.give(ib_uverbs_destroy_qp_resp{call.context.events.withdraw(qp.user_handle)});
-    the().qps.erase(uint32_t(qp.number));
+    remove_queue(qp);
 }
 
 }  // namespace card

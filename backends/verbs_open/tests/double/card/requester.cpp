@@ -6,6 +6,7 @@
 namespace card {
 
 constexpr uint8_t FENCE = 0x80, FOR_EVER = 7;
+constexpr uint64_t FLUSH_PERIOD = 50'000'000;  // between reads of a failed queue's receive record in GPU memory
 
 // InfiniBand's encodings, in nanoseconds.
 static uint64_t ack_timeout(const QueuePair& qp) {
@@ -71,15 +72,16 @@ void take_answer(const Bytes& packet) {
     const uint8_t* fetched = packet.data() + sizeof header;
     for (uint32_t i = 0; i < header.pieces && qp.state == RTS; i++) {
         auto& [work, piece] = qp.in_flight[i];
+        const uint8_t* scattered = fetches(piece.opcode) && is_scattered(qp, work) ? fetched : nullptr;
         if (fetches(piece.opcode)) {
-            if (!scatter(qp, work.segments, piece.offset, fetched, piece.length))
+            if (!scattered && !scatter(qp, work.segments, piece.offset, fetched, piece.length))
                 return give_up(qp, work, LOCAL_PROTECTION);
             fetched += piece.length;
         }
         qp.timeouts = qp.refusals = 0;
         qp.attributes.sq_psn = next_psn(piece, qp.path.mtu);
         qp.offset += piece.length;
-        if (piece.last()) complete_send(qp, work, OK);
+        if (piece.last()) complete_send(qp, work, OK, scattered);
     }
     if (header.verdict == Verdict::DONE || qp.state != RTS) return;
     if (header.verdict == Verdict::DROPPED) return lose_request(qp);
@@ -94,7 +96,10 @@ void take_answer(const Bytes& packet) {
 static bool flush(QueuePair& qp) {
     uint32_t before = qp.completed + qp.received;
     while (qp.completed != qp.rung) complete_send(qp, parse_send(qp, qp.completed), FLUSHED);
-    while (qp.receive_count && uint16_t(read_record(qp.record) - qp.received)) complete_receive(qp, {}, FLUSHED);
+    if (qp.receive_count && now() >= qp.resume_at) {
+        for (uint16_t posted = read_record(qp.record) - qp.received; posted; posted--) complete_receive(qp, {}, FLUSHED);
+        if (qp.record.on_gpu) qp.resume_at = now() + FLUSH_PERIOD;
+    }
     return qp.completed + qp.received != before;
 }
 

@@ -14,6 +14,7 @@ static const char* obstacle(const QueuePair& qp, const Header& request) {
     if (ours.gid_type != theirs.gid_type) return "the link layers or GID types differ";
     bool lids = ours.source_lid == theirs.destination_lid && ours.destination_lid == theirs.source_lid;
     if (ours.gid_type == IB_UVERBS_GID_TYPE_IB && !lids) return "a wrong LID";
+    if (ours.wrong_mac || theirs.wrong_mac) return "a wrong MAC";
     if (ours.global != theirs.global) return "only one end has a global route";
     if (ours.global && (ours.source != theirs.destination || ours.destination != theirs.source)) return "a wrong GID";
     bool partition = ours.pkey & 0x7fff && !((ours.pkey ^ theirs.pkey) & 0x7fff) && (ours.pkey | theirs.pkey) & 0x8000;
@@ -75,6 +76,7 @@ struct Responder {
         if (!(qp.attributes.qp_access_flags & access)) return refuse(REMOTE_ACCESS, "the queue forbids the operation");
         if (fetches(piece.opcode) && !qp.attributes.max_dest_rd_atomic)
             return refuse(REMOTE_REQUEST, "the queue serves no reads or atomics");
+        if (is_atomic(piece.opcode) && !qp.atomics) return refuse(REMOTE_REQUEST, "the card has no atomics");
         if (is_atomic(piece.opcode) && piece.address % 8) return refuse(REMOTE_REQUEST, "a misaligned atomic");
         if (piece.total) {  // the key of an empty message is not checked
             const Region* region = permitted(qp, piece.key, piece.address, piece.total, access);

@@ -1,5 +1,6 @@
 // A queue's states, with the attributes that each move needs and allows, as Linux's verbs.c lists them.
 #include <arpa/inet.h>
+#include <rdma/mlx5-abi.h>
 
 #include "commands.hpp"
 #include "ethernet.hpp"
@@ -37,6 +38,8 @@ bool is_legal(bool raw, State from, State to, uint32_t mask) {
 
 bool is_ipv4(const Gid& gid) { return !big64(gid.data()) && big32(gid.data() + 8) == 0xffff; }
 
+}  // namespace
+
 Path resolve(const Context& context, const ib_uverbs_modify_qp& attributes) {
     const ib_uverbs_qp_dest& route = attributes.dest;
     require(route.port_num == attributes.port_num, EINVAL, "the route names another port");
@@ -65,10 +68,61 @@ void log_route(Line& line, const ib_uverbs_qp_dest& route) {
     line("traffic_class", route.traffic_class)("hop_limit", route.hop_limit)("flow_label", route.flow_label);
 }
 
-}  // namespace
+// What address resolution would find.
+uint64_t mac_of(const uint8_t* gid) { return 0x02ull << 40 | ((big64(gid) ^ big64(gid + 8)) & 0xffffffffff); }
+
+void create_ah(Call& call) {
+    auto in = call.take<ib_uverbs_create_ah>();
+    find(the().domains, in.pd_handle, call.context);
+    ib_uverbs_modify_qp attributes{};
+    attributes.path_mtu = 1, attributes.port_num = attributes.dest.port_num = in.attr.port_num;
+    attributes.dest.is_global = in.attr.is_global, attributes.dest.sgid_index = in.attr.grh.sgid_index;
+    memcpy(attributes.dest.dgid, in.attr.grh.dgid, 16);
+    resolve(call.context, attributes);
+    uint32_t handle = the().next_handle++;
+    the().handles[handle] = {&call.context};
+    mlx5_ib_create_ah_resp response{sizeof response};
+    uint64_t mac = htobe64(mac_of(in.attr.grh.dgid) << 16);
+    memcpy(response.dmac, &mac, sizeof response.dmac);
+    call.give(handle);
+    call.give(response);
+}
+
+void destroy_ah(Call& call) {
+    uint32_t handle = call.take<ib_uverbs_destroy_ah>().ah_handle;
+    find(the().handles, handle, call.context);
+    the().handles.erase(handle);
+}
+
+uint32_t ece_options() { return strtoul(knob("ECE").c_str(), nullptr, 0); }
+
+uint32_t accept_ece(uint32_t asked, Line& line) {
+    if (!asked) return 0;
+    line("ece", asked)("ece_accepted", asked & ece_options());
+    require(ece_options(), EINVAL, "the card has no ECE");
+    return asked & ece_options();
+}
+
+void enter(QueuePair& qp, State state) {
+    if (state == RESET && qp.announced != qp.rung) {
+        Line line("stray_doorbell");
+        line("qpn", qp.number)("index", qp.announced & 0xffff).text("why", "the record never reached its index").write();
+    }
+    qp.state = state;
+    if (state == ERROR) qp.awaited = qp.resume_at = 0;
+    if (state == RESET) static_cast<Progress&>(qp) = {};
+}
+
+// Linux's rdma_get_udp_sport: from the flow label, or else from a label that it makes of both QP numbers.
+static uint32_t udp_source_port(uint32_t label, uint32_t ours, uint32_t theirs) {
+    uint64_t product = uint64_t(ours) * theirs;
+    product ^= product >> 20, product ^= product >> 40;
+    if (!label) label = product & 0xfffff;
+    return ((label & 0x3fff) ^ (label & 0xfc000) >> 14) | FIRST_UDP_PORT;
+}
 
 void modify_qp(Call& call) {
-    auto in = call.take<ib_uverbs_modify_qp>();
+    auto in = call.extended ? call.take<ib_uverbs_ex_modify_qp>().base : call.take<ib_uverbs_modify_qp>();
     QueuePair& qp = find(the().qps, in.qp_handle, call.context);
     State to = in.attr_mask & STATE ? State(in.qp_state) : qp.state;
     call.line("qpn", qp.number)("state", to)("mask", in.attr_mask);
@@ -101,11 +155,14 @@ void modify_qp(Call& call) {
     require(in_range, EINVAL, "an attribute is out of range");
     if (in.attr_mask & (PORT | PKEY_INDEX)) read_pkey(call.context, next.port_num, next.pkey_index);
     if (qp.raw && in.attr_mask & PORT) qp.cable = cable_of(call.context, next.port_num);
+    uint32_t ece = call.extended ? accept_ece(call.take<mlx5_ib_modify_qp>().ece_options, call.line) : 0;
     if (to == RTR && !qp.raw) qp.path = resolve(call.context, next);
+    if (to == RTR && qp.path.gid_type == IB_UVERBS_GID_TYPE_ROCE_V2)
+        call.line("udp_sport", udp_source_port(next.dest.flow_label, qp.number, next.dest_qp_num));
     qp.attributes = next;
-    qp.state = to;
-    if (to == ERROR) qp.awaited = 0;
-    if (to == RESET) static_cast<Progress&>(qp) = {};
+    enter(qp, to);
+    call.give(ib_uverbs_ex_modify_qp_resp{0, sizeof(ib_uverbs_ex_modify_qp_resp)});
+    call.give(mlx5_ib_modify_qp_resp{sizeof(mlx5_ib_modify_qp_resp), 0, ece});
 }
 
 void query_qp(Call& call) {
