@@ -134,7 +134,7 @@ struct End {
         __atomic_store_n(&rings.dbrec[MLX5_SND_DBR], htobe32(option("record", 1)), __ATOMIC_SEQ_CST);
         uint64_t head;
         memcpy(&head, control, 8);
-        head ^= htobe64(option("misnamed") << 8);
+        head ^= htobe64(option("misnamed") << 8 | option("index") << 40);  // a wrong index is only the entry's
         if (option("doorbell", 1)) __atomic_store_n(static_cast<uint64_t*>(rings.bf.reg), head, __ATOMIC_SEQ_CST);
     }
 

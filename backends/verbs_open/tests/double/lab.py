@@ -25,8 +25,8 @@ as it runs:
     ece=OPTIONS        the card has ECE. A new QP reports these options, and accepts those of them that it is given
     permitted=False    opening the device fails with EACCES
     fail=N             the process's Nth command fails with EIO, or a firmware command with EREMOTEIO and a status.
-                       "create_qp:2" or "INIT2RTR_QP:1" counts only that command. Releases are not counted, and the
-                       count restarts when the variable changes
+                       "create_qp:2" or "INIT2RTR_QP:1" counts only that command. Releases are not counted, nor is
+                       describe_device, libmlx5's own query as it opens. The count restarts when the variable changes
     net_raw=False      raw packet queues and flows fail with EPERM, as without CAP_NET_RAW
     inline_header=False  a frame's first 18 bytes need not be in its send entry
     flow_counters=False  ibv_create_counters fails with EOPNOTSUPP
@@ -35,6 +35,10 @@ as it runs:
                        Other stamps are cycles of 156.25 MHz
     wait_on_time=True  raw packet queues take WAIT entries, in the format of their completion queue's stamps
     clock_offset=N     the card's clock is N nanoseconds ahead of CLOCK_REALTIME
+    real_time_offset=N  its real-time clock is N nanoseconds ahead of Linux's counter
+    raw_clock=False    the raw clock's page is withheld, as by a kernel with 64 KiB pages
+    ptp=False          there is no /dev/ptp7
+    refused_wait=N     a WAIT entry with that condition fails; with ignored_wait=N, it does not wait
     trace=True         also log each doorbell and each send entry
 
 Each line of the log has `pid` and `event`. A command (reg_mr, create_cq, create_qp, modify_qp, alloc_uar, ...) adds its
@@ -69,8 +73,9 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 KNOBS = {"doorbell_pages", "memory_limit", "fail", "trace", "real_time", "wait_on_time", "clock_offset", "ece"}
+KNOBS |= {"real_time_offset", "refused_wait", "ignored_wait"}
 SWITCHES = {"blueflame", "dmabuf", "peer_memory", "atomics", "permitted"}
-SWITCHES |= {"net_raw", "inline_header", "flow_counters", "devx", "dmabuf_umem"}
+SWITCHES |= {"net_raw", "inline_header", "flow_counters", "devx", "dmabuf_umem", "raw_clock", "ptp"}
 STATES = {"down": 1, "init": 2, "armed": 3, "active": 4}
 SIOCGIFMTU, SIOCGIFHWADDR = 0x8921, 0x8927
 EMPTY, UNREADABLE = "empty", "unreadable"  # entries of a GID table; querying them gives ENODATA and EINVAL
@@ -126,6 +131,14 @@ def library():
     flags = ["-shared", "-fPIC", "-pthread", "-U_FORTIFY_SOURCE", "-static-libstdc++", "-static-libgcc", "-ldl"]
     exports = f"-Wl,--version-script={HERE / 'card' / 'exports.map'}"
     return compiled("double.so", sorted((HERE / "card").iterdir()), *flags, exports)
+
+
+@functools.cache
+def mock_cuda():
+    """A process that loads this finds it as libcuda.so.1 from then on."""
+    return compiled(
+        "cuda.so", [HERE / "mock_cuda.cpp"], "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-Wl,-Bsymbolic"
+    )
 
 
 def write_files(folder, files):

@@ -9,6 +9,7 @@ enum Type { GENERAL, ATOMIC = 3, ROCE, GENERAL_2 = 0x20 };
 static bool describe(Mailbox& box, uint32_t type) {
     auto give = [&](uint32_t offset, uint32_t width, uint64_t value) { box.give({CAPABILITY + offset, width}, value); };
     bool ethernet = box.context.ethernet, atomics = knob("ATOMICS") != "0";
+    uint32_t stamps = knob("REAL_TIME") == "1" ? 2 : 0;  // both formats, or only the free-running one
     if (type == GENERAL) {
         give(0x20, 1, 1);                                    // hca_cap_2
         give(0x88, 8, 15), give(0x9b, 5, 17);                // log_max_qp_sz, log_max_qp
@@ -25,13 +26,14 @@ static bool describe(Mailbox& box, uint32_t type) {
         give(0x258, 8, 12);                                  // log_pg_sz
         if (knob("BLUEFLAME") != "0") give(0x260, 1, 1), give(0x26b, 5, 9);  // bf, log_bf_reg_size
         give(0x290, 16, 1024), give(0x2b0, 16, 512);         // max_wqe_sz_sq, max_wqe_sz_rq
+        give(0x440, 2, stamps), give(0x442, 2, stamps);      // sq_ts_format, rq_ts_format
         give(0x4e0, 32, CLOCK_KHZ);                          // device_frequency_khz
     } else if (type == ATOMIC && atomics) {
         give(0x40, 2, 1), give(0x46, 1, 1);                  // 8-byte requests are in the host's byte order
         give(0x90, 16, 3), give(0xb0, 16, 8);                // atomic_operations, atomic_size_qp
     } else if (type == ROCE && ethernet) {
         give(0x04, 1, 1), give(0x98, 8, 5);                  // sw_r_roce_src_udp_port, roce_version: 1 and 2
-        give(0x1e, 2, knob("REAL_TIME") == "1" ? 2 : 0);     // qp_ts_format
+        give(0x1e, 2, stamps);                               // qp_ts_format
         give(0xc0, 16, 0xffff), give(0xd0, 16, FIRST_UDP_PORT);  // r_roce_max_src_udp_port, and min
         give(0xf0, 16, 256);                                 // roce_address_table_size
     }

@@ -120,6 +120,7 @@ static int on_context(int fd, Run run) {
 }
 
 static int open_path(const char* path, int flags, mode_t mode) {
+    path = ptp_path(path);
     if (is_denied(path)) return failure(EACCES);
     std::string device = device_at(path);
     int fd = NEXT(open)(device.empty() ? path : "/dev/null", flags, mode);
@@ -188,6 +189,7 @@ int ioctl(int fd, unsigned long request, ...) noexcept {
     va_start(rest, request);
     void* argument = va_arg(rest, void*);
     va_end(rest);
+    if (answer_ptp_index(request, argument)) return 0;
     if (request != RDMA_VERBS_IOCTL || !is_watched(fd)) return NEXT(ioctl)(fd, request, argument);
     int error = on_context(fd, [&](Context& context) {
         return run_method(context, *static_cast<ib_uverbs_ioctl_hdr*>(argument));

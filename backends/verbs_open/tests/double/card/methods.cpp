@@ -33,8 +33,7 @@ void get_context(Method& method) {
         start_clock();
         response.eth_min_inline = knob("INLINE_HEADER") == "0" ? MLX5_USER_INLINE_MODE_NONE : MLX5_USER_INLINE_MODE_L2;
         response.clock_info_versions = 1 << MLX5_IB_CLOCK_INFO_V1;
-        response.comp_mask = MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_CORE_CLOCK_OFFSET;
-        if (knob("REAL_TIME") == "1") response.comp_mask |= MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_REAL_TIME_TS;
+        response.comp_mask |= clock_features();
     }
     if (ece_options()) response.comp_mask |= MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_ECE;
     response.response_length = std::min<size_t>(sizeof response, method[UVERBS_ATTR_UHW_OUT].len);
@@ -259,8 +258,9 @@ int run_method(Context& context, ib_uverbs_ioctl_hdr& header) {
     for (auto& carrier : CARRIERS) {
         if (!is_called(carrier)) continue;
         auto command = firmware_command(peek, carrier.role);
+        const char* event = !context.opened ? "describe_device" : command ? command->event : "unsupported";
         // The firmware chooses whether to fail, so that the mailbox says so.
-        return run(command ? command->event : "unsupported", [&](Method& method) { run_firmware(method, carrier.role); }, true);
+        return run(event, [&](Method& method) { run_firmware(method, carrier.role); }, true);
     }
     if (header.object_id == MLX5_IB_OBJECT_DEVX_OBJ && header.method_id == MLX5_IB_METHOD_DEVX_OBJ_DESTROY)
         return run(destruction_event(peek), destroy_object);
