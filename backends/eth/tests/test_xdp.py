@@ -18,6 +18,7 @@ import pytest
 import gpunetio
 from gpunetio_eth.private_network import FAR, NEAR, ip, private_network
 from gpunetio_eth.xdp import libbpf
+from gpunetio_eth.xdp.pages import Pages
 
 SOURCE = r"""
 #include <gpunetio/eth.cuh>
@@ -124,6 +125,20 @@ def link(make_network, missing_tool):
             return Link(stack, **settings)
 
         yield make
+
+
+def test_a_host_thread_passes_packets_on_where_the_socket_s_ring_cannot_be_pinned(link, monkeypatch):
+    def refuse(pages, executor):
+        raise gpunetio.Unavailable("The array cannot be pinned for the GPU.")
+
+    link = link(frames=64)
+    link.dev.receiver(udp_port=5000, depth=64).close()  # the frames are pinned now
+    monkeypatch.setattr(Pages, "pin", refuse)
+    with pytest.warns(gpunetio.FallbackWarning, match="host thread will pass its packets on.*cannot be pinned"):
+        rx = link.dev.receiver(udp_port=5000, depth=64)
+    for first in range(0, 200, 50):
+        link.offer(rx, numbers := range(first, first + 50))
+        assert link.take(rx, 50)[:2] == [list(numbers), [64] * 50]
 
 
 @pytest.mark.parametrize(

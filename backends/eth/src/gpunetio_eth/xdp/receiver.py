@@ -3,10 +3,12 @@
 import contextlib
 import os
 import select
+import warnings
 import weakref
 
 import numpy
 
+from gpunetio import FallbackWarning, Unavailable
 from gpunetio.backend import Executor, HostThread, Memory, Poller, QueueRequest, eth
 from gpunetio_eth._native import ffi, lib
 from gpunetio_eth.host.native import address_of, function
@@ -90,10 +92,9 @@ class XdpReceiver(eth.Receiver):
 
         request.memory.append(frames)
         start = frames.address + TIME_BYTES  # Linux's entries take the time for a part of the frame
-        if merges:
+        if merges := merges or not _pin(request, rings[0]):
             self._ring = HostRing(request, start)
         else:
-            request.memory.append(rings[0].pages.pin(request.executor))
             self._ring = HostRing(request, start, entries=rings[0].entries, produced=rings[0].producer)
             self._ring.native.excess = TIME_BYTES
         self._rings = ffi.new("gpunetio_xdp_ring[]", [ring.fields() for ring in rings])
@@ -126,3 +127,14 @@ class XdpReceiver(eth.Receiver):
         executor.after_kernels(leftovers.release)
         if memory := in_use():
             weakref.finalize(memory, leftovers.release)
+
+
+def _pin(request: QueueRequest, ring: sockets.Ring) -> bool:
+    """Whether kernels can read it. Older Linux maps a socket's rings with remap_pfn_range, which cannot be pinned."""
+    try:
+        request.memory.append(ring.pages.pin(request.executor))
+    except Unavailable as error:
+        words = "Kernels cannot read the AF_XDP socket's ring, so a host thread will pass its packets on"
+        warnings.warn(f"{words}. A newer Linux may allow it. {error}", FallbackWarning, stacklevel=2)
+        return False
+    return True
