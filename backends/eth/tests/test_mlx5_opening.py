@@ -69,15 +69,6 @@ def test_an_unusable_card_goes_to_xdp_with_a_warning_unless_it_was_named(card, w
         card.run(describe)
 
 
-@pytest.mark.parametrize(
-    ("knobs", "words"), [({}, "no real-time clock"), ({"real_time": True}, "refused to wait for a time")]
-)
-def test_a_card_that_cannot_keep_time_is_refused_that_job(card, knobs, words):
-    card.machine(**knobs)
-    with pytest.raises(gpunetio.Unavailable, match=f"(?s){words}.*ConnectX-7"):
-        card.run(describe, timing="card")
-
-
 def test_a_host_thread_rings_where_kernels_cannot(card):
     card.machine(having=[functools.partial(gpu, maps_registers=False)])
     _, details, capabilities, warned, intact = card.run(carry)

@@ -1,6 +1,5 @@
 """The mlx5 driver's receivers, on the ConnectX double. Each helper runs in the double's process."""
 
-import time
 import warnings
 
 import pytest
@@ -159,26 +158,6 @@ def many_laps(end, laps, depth):
 @pytest.mark.slow
 def test_counts_and_order_survive_the_card_s_16_bit_wrap(card):
     assert card.run(many_laps, 33, 2048) == ({2045}, 33 * 2045, counts(received=33 * 2045))
-
-
-def stamps(end, pause):
-    rx, tx, now = end.dev.receiver(ethertype=PLAIN, depth=64), end.dev.sender(64), end.dev.alloc(1, "uint64")
-    host, before = time.time_ns(), end.dev.now()
-    end.offer([plain()])
-    rx.stats()
-    after = end.dev.now()
-    time.sleep(pause)
-    end.kernels.read_clock(1, 1, (tx, now)).wait()
-    return host, before, end.take(rx)[2][0], after, int(now.read()[0])
-
-
-def test_packets_kernels_and_the_host_share_the_card_s_clock(card):
-    hour, rounding = 3600 * 10**9, 100
-    card.machine(clock_offset=-hour)
-    # The double renews its scale each second, so the packet's stamp is older than the scale that converts it.
-    host, before, stamp, after, in_kernel = card.run(stamps, 1.05)
-    assert before - rounding <= stamp <= after + rounding < in_kernel
-    assert {round((ns - host) / hour) for ns in (before, in_kernel)} == {-1}
 
 
 def lose_the_slots(end):

@@ -11,10 +11,11 @@ extern "C" {
 /* Addresses. */
 typedef struct gpunetio_eth_mlx5_clock {
     uint64_t context;     /* an ibv_context */
-    uint64_t read_cycles; /* its query_rt_values */
-    uint64_t read_scale;  /* mlx5dv_get_clock_info */
+    uint64_t read_cycles; /* its query_rt_values; or 0, to read `clock_id` */
+    uint64_t read_scale;  /* mlx5dv_get_clock_info; or 0, if no stamp is in cycles */
     uint64_t scales;
     uint64_t page; /* a gpunetio_eth_clock */
+    int32_t clock_id;
 } gpunetio_eth_mlx5_clock;
 
 /* Any thread may read the NIC's clock. It returns 0, or an errno. */

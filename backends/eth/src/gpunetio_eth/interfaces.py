@@ -1,8 +1,10 @@
 """What Linux knows of an interface. Sockets answer for the calling thread's namespace, as /sys/class/net may not."""
 
+import contextlib
 import ctypes
 import errno
 import fcntl
+import os
 import socket
 import struct
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ from gpunetio import Unavailable
 from gpunetio_eth.sources import Interface
 
 SIOCGIFFLAGS, SIOCGIFMTU, SIOCGIFHWADDR, SIOCETHTOOL = 0x8913, 0x8921, 0x8927, 0x8946
-ETHTOOL_GDRVINFO, ETHTOOL_GFLAGS, ETHTOOL_GCHANNELS = 0x03, 0x25, 0x3C
+ETHTOOL_GDRVINFO, ETHTOOL_GFLAGS, ETHTOOL_GCHANNELS, ETHTOOL_GET_TS_INFO = 0x03, 0x25, 0x3C, 0x41
 ETH_FLAG_RXVLAN = 1 << 8
 IFF_UP, IFF_RUNNING = 0x1, 0x40
 ARPHRD_ETHER, ARPHRD_LOOPBACK = 1, 772
@@ -56,6 +58,26 @@ def facts(interface: Interface) -> Facts:
             )
     except OSError as error:
         raise Unavailable(f"Linux does not describe {interface.name}: {error.strerror}. Check `ip link`.") from None
+
+
+def open_ptp_clock(interface: Interface, undo: contextlib.ExitStack) -> int:
+    """Its PTP hardware clock's id for clock_gettime, until `undo` runs."""
+    try:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+            features, index = struct.unpack_from("4xIi", _ethtool(handle, interface, ETHTOOL_GET_TS_INFO))
+    except OSError:
+        features, index = 0, -1
+    if not features or index < 0:
+        raise Unavailable(f"{interface.name} has no PTP clock. Check `ethtool -T {interface.name}`.")
+    path = f"/dev/ptp{index}"
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise Unavailable(
+            f"{path} cannot be opened: {error.strerror}. Allow reading it; a container needs --device {path}."
+        ) from None
+    undo.callback(os.close, descriptor)
+    return ~descriptor << 3 | 3  # Linux's FD_TO_CLOCKID
 
 
 def join_group(interface: Interface, group: IPv4Address | IPv6Address) -> socket.socket:

@@ -13,6 +13,7 @@ class Mlx5Context(Nic):
     config: Mlx5Config
     clock: Clock
     nic_keeps_time: bool
+    wait_condition = 0  # of its WAIT WQEs, if it does
     send_memory: MemoryKind
     receive_memory: MemoryKind
 

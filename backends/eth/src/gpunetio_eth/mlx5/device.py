@@ -8,9 +8,10 @@ from gpunetio_eth.host.device import SEND_PRECISION_NS
 from gpunetio_eth.mlx5.clock import Clock
 from gpunetio_eth.mlx5.config import Mlx5Config
 from gpunetio_eth.mlx5.context import Mlx5Context
+from gpunetio_eth.mlx5.qp import stamp_formats
 from gpunetio_eth.mlx5.receiver import Mlx5Receiver
 from gpunetio_eth.mlx5.sender import Mlx5Sender
-from gpunetio_eth.mlx5.timing import prove_nic_keeps_time
+from gpunetio_eth.mlx5.timing import find_wait_condition
 from gpunetio_eth.sources import Interface
 from gpunetio_verbs_open.mlx5 import formats, library, objects, ports
 
@@ -40,19 +41,18 @@ class Mlx5Device(Mlx5Context, eth.Device):
         choices = {
             "port": port.name,
             "firmware": port.firmware,
-            "clock": f"the PTP hardware clock of {interface.name}",
             "timing": "card" if self.nic_keeps_time else "host",
         }
-        super().__init__(port, executor, {"network", "timed_send", "hw_timestamps"}, choices)
+        super().__init__(port, executor, {"network", "timed_send"}, choices)
 
     def prepare(self) -> None:
         self.send_memory = "gpu" if "gpu_memory" in self.capabilities else "host"
         self.receive_memory = self._choose_receive_memory()
-        self.clock = Clock(self, self.at_close)
+        self._start_clock()
         with QueueRequest.for_trial(self.executor, formats.MIN_DEPTH) as request:
             Mlx5Receiver(self, request, eth.Filter(ethertype=TRIAL_ETHERTYPE)).close()
         if self.nic_keeps_time:
-            prove_nic_keeps_time(self, self.clock)
+            self.wait_condition = find_wait_condition(self)
         self._kernels_ring = self.config.doorbell != "cpu" and self._can_map_doorbell()
         if self._kernels_ring:
             self.capabilities.add("gpu_doorbell")
@@ -73,6 +73,17 @@ class Mlx5Device(Mlx5Context, eth.Device):
 
     def now(self) -> int:
         return self.clock.now()
+
+    def _warn(self, words: str) -> None:
+        self.fallback = f"{self.fallback} Also, {words}" if self.fallback else words
+
+    def _start_clock(self) -> None:
+        self.clock = Clock(self, self.interface, stamp_formats(self), self.at_close)
+        self.choices["clock"] = self.clock.name
+        if self.clock.stamps != "none":
+            self.capabilities.add("hw_timestamps")
+        if self.clock.shortfall:
+            self._warn(self.clock.shortfall)
 
     def _try_sender(self, kernels_ring: bool) -> None:
         with QueueRequest.for_trial(self.executor, formats.MIN_DEPTH) as request:
@@ -98,7 +109,7 @@ class Mlx5Device(Mlx5Context, eth.Device):
         except Unavailable as error:
             if self.config.doorbell == "regular":
                 raise
-            self.fallback = f"kernels cannot ring the NIC, so a host thread will. {error}"
+            self._warn(f"kernels cannot ring the NIC, so a host thread will. {error}")
             return False
         return True
 

@@ -36,6 +36,14 @@ def describe(code: int) -> str:
     return f"{heading}: {WORDS.get(known.name, words) if known else words}"
 
 
+def stamp_formats(nic: Nic) -> set[str]:
+    about = library.declarations().new("struct mlx5dv_context*")
+    library.check(library.load("mlx5").mlx5dv_query_device(nic.context, about), "Querying the NIC")
+    return (
+        {"cycles", "real_time"} if about.flags & library.load("verbs").MLX5DV_CONTEXT_FLAGS_REAL_TIME_TS else {"cycles"}
+    )
+
+
 class RawQp(Parts):
     """Its `depth` WQEs, their CQEs and the record are in host memory. It is ready for use, and lasts until
     `undo` runs. CQEs are stamped with the NIC's cycles, or in its `real_time` format."""

@@ -8,6 +8,7 @@ from gpunetio.backend import QueueRequest, eth
 from gpunetio_eth import interfaces
 from gpunetio_eth._native import ffi, lib
 from gpunetio_eth.mlx5 import qp
+from gpunetio_eth.mlx5.clock import STAMPS
 from gpunetio_eth.mlx5.context import Mlx5Context
 from gpunetio_eth.mlx5.steering import Steering
 
@@ -30,7 +31,7 @@ class Mlx5Receiver(eth.Receiver):
         request.memory.append(device.clock.memory)
         with contextlib.ExitStack() as undo:
             key = undo.enter_context(contextlib.closing(device.reg_mr(slots))).key
-            self._qp = qp.RawQp(device, request, "receive", depth, undo)
+            self._qp = qp.RawQp(device, request, "receive", depth, undo, device.clock.stamps == "real_time")
             wqes = self._qp.view("wqes", SEGMENT).reshape(-1, qp.RECEIVE_SEGMENTS)[:depth]
             wqes[:] = [(slot_bytes, key, 0), (SPILL_BYTES, key, slots.address + depth * slot_bytes)]
             wqes["address"][:, 0] = slots.address + slot_bytes * numpy.arange(depth)
@@ -49,6 +50,8 @@ class Mlx5Receiver(eth.Receiver):
             "slots": slots.address,
             "slot_bytes": slot_bytes,
             "longest": longest,
+            "stamps": STAMPS[device.clock.stamps],
+            "clock": device.clock.page,
             "scales": device.clock.scales,
             "noticed": self._noticed.address,
         }

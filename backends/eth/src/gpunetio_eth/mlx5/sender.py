@@ -23,7 +23,8 @@ class Mlx5Sender(eth.Sender):
         slot_bytes = self.mtu + eth.FRAME_OVERHEAD + SLOT_SLACK
         slot_bytes += -slot_bytes % SLOT_ALIGNMENT
         slots = request.allocate(self._depth * slot_bytes, device.send_memory)
-        self._times = request.allocate(self._depth * 8, None if self._by_nic else "host")
+        host_reads_times = device.wait_condition != lib.GPUNETIO_ETH_MLX5_WAIT_SMALLER
+        self._times = request.allocate(self._depth * 8, "host" if host_reads_times else None)
         self._tally = request.allocate(ffi.sizeof("gpunetio_eth_mlx5_tally"))
         with contextlib.ExitStack() as undo:
             key = undo.enter_context(contextlib.closing(device.reg_mr(slots))).key
@@ -43,6 +44,8 @@ class Mlx5Sender(eth.Sender):
                 "times": self._times.address,
                 "tally": self._tally.address,
                 "handover": request.allocate(ffi.sizeof("gpunetio_eth_mlx5_handover"), "host").address,
+                "clock": self.clock,
+                "wait_condition": device.wait_condition,
             }
             self._assist = self._qp.cpu_ringer()
             calls = {"ring": self._assist.function, "assist": self._assist.context, "clock": device.clock.native}

@@ -10,9 +10,14 @@ enum {
     GPUNETIO_ETH_MLX5_INLINE_BYTES = 18, /* a frame's start, which some NICs demand in the WQE, and all accept */
     GPUNETIO_ETH_MLX5_WAIT_ON_TIME = 2,  /* the modifier of a WAIT WQE's opcode */
     GPUNETIO_ETH_MLX5_WAIT_SMALLER = 3,  /* its condition: until its value is less than the clock */
+    GPUNETIO_ETH_MLX5_WAIT_CYCLIC = 5,   /* the same within a cycle: a time over half of one away is mistaken */
+    GPUNETIO_ETH_MLX5_CYCLE_SECONDS = 8,
     GPUNETIO_ETH_MLX5_NIC_PRECISION_NS = 2000,
     GPUNETIO_ETH_MLX5_SCALES = 16
 };
+
+/* The format of a CQE's time. */
+enum gpunetio_eth_mlx5_stamps { GPUNETIO_ETH_MLX5_CYCLES, GPUNETIO_ETH_MLX5_REAL_TIME, GPUNETIO_ETH_MLX5_NO_STAMPS };
 
 /* Turns the NIC's cycles into nanoseconds, as libmlx5's clock info does. Each has a GPU's cache line to itself. */
 typedef struct gpunetio_eth_mlx5_scale {
@@ -36,7 +41,9 @@ typedef struct gpunetio_eth_mlx5_receiver {
     uint64_t slots;
     uint32_t slot_bytes;
     uint32_t longest; /* of a frame in a slot */
+    uint32_t stamps;
     uint64_t scales;
+    uint64_t clock;   /* a gpunetio_eth_clock */
     uint64_t noticed; /* the kernels' 64-bit count of arrivals, by which the host widens the NIC's 16 bits */
 } gpunetio_eth_mlx5_receiver;
 
@@ -73,6 +80,8 @@ typedef struct gpunetio_eth_mlx5_sender {
     uint64_t times;
     uint64_t tally;
     uint64_t handover;
+    uint64_t clock; /* a gpunetio_eth_clock */
+    uint32_t wait_condition;
 } gpunetio_eth_mlx5_sender;
 
 #endif

@@ -35,12 +35,9 @@ struct Receiver {
     }
 
     GPUNETIO_DEVICE Frame frame(uint64_t index) const {
-        const mlx5::Cq ring = cqes();
-        const auto& scales = *platform::pointer<const gpunetio_eth_mlx5_scales>(raw.scales);
-        uint32_t wire_bytes = ring.length(index);
+        uint32_t wire_bytes = cqes().length(index);
         return {raw.slots + uint64_t(uint32_t(index) & (raw.depth - 1)) * raw.slot_bytes,
-                wire_bytes < raw.longest ? wire_bytes : raw.longest, wire_bytes,
-                nanoseconds(scales.kept[scales.newest], ring.stamp(index))};
+                wire_bytes < raw.longest ? wire_bytes : raw.longest, wire_bytes, time(index)};
     }
 
     GPUNETIO_DEVICE void release(uint32_t end) const {
@@ -48,6 +45,14 @@ struct Receiver {
     }
 
 private:
+    // Plain loads, which cost nothing if the time goes unused.
+    GPUNETIO_DEVICE uint64_t time(uint64_t index) const {
+        if (raw.stamps == GPUNETIO_ETH_MLX5_REAL_TIME) return from_real_time(cqes().stamp(index));
+        if (raw.stamps == GPUNETIO_ETH_MLX5_NO_STAMPS) return platform::pointer<const gpunetio_eth_clock>(raw.clock)->now;
+        const auto& scales = *platform::pointer<const gpunetio_eth_mlx5_scales>(raw.scales);
+        return nanoseconds(scales.kept[scales.newest], cqes().stamp(index));
+    }
+
     GPUNETIO_DEVICE mlx5::Cq cqes() const { return {raw.cqes, raw.depth, GPUNETIO_MLX5_RESPONDER_SEND}; }
 };
 

@@ -76,8 +76,13 @@ private:
             fence<platform::system>();  // the host must not find it both in the count and in its slot
             fetch_add(&tally()->late, 1);
         }
-        if (ns == Outgoing::kUntimed) block(2 * index).nothing();
-        else block(2 * index).wait_until(ns);
+        if (ns == Outgoing::kUntimed) return block(2 * index).nothing();
+        if (raw.wait_condition == GPUNETIO_ETH_MLX5_WAIT_CYCLIC) {
+            // The NIC must see only near times: a past one needs no wait, and the host thread holds back a far one.
+            if (ns < load<platform::system>(&pointer<gpunetio_eth_clock>(raw.clock)->now)) return block(2 * index).nothing();
+            raise_to(&tally()->held, index + 1);
+        }
+        block(2 * index).wait_until(ns, raw.wait_condition);
     }
 
     // Whether the host thread has finished. The doorbell's first fence puts our stores after its last.

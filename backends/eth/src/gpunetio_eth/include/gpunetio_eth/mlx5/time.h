@@ -6,6 +6,8 @@
 
 namespace gpunetio::eth::connectx {
 
+constexpr uint64_t kSecond = 1000000000;
+
 // For a stamp of the free-running clock, within half of its range on either side of the scale's own.
 GPUNETIO_ANYWHERE uint64_t nanoseconds(const gpunetio_eth_mlx5_scale& scale, uint64_t cycles) {
     uint64_t since = (cycles - scale.cycles) & scale.mask;
@@ -17,8 +19,9 @@ GPUNETIO_ANYWHERE uint64_t nanoseconds(const gpunetio_eth_mlx5_scale& scale, uin
 
 // The real-time format has seconds above nanoseconds. A time beyond its range becomes its last.
 GPUNETIO_ANYWHERE uint64_t real_time(uint64_t ns) {
-    constexpr uint64_t kSecond = 1000000000;
     return ns / kSecond >> 32 ? ~uint64_t(0) : ns / kSecond << 32 | ns % kSecond;
 }
+
+GPUNETIO_ANYWHERE uint64_t from_real_time(uint64_t stamp) { return (stamp >> 32) * kSecond + uint32_t(stamp); }
 
 }  // namespace gpunetio::eth::connectx

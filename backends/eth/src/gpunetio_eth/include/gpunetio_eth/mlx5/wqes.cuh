@@ -17,12 +17,13 @@ struct Block {
     GPUNETIO_DEVICE void nothing() const { control(GPUNETIO_MLX5_NOP, 1); }
 
     // Holds back the WQEs behind it until the NIC's real-time clock has passed `ns`.
-    GPUNETIO_DEVICE void wait_until(uint64_t ns) const {
+    GPUNETIO_DEVICE void wait_until(uint64_t ns, uint32_t condition) const {
         using namespace mlx5::segment;
         uint64_t stamp = real_time(ns);
+        uint32_t seconds = condition == GPUNETIO_ETH_MLX5_WAIT_CYCLIC ? GPUNETIO_ETH_MLX5_CYCLE_SECONDS - 1 : ~0u;
         control(GPUNETIO_ETH_MLX5_WAIT_ON_TIME << 24 | GPUNETIO_MLX5_WAIT, 3);
-        platform::store_words(segments + 1, {{low(GPUNETIO_ETH_MLX5_WAIT_SMALLER), 0, 0, 0}});
-        platform::store_words(segments + 2, {{high(stamp), low(stamp), ~0u, ~0u}});  // and a mask of the bits to compare
+        platform::store_words(segments + 1, {{low(condition), 0, 0, 0}});
+        platform::store_words(segments + 2, {{high(stamp), low(stamp), low(seconds), ~0u}});  // and a mask of the bits to compare
     }
 
     // The Ethernet segment ends with the frame's first two bytes, and the next 16 follow it. The NIC fetches the rest
