@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 #include <signal.h>
 
+#include <algorithm>
 #include <cstring>
 #include <string>
 
@@ -15,7 +16,9 @@ namespace {
 thread_local std::string last_error;
 
 // The oldest interface with all that is used here.
-constexpr uint32_t kInterface = FI_VERSION(1, 11);
+constexpr uint32_t kOldestInterface = FI_VERSION(1, 11);
+// Below this, EFA's first two generations emulate writes and reads. Above it, structs outgrow those of older headers.
+constexpr uint32_t kBestInterface = FI_VERSION(1, 18);
 constexpr uint64_t kOrder = FI_ORDER_SAW | FI_ORDER_RMA_WAW | FI_ORDER_RMA_RAW;
 
 // The PSM libraries, which distributions link into libfabric, take over Ctrl-C and more as they load.
@@ -53,7 +56,7 @@ int gpunetio_ofi_bind(const gpunetio_ofi_functions* functions) try {
     bind(library.freeinfo, functions->fi_freeinfo);
     bind(library.fabric, functions->fi_fabric);
     bind(library.strerror, functions->fi_strerror);
-    if (library.version() < kInterface) throw std::runtime_error("it is older than version 1.11");
+    if (library.version() < kOldestInterface) throw std::runtime_error("it is older than version 1.11");
     return int(library.version());
 } catch (const std::exception& error) {
     return remember(error), -1;
@@ -75,7 +78,7 @@ void* gpunetio_ofi_list(const char* provider, int with_order, int with_hmem) try
                                   (with_hmem ? FI_MR_HMEM : 0);
     hints->fabric_attr->prov_name = strdup(provider);
     fi_info* found = nullptr;
-    check(library.getinfo(kInterface, nullptr, nullptr, 0, hints.get(), &found), "fi_getinfo");
+    check(library.getinfo(std::min(library.version(), kBestInterface), nullptr, nullptr, 0, hints.get(), &found), "fi_getinfo");
     return found;
 } catch (const std::exception& error) {
     return remember(error), nullptr;

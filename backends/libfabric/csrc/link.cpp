@@ -2,6 +2,12 @@
 
 namespace gpunetio::ofi {
 
+namespace {
+
+uint32_t provider_failure(long number) { return GPUNETIO_OFI_PROVIDER | uint32_t(std::labs(number)) << 8; }
+
+}  // namespace
+
 Link::Link(gpunetio_ofi_domain& domain, uint64_t token) : domain_(domain), endpoint_(domain.provider), token_(token) {
     if (domain.provider.needs(FI_MR_LOCAL | FI_MR_HMEM))
         registration_ =
@@ -82,7 +88,7 @@ bool Link::attempt(Call call) {
         ++with_provider_;
         refused_since_.reset();
     } else if (result != -FI_EAGAIN) {
-        note_break(GPUNETIO_OFI_PROVIDER | uint32_t(-result) << 8);
+        note_break(provider_failure(result));
     } else if (!with_provider_) {
         const Clock::time_point now = Clock::now();
         if (!refused_since_) refused_since_ = now;
@@ -98,7 +104,7 @@ void Link::hand_over() {
         const ssize_t result = fi_recv(endpoint_.ep.get(), &letter->message, sizeof(Message), own_descriptor(),
                                        FI_ADDR_UNSPEC, static_cast<Operation*>(letter));
         if (result == -FI_EAGAIN) break;
-        if (result) note_break(GPUNETIO_OFI_PROVIDER | uint32_t(-result) << 8);
+        if (result) note_break(provider_failure(result));
     }
     for (; !to_send_.empty(); to_send_.pop_front()) {
         Letter* letter = to_send_.front();
@@ -126,7 +132,17 @@ void Link::sort_arrivals() {
 void Link::take_error() {
     fi_cq_err_entry error{};
     fi_cq_readerr(endpoint_.cq.get(), &error, 0);
-    note_break(GPUNETIO_OFI_PROVIDER | uint32_t(error.err < 0 ? -error.err : error.err) << 8);
+    note_break(provider_failure(error.err));
+}
+
+// The endpoint has one peer, so any error there is this link's.
+void Link::take_event() {
+    uint32_t kind;
+    fi_eq_entry entry;
+    if (fi_eq_read(endpoint_.eq.get(), &kind, &entry, sizeof entry, 0) != -FI_EAVAIL) return;
+    fi_eq_err_entry error{};
+    fi_eq_readerr(endpoint_.eq.get(), &error, 0);
+    note_break(provider_failure(error.err));
 }
 
 }  // namespace gpunetio::ofi

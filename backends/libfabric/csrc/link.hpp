@@ -31,7 +31,8 @@ public:
 
     // Why nothing more can cross, or 0.
     uint32_t broken() const { return broken_; }
-    // Closes the endpoint, after which the provider touches no memory for it.
+    // Closes the endpoint, after which the provider touches no memory for it. That may wait for running kernels, as
+    // when cxi unregisters memory from CUDA, so fail those first.
     void cut(uint32_t why);
     void note_break(uint32_t why) { broken_ = broken_ ? broken_ : why; }
 
@@ -76,6 +77,7 @@ private:
     void hand_over();
     void sort_arrivals();
     void take_error();
+    void take_event();
 
     gpunetio_ofi_domain& domain_;
     std::unique_ptr<Memory> memory_{new Memory};  // not zeroed, so that unused pages cost nothing
@@ -117,6 +119,7 @@ bool Link::progress(Finished finished) {
         if (count == -FI_EAVAIL) take_error();
         else if (count < 0 && count != -FI_EAGAIN) note_break(GPUNETIO_OFI_PROVIDER | uint32_t(-count) << 8);
     } while (count == kAtOnce || count == -FI_EAVAIL || (count > 0 && broken_));
+    if (!any && endpoint_.eq) take_event();
     if (connected()) sort_arrivals();
     hand_over();
     return any;

@@ -1,16 +1,22 @@
 // libfabric's fabric, domain and endpoint.
 #pragma once
 
+#include <algorithm>
 #include <random>
 
 #include "library.hpp"
 
 namespace gpunetio::ofi {
 
+// Operations under way on an endpoint. EFA pins a packet for each, and must have those of a whole piece at once.
+constexpr size_t kEndpointDepth = 2 * GPUNETIO_OFI_WINDOW;
+
 class Provider {
 public:
     explicit Provider(const fi_info* chosen) : info(library.dupinfo(chosen)) {
         if (!info) throw std::bad_alloc();
+        info->tx_attr->op_flags = 0;  // EFA would add them to each send's own
+        for (size_t* size : {&info->tx_attr->size, &info->rx_attr->size}) *size = std::min(*size, kEndpointDepth);
         fabric = make<fid_fabric>("fi_fabric", [&](auto out) { return library.fabric(info->fabric_attr, out, nullptr); });
         domain = make<fid_domain>("fi_domain", [&](auto out) { return fi_domain(fabric.get(), info.get(), out, nullptr); });
     }
@@ -71,6 +77,12 @@ struct Endpoint {
         ep = make<fid_ep>("fi_endpoint", [&](auto out) { return fi_endpoint(domain, provider.info.get(), out, nullptr); });
         check(fi_ep_bind(ep.get(), &cq->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
         check(fi_ep_bind(ep.get(), &av->fid, 0), "fi_ep_bind");
+        // tcp, which asks nothing of registrations, would spend three file descriptors on events that never come.
+        if (provider.info->domain_attr->mr_mode) bind_events(provider.fabric.get());
+        forbid(kSharedMemoryPermitted);  // EFA would reach this host's peers through shm
+        if (provider.info->caps & FI_HMEM && forbid(kCudaApiPermitted) == -FI_EOPNOTSUPP)
+            throw std::runtime_error("with hmem it would call CUDA, which may wait for the kernel that waits for it; "
+                                     "install GPUDirect RDMA and GDRCopy, or turn hmem off");
         check(fi_enable(ep.get()), "fi_enable");
         check(fi_getname(&ep->fid, name, &name_bytes), "fi_getname");
     }
@@ -81,12 +93,33 @@ struct Endpoint {
         check(inserted == 0 ? -FI_EADDRNOTAVAIL : inserted, "fi_av_insert");
     }
 
+    Owned<fid_eq> eq;  // or null
     Owned<fid_cq> cq;
     Owned<fid_av> av;
     Owned<fid_ep> ep;
     fi_addr_t peer = FI_ADDR_UNSPEC;
     alignas(8) char name[GPUNETIO_OFI_LONGEST_NAME + 1] = {};
     size_t name_bytes = GPUNETIO_OFI_LONGEST_NAME;
+
+private:
+    // FI_OPT_CUDA_API_PERMITTED and FI_OPT_SHARED_MEMORY_PERMITTED, which the headers of 1.18 and 1.21 brought.
+    static constexpr int kCudaApiPermitted = 10, kSharedMemoryPermitted = 11;
+
+    int forbid(int option) {
+        const bool permitted = false;
+        if (library.version() < FI_VERSION(1, 18)) return -FI_ENOPROTOOPT;
+        return fi_setopt(&ep->fid, FI_OPT_ENDPOINT, option, &permitted, sizeof permitted);
+    }
+
+    // EFA reports there what belongs to no operation of ours, and aborts the process if it cannot.
+    void bind_events(fid_fabric* fabric) {
+        fi_eq_attr attributes{};
+        fid_eq* opened = nullptr;
+        int result = fi_eq_open(fabric, &attributes, &opened, nullptr);
+        if (!result) eq.reset(opened), result = fi_ep_bind(ep.get(), &eq->fid, 0);
+        if (result == -FI_ENOSYS || result == -FI_EINVAL || result == -FI_EOPNOTSUPP) eq.reset();
+        else check(result, "binding an event queue");
+    }
 };
 
 }  // namespace gpunetio::ofi

@@ -35,10 +35,10 @@ bool Queue::poll() {
     if (!link.connected()) return worked;
     worked |= read_messages();
     retire();
-    if (theirs_.leaving) link.cut(GPUNETIO_OFI_PEER_CLOSED);
+    if (theirs_.leaving) link.note_break(GPUNETIO_OFI_PEER_CLOSED);
     if (link.broken()) {
-        link.cut(link.broken());
         if (retired_ != issued_) fail(theirs_.refusal ? theirs_.refusal : link.broken());
+        link.cut(link.broken());
         return worked;
     }
     if (theirs_.refusal && !transfers_) {

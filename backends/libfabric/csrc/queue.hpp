@@ -28,7 +28,7 @@ public:
 
     // Rises for as long as the peer is answering.
     uint64_t pulse() const { return retired_ + theirs_.executed + mine_.executed; }
-    void abandon(uint32_t why) { link.cut(why), fail(why); }
+    void abandon(uint32_t why) { fail(why), link.cut(why); }
 
     gpunetio_ofi_domain& domain;
     Link link;

@@ -1,5 +1,6 @@
-"""Checks that need the package installed. `python scenes.py NAME` runs one."""
+"""Checks that need the package installed. `python scenes.py NAME [ARGUMENT]` runs one."""
 
+import ctypes
 import json
 import os
 import signal
@@ -52,7 +53,7 @@ def bad_settings():
             device(**config)
     with device(address="127.0.0.1", ordering="none") as dev:
         assert dev.info.details["signals"] == "wait until writes are delivered"
-    assert not {"FI_OFI_RXM_MSG_RX_SIZE", "FI_UNIVERSE_SIZE"} & set(os.environ)
+    assert not [name for name in os.environ if name.startswith("FI_")]
 
 
 def bad_addresses():
@@ -200,6 +201,39 @@ def closing_under_fire():
         assert other.error is None
 
 
+def lost_write(shim):
+    """Only the event queue tells of it, and closing the endpoint then waits for the kernel."""
+    with device(library=shim, hmem=True, connect_timeout=60) as dev:
+        (queue, _), word, knobs = joined(dev, dev), dev.alloc(8, memory="host"), ctypes.CDLL(shim)
+        write_all, remote = gpunetio.compile(SOURCE, dev).write_all, dev.attach(word.descriptor)
+        write_all(1, 1, (queue, remote, word, 1)).wait()
+        knobs.shim_lose_writes()
+        knobs.shim_hold_closes(True)
+        try:
+            launch = write_all(1, 1, (queue, remote, word, 1))
+            while not launch.done():
+                time.sleep(0.001)
+        finally:
+            knobs.shim_hold_closes(False)
+        with pytest.raises(gpunetio.QueueError, match="No route to host") as raised:
+            launch.wait()
+        assert raised.value.status == "error"
+
+
+def needs_cuda(shim):
+    os.environ["SHIM_NEEDS_CUDA"] = "1"
+    with device(library=shim) as dev:
+        dev.queue()
+    with device(library=shim, hmem=True) as dev, pytest.raises(gpunetio.Unavailable, match="turn hmem off"):
+        dev.queue()
+
+
+def older_library(shim):
+    os.environ["SHIM_MINOR_VERSION"] = "15"
+    with device(library=shim, hmem=True) as dev:
+        joined(dev, dev)
+
+
 def flat_memory():
     """A completion ring sized for a thousand peers would still be touching new pages: some 2 MiB of them here."""
     with device() as dev:
@@ -234,4 +268,4 @@ def nvrtc():
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -60,6 +60,11 @@ def test_scene(libfabric_python, scene):
     succeeds(libfabric_python, SCENES, scene)
 
 
+@pytest.mark.parametrize("scene", ["lost_write", "needs_cuda", "older_library"])
+def test_scene_on_a_provider_like_efa_or_cxi(libfabric_python, shim, scene):
+    succeeds(libfabric_python, SCENES, scene, shim)
+
+
 def test_an_interface_is_used_only_when_named_and_never_passes_for_a_card(libfabric_python, missing_tool):
     if not shutil.which("ip") or run("unshare", "-rn", "ip", "link", "add", "type", "veth").returncode:
         missing_tool("needs iproute2, and the right to make network namespaces")

@@ -13,7 +13,14 @@ from gpunetio_libfabric.config import Config
 
 INSTALL = "Install it (apt install libfabric1), or set backends.libfabric.library to its path."
 
-_FOR_ONE_PEER = {"FI_OFI_RXM_MSG_RX_SIZE": "128", "FI_UNIVERSE_SIZE": "4"}
+_VARIABLES = {
+    # Left alone, rxm would give each endpoint 64 MiB of buffers, and a completion ring so long that it looks like a
+    # leak. That suits thousands of peers; ours have one.
+    "FI_OFI_RXM_MSG_RX_SIZE": "128",
+    "FI_UNIVERSE_SIZE": "4",
+    "FI_CXI_DISABLE_HOST_REGISTER": "1",  # else closing an endpoint calls CUDA, which waits for every kernel
+}
+_SHM_OPTION_VERSION = 1 << 16 | 21  # from which an endpoint can keep EFA off shm by itself
 _lock = threading.Lock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _versions: dict[str, str] = {}  # of the one library that is loaded, by its path
@@ -46,7 +53,7 @@ def load(path: str) -> str:
             lib.gpunetio_ofi_save_handlers()
             try:
                 version = _bind(path)
-                _start_providers()
+                _start_providers(version)
             finally:
                 lib.gpunetio_ofi_restore_handlers()
             _versions[path] = f"{version >> 16}.{version & 0xFFFF}"
@@ -65,10 +72,10 @@ def _bind(path: str) -> int:
     return version
 
 
-def _start_providers() -> None:
-    """They read their variables once, on the first fi_getinfo. Left alone, rxm would give each endpoint 64 MiB of
-    buffers, and a completion ring so long that it looks like a leak. That suits thousands of peers; ours have one."""
-    ours = {name: value for name, value in _FOR_ONE_PEER.items() if name not in os.environ}
+def _start_providers(version: int) -> None:
+    """They read their variables once, on the first fi_getinfo."""
+    wanted = _VARIABLES | ({"FI_EFA_ENABLE_SHM_TRANSFER": "0"} if version < _SHM_OPTION_VERSION else {})
+    ours = {name: value for name, value in wanted.items() if name not in os.environ}
     os.environ.update(ours)
     try:
         lib.gpunetio_ofi_free_list(lib.gpunetio_ofi_list(b"tcp", False, False))

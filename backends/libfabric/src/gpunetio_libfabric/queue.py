@@ -115,8 +115,8 @@ class FabricQueue(Queue):
         token = secrets.randbelow(2**64 - 1) + 1
         if not (native := lib.gpunetio_ofi_create(domain.native, ffi.new("gpunetio_ofi_rings*", rings), token)):
             raise Unavailable(
-                f"libfabric could not make an endpoint on {domain.provider} ({library.last_error()}). Close other "
-                "queues, or raise the limit on open files (ulimit -n); FI_LOG_LEVEL=warn shows more."
+                f"libfabric could not make an endpoint on {domain.provider} ({library.last_error()}). If it lacks "
+                "room, close other queues, or raise the limit on open files (ulimit -n); FI_LOG_LEVEL=warn shows more."
             )
         post, poll = (_address(ffi.addressof(lib, f"gpunetio_ofi_{name}")) for name in ("post_entries", "poll"))
         try:
