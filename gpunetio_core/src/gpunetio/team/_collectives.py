@@ -64,7 +64,7 @@ class Collectives(Member):
             if form_of := _forms.get(type(x)):
                 plan = self._plans.get((op, tag, form_of(x))) if type(op) is str and type(tag) is int else None
                 if plan and self._is_quiet():
-                    return plan.kernel(plan.blocks, plan.threads, (self, plan.request, NULL, x), stream)  # type: ignore[no-any-return]
+                    return plan.kernel(plan.blocks, plan.threads, (self, plan.request, NULL, x), stream)
             elif (repeats := self._plans.get(Repeats)) and (launch := repeats.start(x, op, tag, stream)):
                 return launch  # type: ignore[no-any-return]
         except Exception as error:

@@ -70,8 +70,10 @@ class CudaCommunicator(Communicator):
     def all_reduce(self, tensors: Any, opts: Any) -> Work | None:
         """For the usual case, in which each function call shows in the time. For any other it starts nothing, and
         gives None."""
+        if type(tensors) is not list:
+            return None
         try:
-            (x,) = tensors if type(tensors) is list else ()
+            (x,) = tensors
             if opts.asyncOp or self._raw_stream(self._gpu) != self._last_handle or _profiler_enabled():
                 return None
             op = OPERATIONS[hash(opts.reduceOp)]
