@@ -321,3 +321,28 @@ def hide_doorbells(nic, count):
 @pytest.mark.parametrize("count", [8, pytest.param(640, marks=pytest.mark.thorough)])
 def test_hidden_doorbells_count_and_idle_qps_are_not_polled(bench, count):
     assert bench(hide_doorbells, count) == ([0] * (count - 3) + [1] * 3, 0)
+
+
+def register_directly(nic, offset):
+    memory, path = Memory(2 * PAGE, "dma-buf"), ctypes.create_string_buffer(64)
+    call("mlx5dv_get_data_direct_sysfs_path", nic.context, path, len(path))
+    with memory.exported() as fd:
+        nic.make("mlx5dv_reg_dmabuf_mr", "ibv_dereg_mr", nic.pd, offset, PAGE, memory.address + offset, fd, 1, 1)
+    return path.value
+
+
+def test_data_direct_needs_its_knob_and_a_whole_page(bench):
+    assert bench(register_directly, 0) == ("ENODEV", 0)
+    assert bench(register_directly, 8, data_direct="/devices/x") == ("ENOTSUP", 0)
+    assert bench(register_directly, PAGE, data_direct="/devices/x") == b"/devices/x"
+    assert [line["data_direct"] for line in bench.double.log("reg_dmabuf_mr")] == [1]
+
+
+def look_through_dlsym(nic):
+    call("cuMemHostRegister_v2", nic.register, 8, IO_MEMORY := 4)
+    elsewhere = library("cuda").cuMemHostRegister_v2(ctypes.c_void_p(Memory(PAGE).address), 8, IO_MEMORY)
+    return bool(elsewhere), library("cuda").mock_finds_itself()
+
+
+def test_only_a_uar_passes_for_io_memory_and_dlsym_still_knows_its_caller(bench):
+    assert bench(look_through_dlsym) == (True, True)

@@ -16,6 +16,7 @@ from .lab import mock_cuda
 PAGE = 4096
 WRITE, SEND, READ, FETCH_ADD = 0x08, 0x0A, 0x10, 0x12
 SIGNALLED = 0x08
+CUDA = None  # a library to load in place of the mock
 PATH = "qpc.primary_address_path."
 
 
@@ -25,7 +26,7 @@ class Refused(OSError):
 
 @functools.cache
 def library(name):
-    return ctypes.CDLL(str(mock_cuda()) if name == "cuda" else f"lib{name}.so.1", use_errno=True)
+    return ctypes.CDLL((CUDA or mock_cuda()) if name == "cuda" else f"lib{name}.so.1", use_errno=True)
 
 
 def call(name, *arguments, makes=False):

@@ -23,6 +23,8 @@ as it runs:
     peer_memory=False  registering a GPU pointer, as an MR or a umem, fails with EFAULT
     atomics=False      the device reports no atomics, and fails those that it is asked to send or serve
     ece=OPTIONS        the card has ECE. A new QP reports these options, and accepts those of them that it is given
+    data_direct=PATH   mlx5dv_get_data_direct_sysfs_path gives this, and mlx5dv_reg_dmabuf_mr may ask for Data Direct.
+                       Only dlsym finds these two
     permitted=False    opening the device fails with EACCES
     fail=N             the process's Nth command fails with EIO, or a firmware command with EREMOTEIO and a status.
                        "create_qp:2" or "INIT2RTR_QP:1" counts only that command. Releases are not counted, nor is
@@ -39,6 +41,7 @@ as it runs:
     raw_clock=False    the raw clock's page is withheld, as by a kernel with 64 KiB pages
     ptp=False          there is no /dev/ptp7
     refused_wait=N     a WAIT entry with that condition fails; with ignored_wait=N, it does not wait
+    switchdev=True     mlx5dv_query_port says that each port is a vport of the card's switch
     trace=True         also log each doorbell and each send entry
 
 Each line of the log has `pid` and `event`. A command (reg_mr, create_cq, create_qp, modify_qp, alloc_uar, ...) adds its
@@ -73,9 +76,10 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 KNOBS = {"doorbell_pages", "memory_limit", "fail", "trace", "real_time", "wait_on_time", "clock_offset", "ece"}
-KNOBS |= {"real_time_offset", "refused_wait", "ignored_wait"}
+KNOBS |= {"real_time_offset", "refused_wait", "ignored_wait", "data_direct"}
 SWITCHES = {"blueflame", "dmabuf", "peer_memory", "atomics", "permitted"}
 SWITCHES |= {"net_raw", "inline_header", "flow_counters", "devx", "dmabuf_umem", "raw_clock", "ptp"}
+KNOBS |= {"switchdev"}
 STATES = {"down": 1, "init": 2, "armed": 3, "active": 4}
 SIOCGIFMTU, SIOCGIFHWADDR = 0x8921, 0x8927
 EMPTY, UNREADABLE = "empty", "unreadable"  # entries of a GID table; querying them gives ENODATA and EINVAL
@@ -108,13 +112,17 @@ def missing():
     return None
 
 
+def cache():
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpunetio-double"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 def compiled(name, sources, *flags):
     """Compiles the .cpp files among `sources` as one unit, unless that has been done."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpunetio-double"
     digest = hashlib.sha256(b"\0".join(path.read_bytes() for path in sources))
     digest.update(repr(flags).replace(str(HERE), "").encode())
-    target = cache / f"{digest.hexdigest()[:16]}-{name}"
-    cache.mkdir(parents=True, exist_ok=True)
+    target = cache() / f"{digest.hexdigest()[:16]}-{name}"
     with open(f"{target}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not target.exists():

@@ -1,4 +1,4 @@
-// QUERY_HCA_CAP. The offsets are those of cmd_hca_cap, atomic_caps and roce_cap in mlx5_ifc.h.
+// What the firmware says of the card. Offsets: cmd_hca_cap, atomic_caps, roce_cap and roce_addr_layout in mlx5_ifc.h.
 #include "ethernet.hpp"
 #include "firmware.hpp"
 
@@ -46,6 +46,19 @@ static void query(Mailbox& box) {
     check(describe_capabilities(box, type), BAD_PARAMETER, "no such type of capabilities");
 }
 
-static Firmware commands({{0x100, "QUERY_HCA_CAP", "query_hca_cap", Role::GENERAL, 0, 16, 16 + 4096, query}}, describe);
+static void query_roce_address(Mailbox& box) {
+    check(box.context.ethernet, BAD_OPCODE, "the card has no Ethernet port");
+    auto entry = read_gid(box.context, std::max<uint32_t>(box[{0x5c, 4}], 1), box[{0x40, 16}]);
+    if (!entry) return;
+    memcpy(&box.out[16], entry->gid, 16);
+    bool ipv4 = !box.out[16] && big32(&box.out[24]) == 0xffff;
+    box.give({0x154, 4}, !ipv4);                                               // roce_l3_type
+    box.give({0x158, 8}, entry->gid_type == IB_UVERBS_GID_TYPE_ROCE_V2 ? 2 : 0);  // roce_version
+}
+
+static Firmware commands(
+    {{0x100, "QUERY_HCA_CAP", "query_hca_cap", Role::GENERAL, 0, 16, 16 + 4096, query},
+     {0x760, "QUERY_ROCE_ADDRESS", "query_roce_address", Role::GENERAL, 0, 16, 48, query_roce_address}},
+    describe);
 
 }  // namespace card::capabilities

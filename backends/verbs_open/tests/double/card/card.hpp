@@ -327,7 +327,12 @@ void copy_to_gpu(uint64_t to, const void* from, size_t length);
 // exports.cpp
 std::optional<uint64_t> exported_address(int fd);
 void check_dmabuf(int fd, uint64_t offset, uint64_t length);
+void note_uar(const void* view);
 bool is_pretended(uint64_t address);
+
+// data_direct.cpp
+void* data_direct_function(const char* name);  // or null
+void check_data_direct(uint64_t iova, Line&);
 
 // queues.cpp, transitions.cpp
 QueuePair& add_queue(const QueuePair&);  // gives it a number, and its place on its page

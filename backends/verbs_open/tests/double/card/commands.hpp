@@ -50,7 +50,8 @@ struct Method {
     // Up to eight bytes travel in the attribute itself.
     Bytes take(uint16_t id) {
         ib_uverbs_attr& attribute = (*this)[id];
-        auto* bytes = reinterpret_cast<const uint8_t*>(attribute.len <= 8 ? uintptr_t(&attribute.data) : attribute.data);
+        auto* bytes =
+            reinterpret_cast<const uint8_t*>(attribute.len <= 8 ? uintptr_t(&attribute.data) : attribute.data);
         return {bytes, bytes + attribute.len};
     }
     void give(uint16_t id, const void* bytes, size_t count) {

@@ -23,15 +23,18 @@ void subscribe_event(Method& method) {
     require(method.context.devx, EINVAL, "the context has no DEVX");
     auto channel = the().channels.find(method[MLX5_IB_ATTR_DEVX_SUBSCRIBE_EVENT_FD_HANDLE].data);
     require(channel != the().channels.end(), EBADF, "no such channel");
-    bool plain = method.has(MLX5_IB_ATTR_DEVX_SUBSCRIBE_EVENT_OBJ_HANDLE) && !method.has(MLX5_IB_ATTR_DEVX_SUBSCRIBE_EVENT_FD_NUM);
+    bool plain = method.has(MLX5_IB_ATTR_DEVX_SUBSCRIBE_EVENT_OBJ_HANDLE) &&
+                 !method.has(MLX5_IB_ATTR_DEVX_SUBSCRIBE_EVENT_FD_NUM);
     require(plain, EOPNOTSUPP, "the double sends only an object's events, and only to a channel");
     DevxObject& object = find(the().objects, method[MLX5_IB_ATTR_DEVX_SUBSCRIBE_EVENT_OBJ_HANDLE].data, method.context);
     Bytes list = method.take(MLX5_IB_ATTR_DEVX_SUBSCRIBE_EVENT_TYPE_NUM_LIST);
-    require(!list.empty() && list.size() % 2 == 0 && list.size() / 2 <= MOST_EVENT_TYPES, EINVAL, "a bad list of events");
+    require(!list.empty() && list.size() % 2 == 0 && list.size() / 2 <= MOST_EVENT_TYPES, EINVAL,
+            "a bad list of events");
     std::vector<uint16_t> types(list.size() / 2);
     memcpy(types.data(), list.data(), list.size());
     // Those that Linux's is_legacy_obj_event_num lets an object have.
-    const std::set<uint16_t> known{0x00, 0x01, 0x02, 0x03, 0x04, 0x05, 0x07, 0x10, 0x11, 0x12, 0x13, 0x14, 0x18, 0x1c, 0x1d};
+    const std::set<uint16_t> known{0x00, 0x01, 0x02, 0x03, 0x04, 0x05, 0x07, 0x10,
+                                   0x11, 0x12, 0x13, 0x14, 0x18, 0x1c, 0x1d};
     for (uint16_t type : types) require(known.count(type), EINVAL, "an object has no such event");
     uint64_t cookie = method[MLX5_IB_ATTR_DEVX_SUBSCRIBE_EVENT_COOKIE].data;
     for (uint16_t type : types) object.subscriptions.push_back({type, cookie, channel->second});
@@ -47,7 +50,8 @@ void post_devx_event(const QueuePair* qp, const CompletionQueue* cq, Event event
         else put32(entry + 32, object.number), entry[43] = 1;  // the syndrome of an overrun
         for (auto& subscription : object.subscriptions) {
             memcpy(bytes, &subscription.cookie, COOKIE_BYTES);
-            if (auto channel = subscription.channel.lock(); channel && subscription.type == type) channel->post_bytes(bytes);
+            if (auto channel = subscription.channel.lock(); channel && subscription.type == type)
+                channel->post_bytes(bytes);
         }
     }
 }

@@ -47,11 +47,13 @@ static void create(Mailbox& box) {
     box.line("send_blocks", qp.send_blocks)("receives", qp.receive_count)("uar", qp.page)("raw", 0);
     box.line("scatter_to_cqe", qp.scatter_to_cqe || qp.scatter_fetches);
     check(box[ST] == 0, BAD_PARAMETER, "the double has only RC");
-    check(box[RQ_TYPE] == REGULAR || box[RQ_TYPE] == ZERO_SIZE, BAD_PARAMETER, "the double has no shared receive queue");
+    check(box[RQ_TYPE] == REGULAR || box[RQ_TYPE] == ZERO_SIZE, BAD_PARAMETER,
+          "the double has no shared receive queue");
     check(qp.receive_shift <= 9, BAD_PARAMETER, "a receive entry is too long");
     check(!box[WQ_SIGNATURE] && !box[PAGE_OFFSET], BAD_PARAMETER, "no signed entries, and no offset within a page");
     check(!box[SEND_DBR_MODE], BAD_PARAMETER, "a QP needs its send record");
-    check(box[CS_RES] <= 2 && box[CS_REQ] % 0x11 == 0 && box[CS_REQ] <= 0x22, BAD_PARAMETER, "a bad mode of scattering");
+    check(box[CS_RES] <= 2 && box[CS_REQ] % 0x11 == 0 && box[CS_REQ] <= 0x22, BAD_PARAMETER,
+          "a bad mode of scattering");
     check(box[TS_FORMAT] < (knob("REAL_TIME") == "1" ? 3 : 2), BAD_PARAMETER, "the card lacks that timestamp format");
     check(has(the().domains, qp.domain, box.context), BAD_RESOURCE, "no such PD");
     check(has(the().pages, qp.page, box.context), BAD_RESOURCE, "no such UAR");
@@ -104,7 +106,8 @@ struct Move {
         if (optional & PKEY) next.pkey_index = keep(PKEY_INDEX, "pkey_index");
         read_pkey(box.context, next.port_num, next.pkey_index);
         check(get(held, ATOMIC_MODE) <= (qp.atomics ? 3 : 0), BAD_PARAMETER, "the card lacks that mode of atomics");
-        next.qp_access_flags = get(held, RWE) * IB_UVERBS_ACCESS_REMOTE_WRITE | get(held, RRE) * IB_UVERBS_ACCESS_REMOTE_READ |
+        next.qp_access_flags = get(held, RWE) * IB_UVERBS_ACCESS_REMOTE_WRITE |
+                               get(held, RRE) * IB_UVERBS_ACCESS_REMOTE_READ |
                                (get(held, RAE) && get(held, ATOMIC_MODE)) * IB_UVERBS_ACCESS_REMOTE_ATOMIC;
         box.line("access", next.qp_access_flags);
     }
@@ -192,6 +195,7 @@ static void query(Mailbox& box) {
     box.line("qpn", qp.number);
     std::copy(held.begin() + QPC / 8, held.begin() + WQ_UMEM_OFFSET.offset / 8, box.out.begin() + QPC / 8);
     box.give(STATE, qp.state);
+    if (!get(held, MTU)) box.give(MTU, 1);  // NVIDIA's code queries a new QP, and needs a valid one
     box.give(NEXT_SEND_PSN, qp.attributes.sq_psn), box.give(NEXT_RCV_PSN, qp.attributes.rq_psn);
     box.give(HW_SQ_WQEBB_COUNTER, qp.completed), box.give(SW_SQ_WQEBB_COUNTER, qp.rung);
     box.give(HW_RQ_COUNTER, qp.received);

@@ -9,7 +9,7 @@
 namespace card {
 
 constexpr uint32_t REGISTERS[] = {0x800, 0x900, 0xa00, 0xb00};  // two, each of two halves
-constexpr uint64_t SWEEP_SHARE = 4;                             // a page's sweeps take at most one part in five of the time
+constexpr uint64_t SWEEP_SHARE = 4;  // a page's sweeps take at most one part in five of the time
 
 static bool can_send(const QueuePair& qp) { return qp.send_blocks && (qp.state == RTS || qp.state == ERROR); }
 

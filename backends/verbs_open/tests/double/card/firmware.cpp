@@ -22,7 +22,8 @@ Registry& registry() {
 
 // Every method has its command and then its answer, after its object's handle if it has one.
 uint16_t command_attribute(Role role) {
-    return role == Role::GENERAL ? uint16_t(MLX5_IB_ATTR_DEVX_OTHER_CMD_IN) : uint16_t(MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_IN);
+    return role == Role::GENERAL ? uint16_t(MLX5_IB_ATTR_DEVX_OTHER_CMD_IN)
+                                 : uint16_t(MLX5_IB_ATTR_DEVX_OBJ_CREATE_CMD_IN);
 }
 
 // A card's syndromes are opaque too, but the same for the same fault.
@@ -88,7 +89,8 @@ void run_firmware(Method& method, Role role) {
     }
     try {
         // libmlx5 asks for capabilities as it opens a device, and goes on without them.
-        check(!method.context.opened || !is_chosen_to_fail(command->event, command->name), INTERNAL_ERROR, "chosen to fail");
+        check(!method.context.opened || !is_chosen_to_fail(command->event, command->name), INTERNAL_ERROR,
+              "chosen to fail");
         check(in.size() >= command->in_bytes, BAD_INPUT_LENGTH, "the command is too short");
         check(box.out.size() >= command->out_bytes, BAD_OUTPUT_LENGTH, "no room for the answer");
         command->run(box);

@@ -9,7 +9,8 @@
 
 namespace card {
 
-constexpr int MEMORY_TYPE = 2, DEVICE_ORDINAL = 9, TYPE_DEVICE = 2, STREAM_NON_BLOCKING = 1, DEINITIALIZED = 4;  // from cuda.h
+constexpr int MEMORY_TYPE = 2, DEVICE_ORDINAL = 9, TYPE_DEVICE = 2, STREAM_NON_BLOCKING = 1,
+              DEINITIALIZED = 4;  // from cuda.h
 constexpr size_t STAGING_BYTES = 1 << 20;
 
 // Kept for the life of the process, since freeing pinned memory waits for every kernel.

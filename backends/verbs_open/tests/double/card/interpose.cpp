@@ -140,6 +140,7 @@ static void* map(void* address, size_t length, int protection, int flags, int fd
         return errno = EINVAL, MAP_FAILED;
     // Readable too, or CUDA could not pin it as the ordinary memory that it is.
     void* view = NEXT(mmap)(address, length, protection | PROT_READ, flags, found->second.fd, 0);
+    note_uar(view);
     close(found->second.fd);
     found->second.fd = -1;
     return view;

@@ -36,7 +36,8 @@ void pin_region(Region& region, bool dmabuf, Line& line) {
     region.on_gpu = is_gpu_memory(region.address);
     line("address", region.address)("iova", region.iova)("length", region.length)("access", region.access);
     bool pretended = is_pretended(region.address);
-    line("gpu", region.on_gpu || pretended)("relaxed_ordering", bool(region.access & IB_UVERBS_ACCESS_RELAXED_ORDERING));
+    line("gpu", region.on_gpu || pretended)("relaxed_ordering",
+                                            bool(region.access & IB_UVERBS_ACCESS_RELAXED_ORDERING));
     bool writable = region.access & IB_UVERBS_ACCESS_LOCAL_WRITE;
     bool written = region.access & (IB_UVERBS_ACCESS_REMOTE_WRITE | IB_UVERBS_ACCESS_REMOTE_ATOMIC);
     require(writable || !written, EINVAL, "remote writes need local write access");

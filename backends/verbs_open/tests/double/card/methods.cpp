@@ -74,6 +74,7 @@ void reg_dmabuf_mr(Method& method) {
     uint64_t length = method[UVERBS_ATTR_REG_DMABUF_MR_LENGTH].data;
     method.line("offset", offset);
     int fd = method[UVERBS_ATTR_REG_DMABUF_MR_FD].data;
+    check_data_direct(iova, method.line);
     check_dmabuf(fd, offset, length);
     uint64_t address = exported_address(fd).value_or(iova - offset) + offset;
     require(offset % PAGE == iova % PAGE, EINVAL, "offset and iova differ within the page");
@@ -136,6 +137,11 @@ void destroy_counters(Method& method) {
     the().counters.erase(handle);
 }
 
+// Only the flags, which come first, are given.
+void query_vport(Method& method) {
+    method.give(MLX5_IB_ATTR_QUERY_PORT, uint64_t(knob("SWITCHDEV") == "1" ? MLX5_IB_UAPI_QUERY_PORT_VPORT : 0));
+}
+
 void query_eqn(Method& method) {
     require(uint32_t(method[MLX5_IB_ATTR_DEVX_QUERY_EQN_USER_VEC].data) == 0, ENOENT, "no such completion vector");
     method.give(MLX5_IB_ATTR_DEVX_QUERY_EQN_DEV_EQN, EVENT_QUEUE);
@@ -144,8 +150,11 @@ void query_eqn(Method& method) {
 void create_matcher(Method& method) {
     ib_uverbs_attr& type = method[MLX5_IB_ATTR_FLOW_MATCHER_FLOW_TYPE];  // its data is the priority
     require(type.attr_data.enum_data.elem_id == MLX5_IB_FLOW_TYPE_NORMAL, EOPNOTSUPP, "the double lacks this type");
-    require(method.take(MLX5_IB_ATTR_FLOW_MATCHER_MATCH_CRITERIA) == Bytes{1}, EOPNOTSUPP, "only outer headers match");
-    Headers mask = read_match(method.take(MLX5_IB_ATTR_FLOW_MATCHER_MATCH_MASK));
+    Bytes criteria = method.take(MLX5_IB_ATTR_FLOW_MATCHER_MATCH_CRITERIA),
+          bits = method.take(MLX5_IB_ATTR_FLOW_MATCHER_MATCH_MASK);
+    bool everything = criteria == Bytes{0} && bits == Bytes(bits.size());
+    require(everything || criteria == Bytes{1}, EOPNOTSUPP, "only outer headers match");
+    Headers mask = read_match(bits);
     uint32_t handle = the().next_handle++;
     the().matchers[handle] = {&method.context, uint16_t(type.data) * 2 + 1, mask};
     method[MLX5_IB_ATTR_FLOW_MATCHER_CREATE_HANDLE].data = handle;
@@ -173,7 +182,8 @@ void create_matched_flow(Method& method) {
     } else {
         flow.queue = &find(the().qps, method[MLX5_IB_ATTR_CREATE_FLOW_DEST_QP].data, method.context);
     }
-    require(flow.queue->raw && flow.queue->receive_count && flow.queue->cable, EINVAL, "the queue cannot receive frames");
+    require(flow.queue->raw && flow.queue->receive_count && flow.queue->cable, EINVAL,
+            "the queue cannot receive frames");
     flow.matcher = &find(the().matchers, method[MLX5_IB_ATTR_CREATE_FLOW_MATCHER].data, method.context);
     flow.table = flow.matcher->table, flow.mask = flow.matcher->mask, flow.cable = flow.queue->cable;
     flow.value = read_match(method.take(MLX5_IB_ATTR_CREATE_FLOW_MATCH_VALUE));
@@ -196,6 +206,7 @@ constexpr struct {
     {UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT, "get_context", get_context},
     {UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY, "query_gid", query_gid},
     {UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE, "query_gid_table", query_gid_table},
+    {UVERBS_OBJECT_DEVICE, MLX5_IB_METHOD_QUERY_PORT, "query_vport", query_vport},
     {UVERBS_OBJECT_ASYNC_EVENT, UVERBS_METHOD_ASYNC_EVENT_ALLOC, "alloc_async_event", alloc_async_event},
     {UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR, "reg_dmabuf_mr", reg_dmabuf_mr},
     {UVERBS_OBJECT_COUNTERS, UVERBS_METHOD_COUNTERS_CREATE, "create_counters", create_counters},

@@ -97,7 +97,8 @@ static bool flush(QueuePair& qp) {
     uint32_t before = qp.completed + qp.received;
     while (qp.completed != qp.rung) complete_send(qp, parse_send(qp, qp.completed), FLUSHED);
     if (qp.receive_count && now() >= qp.resume_at) {
-        for (uint16_t posted = read_record(qp.record) - qp.received; posted; posted--) complete_receive(qp, {}, FLUSHED);
+        for (uint16_t posted = read_record(qp.record) - qp.received; posted; posted--)
+            complete_receive(qp, {}, FLUSHED);
         if (qp.record.on_gpu) qp.resume_at = now() + FLUSH_PERIOD;
     }
     return qp.completed + qp.received != before;

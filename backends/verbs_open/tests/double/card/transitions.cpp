@@ -106,7 +106,9 @@ uint32_t accept_ece(uint32_t asked, Line& line) {
 void enter(QueuePair& qp, State state) {
     if (state == RESET && qp.announced != qp.rung) {
         Line line("stray_doorbell");
-        line("qpn", qp.number)("index", qp.announced & 0xffff).text("why", "the record never reached its index").write();
+        line("qpn", qp.number)("index", qp.announced & 0xffff)
+            .text("why", "the record never reached its index")
+            .write();
     }
     qp.state = state;
     if (state == ERROR) qp.awaited = qp.resume_at = 0;

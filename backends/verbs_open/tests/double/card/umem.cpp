@@ -14,7 +14,8 @@ static uint64_t page_size(const Region& region, uint64_t permitted_sizes) {
 }
 
 void reg_umem(Method& method) {
-    uint64_t address = method[MLX5_IB_ATTR_DEVX_UMEM_REG_ADDR].data, length = method[MLX5_IB_ATTR_DEVX_UMEM_REG_LEN].data;
+    uint64_t address = method[MLX5_IB_ATTR_DEVX_UMEM_REG_ADDR].data,
+             length = method[MLX5_IB_ATTR_DEVX_UMEM_REG_LEN].data;
     uint32_t access = method[MLX5_IB_ATTR_DEVX_UMEM_REG_ACCESS].data;
     bool dmabuf = method.has(MLX5_IB_ATTR_DEVX_UMEM_REG_DMABUF_FD);
     method.line("dmabuf", dmabuf);
@@ -58,7 +59,8 @@ static Place place_in(const Umem& umem, uint64_t offset, uint64_t length) {
 
 Place Mailbox::use_ring(uint32_t number, uint64_t offset, uint64_t length, bool written) {
     const Umem& umem = the().umems.at(use(CREATE_UMEM, number).number);
-    check(umem.address % PAGE == 0 && offset % umem.page_size == 0, BAD_PARAMETER, "a ring does not start on a page of its umem");
+    check(umem.address % PAGE == 0 && offset % umem.page_size == 0, BAD_PARAMETER,
+          "a ring does not start on a page of its umem");
     check(!written || umem.access & IB_UVERBS_ACCESS_LOCAL_WRITE, BAD_PARAMETER, "the card may not write the umem");
     return place_in(umem, offset, length);
 }
