@@ -126,4 +126,6 @@ def test_the_baseline_of_posting_builds_against_nvidias_headers(missing_tool):
     from gpunetio._runtime.cuda.nvrtc import Nvrtc
 
     program = make_program(posting.HERE / "nvidia.cuh", (Path(gpunetio.get_include()),), {}, options)
-    assert {"prepare", "thread", "warp"} <= set(read_signatures(Nvrtc("sm_90").build(program)))
+    assert {form for case in (*posting.OWN, posting.LATENCY) for form in case.nvidias_forms()} <= set(
+        read_signatures(Nvrtc("sm_90").build(program))
+    )

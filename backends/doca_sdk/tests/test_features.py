@@ -2,8 +2,6 @@
 
 import functools
 import os
-import subprocess
-from pathlib import Path
 
 import pytest
 from backends.verbs_open.tests import cards
@@ -138,7 +136,7 @@ def test_rings_move_to_the_host_if_the_sdk_cannot_put_them_on_the_gpu(lab, call)
     lab.machine(having=[gpu], sdk={"fail": call})
     opened = lab.open(from_gpu_memory)
     assert (opened.result, opened.details["rings"]) == (True, "host")
-    assert f"{call} failed" in opened.details["not regular with gpu rings"]
+    assert f"{call} failed" in opened.details["not regular by sdk with gpu rings"]
 
 
 def test_with_no_dma_buf_gpu_memory_is_registered_by_address(lab):
@@ -158,16 +156,6 @@ def test_below_sm_90_a_queue_with_no_record_still_moves_data(lab):
     lab.machine(having=[functools.partial(gpu, architecture=80)])
     opened = lab.open(from_gpu_memory, doorbell="no_record")
     assert (opened.result, opened.details["flush"]) == (True, "yes")
-
-
-def test_with_gdrcopy_a_host_thread_rings_for_entries_in_the_sdk_s_gpu_memory(new_lab, tmp_path):
-    source = Path(cards.__file__).parent / "pretend_gpu/gdrapi.c"
-    subprocess.run(["c++", "-xc", "-shared", "-fPIC", source, "-o", tmp_path / "libgdrapi.so.2"], check=True)
-    lab = new_lab(environment={"LD_LIBRARY_PATH": f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', tmp_path)}"})
-    lab.machine(having=[gpu])
-    opened = lab.open(from_gpu_memory, doorbell="cpu")
-    assert (opened.result, opened.details["rings"], opened.details["gdrcopy"]) == (True, "gpu", "used")
-    assert lab.faults() == []
 
 
 def make_extreme_queues(dev):

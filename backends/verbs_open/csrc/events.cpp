@@ -6,6 +6,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <mutex>
 #include <unordered_map>
@@ -14,38 +15,56 @@
 #include "start_thread.hpp"
 
 struct gpunetio_events {
+    static constexpr short kBroken = POLLHUP | POLLERR | POLLNVAL;
+
     ibv_context* context;
     int (*get)(ibv_context*, ibv_async_event*);
     void (*acknowledge)(ibv_async_event*);
-    int stop = eventfd(0, EFD_CLOEXEC);
+    int wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    std::atomic<int> channel = -1;
+    std::atomic<bool> stopping = false;
     std::mutex mutex;  // so that no event fails a queue after it has been forgotten
     std::unordered_map<uint64_t, gpunetio_report*> reports;  // by QP
     std::thread thread;
 
     ~gpunetio_events() {
-        if (stop >= 0) close(stop);
+        if (wake >= 0) close(wake);
     }
 
     void listen() {
-        pollfd watched[] = {{stop, POLLIN, 0}, {context->async_fd, POLLIN, 0}};
-        while (poll(watched, 2, -1) < 0 || !watched[0].revents) {
+        for (eventfd_t wakes; eventfd_read(wake, &wakes), !stopping;) {
+            pollfd watched[] = {{wake, POLLIN, 0}, {context->async_fd, POLLIN, 0}, {channel, POLLIN, 0}};
+            if (poll(watched, 3, -1) < 0) continue;
+            if (watched[2].revents && !read_channel() && watched[2].revents & kBroken) channel = -1;
             ibv_async_event event;
             if (!get(context, &event)) {
-                handle(event);
+                handle(event.event_type, reinterpret_cast<uint64_t>(event.element.qp));
                 acknowledge(&event);  // destroying its QP waits for this
-            } else if (watched[1].revents & (POLLHUP | POLLERR | POLLNVAL)) {
+            } else if (watched[1].revents & kBroken) {
                 return;
             }
         }
     }
 
-    void handle(const ibv_async_event& event) {
-        const int type = event.event_type;
+    // A DEVX QP's events come as the NIC wrote them, after our cookie.
+    bool read_channel() {
+        constexpr uint8_t kInvalidRequest = 0x10, kAccessError = 0x11;
+        struct {
+            uint64_t cookie;
+            uint8_t unused, type, rest[62];
+        } event;
+        if (read(channel, &event, sizeof event) != sizeof event) return false;
+        handle(event.type == kInvalidRequest || event.type == kAccessError ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_FATAL,
+               event.cookie);
+        return true;
+    }
+
+    void handle(int type, uint64_t of_qp) {
         const bool is_refusal = type == IBV_EVENT_QP_REQ_ERR || type == IBV_EVENT_QP_ACCESS_ERR;
         const bool is_of_one_qp = is_refusal || type == IBV_EVENT_QP_FATAL;
         std::lock_guard lock(mutex);
         for (auto [qp, report] : reports)
-            if (type == IBV_EVENT_DEVICE_FATAL || (is_of_one_qp && qp == reinterpret_cast<uint64_t>(event.element.qp)))
+            if (type == IBV_EVENT_DEVICE_FATAL || (is_of_one_qp && qp == of_qp))
                 gpunetio_report_failure(report, GPUNETIO_CAUSE_BACKEND,
                                         is_refusal ? GPUNETIO_MLX5_PEER_REFUSED : GPUNETIO_MLX5_NIC_FAILED);
     }
@@ -55,7 +74,7 @@ gpunetio_events* gpunetio_events_start(uint64_t context, uint64_t get, uint64_t 
     std::unique_ptr<gpunetio_events> events(new gpunetio_events{reinterpret_cast<ibv_context*>(context),
                                                                 reinterpret_cast<decltype(gpunetio_events::get)>(get),
                                                                 reinterpret_cast<decltype(gpunetio_events::acknowledge)>(acknowledge)});
-    if (events->stop < 0) return nullptr;
+    if (events->wake < 0) return nullptr;
     events->thread = gpunetio::start_thread("gpunetio-events", [self = events.get()] { self->listen(); });
     return events.release();
 } catch (const std::exception&) {
@@ -64,9 +83,15 @@ gpunetio_events* gpunetio_events_start(uint64_t context, uint64_t get, uint64_t 
 }
 
 void gpunetio_events_stop(gpunetio_events* events) {
-    eventfd_write(events->stop, 1);
+    events->stopping = true;
+    eventfd_write(events->wake, 1);
     events->thread.join();
     delete events;
+}
+
+void gpunetio_events_add_channel(gpunetio_events* events, int fd) {
+    events->channel = fd;
+    eventfd_write(events->wake, 1);
 }
 
 int gpunetio_events_watch(gpunetio_events* events, uint64_t qp, uint64_t report) try {

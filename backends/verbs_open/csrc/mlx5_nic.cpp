@@ -30,11 +30,9 @@ uint32_t first_error(uint64_t cqes, uint32_t depth) {
 
 uint64_t gpunetio_mlx5_ring(void* context, uint64_t, uint64_t end) {
     const auto& assist = *static_cast<gpunetio_mlx5_assist*>(context);
-    uint64_t last = *reinterpret_cast<const volatile uint64_t*>(
-        assist.wqes + ((end - 1) & (assist.depth - 1)) * GPUNETIO_MLX5_WQE_BYTES);
     __atomic_store_n(reinterpret_cast<uint32_t*>(assist.record), htobe32(end & 0xffff), __ATOMIC_RELEASE);
     fence_for_device();  // a NIC that is rung must find the record new
-    *reinterpret_cast<volatile uint64_t*>(assist.doorbell) = last;
+    *reinterpret_cast<volatile uint64_t*>(assist.doorbell) = htobe64((end & 0xffff) << 40 | assist.number << 8);
     fence_for_device();  // or the store could sit in a write-combining buffer
     return end;
 }

@@ -63,8 +63,8 @@ void gpunetio_soft_destroy(gpunetio_soft_nic*, uint32_t number);
 
 /* The CPU-assisted doorbell. gpunetio_mlx5_ring is a drain's `post`, with one of these as its context. */
 typedef struct gpunetio_mlx5_assist {
-    uint64_t wqes, record, doorbell; /* addresses for the CPU */
-    uint32_t depth;
+    uint64_t record, doorbell; /* addresses for the CPU */
+    uint32_t number;
 } gpunetio_mlx5_assist;
 uint64_t gpunetio_mlx5_ring(void* assist, uint64_t first, uint64_t end);
 /* The code of the error that failed a QP, from its CQEs; 0 if there is none. */
@@ -76,6 +76,8 @@ typedef struct gpunetio_events gpunetio_events;
 gpunetio_events* gpunetio_events_start(uint64_t context, uint64_t get, uint64_t acknowledge);
 void gpunetio_events_stop(gpunetio_events*);
 int gpunetio_events_watch(gpunetio_events*, uint64_t qp, uint64_t report);
+/* Also reads a DEVX event channel, whose cookies are the `qp` that was given to `watch`. */
+void gpunetio_events_add_channel(gpunetio_events*, int fd);
 
 /* The proxy driver. `post` and `poll` are a drain's, with what `create` returned as their context. */
 typedef struct gpunetio_proxy_queue {

@@ -26,3 +26,10 @@ extern "C" __global__ void read_completion(Buffer slot, uint64_t index, uint32_t
     result[1] = completions.length(index);
     result[2] = completions.code(index);
 }
+
+// How many of the tickets after `start`, up to `end`, are done well. One look may read only some of the CQEs.
+extern "C" __global__ void count_done(rdma::Queue q, uint64_t start, uint64_t end, uint64_t* count) {
+    for (uint64_t look = start; look < end; ++look) q.test(Ticket{end});
+    *count = 0;
+    for (uint64_t ticket = start + 1; ticket <= end; ++ticket) *count += q.wait(Ticket{ticket}, Timeout::ns(0)) == Status::ok;
+}

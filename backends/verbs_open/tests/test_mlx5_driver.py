@@ -20,6 +20,7 @@ RTR = 2
 
 MLX5, PROXY = {"driver": "mlx5"}, {"driver": "proxy"}
 WAYS = {name: MLX5 | {"doorbell": name} for name in ("regular", "blueflame", "cpu")} | {"proxy": PROXY}
+WAYS["libmlx5"] = WAYS["regular"] | {"queues": "verbs"}
 each_way = pytest.mark.parametrize("config", WAYS.values(), ids=WAYS)
 each_driver = pytest.mark.parametrize("config", [MLX5, PROXY], ids=["mlx5", "proxy"])
 
@@ -92,20 +93,19 @@ def test_the_record_and_the_doorbell_hold_what_a_card_expects(machine, doorbell)
 
     entries, rings = double.log("entry"), double.log("doorbell")
     qpn = entries[0]["qpn"]
-    heads = [struct.pack(">II", index << 8 | WRITE, qpn << 8 | 3).hex() for index in range(3)]
-    assert [line["bytes"] for line in rings] == heads == [line["bytes"][:16] for line in entries]
-    assert [line["record"] for line in rings] == ["00000001", "00000002", "00000003"]
+    ends = [struct.pack(">II", end << 8, qpn << 8).hex() for end in (1, 2, 3)]
+    # The double polls its register, so it may see the early doorbell too.
+    early = {line["bytes"][:16] for line in entries} if doorbell == "blueflame" else set()
+    assert list(dict.fromkeys(line["bytes"] for line in rings if line["bytes"] not in early)) == ends
+    assert [line["record"] for line in rings if line["bytes"] == ends[-1]][-1] == "00000003"
     assert not double.log("stray_doorbell")
 
-    # The double takes the first 8 bytes of each half of the register, and leaves the rest.
+    # The double takes the first 8 bytes of the register, and leaves the rest.
     registers = bytes.fromhex(double.log("destroy_qp")[-1]["registers"])
-    first = rings[0]["offset"]
     expected = bytearray(len(registers))
     if doorbell == "blueflame":
-        assert [line["offset"] for line in rings] == [first, first ^ 0x100, first]
-        for ring, entry in zip(rings, entries, strict=True):
-            start = ring["offset"] - 0x800
-            expected[start + 8 : start + 64] = bytes.fromhex(entry["bytes"])[8:]
+        start = rings[0]["offset"] - 0x800
+        expected[start + 8 : start + 64] = bytes.fromhex(entries[-1]["bytes"])[8:]
     assert registers == expected
 
 
@@ -119,7 +119,7 @@ def test_auto_takes_the_regular_doorbell_though_blueflame_is_there(machine):
 def test_a_card_without_blueflame_refuses_only_that_doorbell(machine):
     _, process = machine(blueflame=False)
     with pytest.raises(gpunetio.Unavailable, match="no BlueFlame"):
-        process.call(chosen, WAYS["blueflame"])
+        process.call(chosen, WAYS["libmlx5"] | WAYS["blueflame"])
     near, far = pair(process, MLX5)
     assert near.run("put", 4096, 1) == [OK]
     assert near.read() == far.read()
@@ -167,7 +167,7 @@ def test_neither_signals_nor_their_data_have_relaxed_ordering(machine, config):
 
 
 def live(config, failing):
-    """Returns whether it ended in an error, and how many descriptors the process then has."""
+    """Returns whether it ended in an error, and which kinds of descriptor the process then has."""
     os.environ["DOUBLE_FAIL"] = str(failing)
     failed = False
     try:
@@ -178,7 +178,7 @@ def live(config, failing):
             queue.reset()
     except gpunetio.Error:
         failed = True
-    return failed, len(descriptors())
+    return failed, sorted(target.partition("[")[0] for target in descriptors())
 
 
 def count_threads():
@@ -235,13 +235,13 @@ def test_the_fabric_choices_reach_the_card(machine):
     gids = (("fe80::1", "v2"), UNREADABLE, ("10.0.0.1", "v1"), EMPTY, ("10.0.0.1", "v2"))
     double, process = machine(Port("ethernet", gids=gids, pkeys=(0xFFFF, 0, 0x8005)))
     _, narrow = machine(roce("10.0.0.2", mtu=1024, pkeys=(0x0005,)))
-    config = MLX5 | {"pkey": 5, "service_level": 3, "traffic_class": 106}
+    config = MLX5 | {"pkey": 5, "service_level": 3, "traffic_class": 104}
     near, far = connect(process.end(config=config), narrow.end(config=MLX5))
     assert near.run("put", 4096, 1) == [OK]
     assert near.read() == far.read()
     joined, routed, _ = double.log("modify_qp")[-3:]
     assert joined["pkey_index"] == 2
-    wanted = {"state": RTR, "gid_index": 4, "dgid": "::ffff:10.0.0.2", "path_mtu": 3, "sl": 3, "traffic_class": 106}
+    wanted = {"state": RTR, "gid_index": 4, "dgid": "::ffff:10.0.0.2", "path_mtu": 3, "sl": 3, "traffic_class": 104}
     assert routed.items() >= wanted.items()
 
 

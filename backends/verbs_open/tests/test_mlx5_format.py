@@ -1,5 +1,6 @@
 """Kernels and the soft driver against the bytes of libmlx5."""
 
+import random
 import re
 import tomllib
 from pathlib import Path
@@ -65,15 +66,16 @@ def module(device):
 @pytest.fixture
 def post(device, module, monkeypatch):
     """Posts on a queue that rings a register, as on a card, so the soft driver executes nothing."""
-    register, buffer, signals = device.alloc(8, memory="host"), device.alloc(4096), device.signals(1)
+    register, buffer, signals = device.alloc(8, memory="host"), device.alloc(1 << 22), device.signals(1)
     monkeypatch.setattr(Nic, "next_queue_number", lambda _: VECTORS["number"])
     queues = []
 
-    def post(verb, bytes, index, threads=1):
-        queues.append(queue := device.queue(DEPTH, first_index=index))
-        doorbell = {"doorbell": register._memory.address, "doorbell_kind": lib.GPUNETIO_MLX5_DOORBELL_REGISTER}
-        queue._driver._constants |= doorbell
-        queue.connect(queue.address)
+    def post(verb, bytes, index, threads=1, queue=None):
+        if not queue:
+            queues.append(queue := device.queue(DEPTH, first_index=index))
+            doorbell = {"doorbell": register._memory.address, "doorbell_kind": lib.GPUNETIO_MLX5_DOORBELL_REGISTER}
+            queue._driver._constants |= doorbell
+            queue.connect(queue.address)
         theirs, tell = (device.attach(edited(memory.descriptor, **REMOTE)) for memory in (buffer, signals))
         number = -1 if verb == "recv" else VERBS.index(verb)
         module.post_only((1,), (threads,), (queue, buffer, theirs, tell, number, bytes)).wait()
@@ -86,11 +88,20 @@ def post(device, module, monkeypatch):
         queue.close()
 
 
+def doorbell(end):
+    """libmlx5 stores the last WQE's start. NVIDIA's kernels, and ours, store only the end and the QP's number."""
+    return f"00{end & 0xFFFF:04x}00{VECTORS['number']:06x}00"
+
+
+def unsignalled(control):
+    return control[:22] + "00" + control[24:]
+
+
 @vectors("send")
-def test_a_post_writes_libmlx5_s_entry_record_and_register(post, vector):
+def test_a_post_writes_libmlx5_s_entry_and_record_and_rings(post, vector):
     queue, rung = post(**vector["post"])
     assert_entry(ring_part(queue, "send_wqes", vector["post"]["index"]), vector["entry"])
-    assert rung == vector["rung"]
+    assert rung == {"record": vector["rung"]["record"], "register": doorbell(vector["post"]["index"] + 1)}
 
 
 @vectors("receive")
@@ -104,9 +115,9 @@ def test_put_signal_is_a_write_and_an_add_under_one_doorbell(post):
     write, add = VECTORS["send"]["write_at_index_65535"], VECTORS["send"]["fetch_add"]
     queue, rung = post("put_signal", 64, 65535)
     control = "000000" + add["entry"][0][6:]
-    assert_entry(ring_part(queue, "send_wqes", 65535), write["entry"])
+    assert_entry(ring_part(queue, "send_wqes", 65535), [unsignalled(write["entry"][0]), *write["entry"][1:]])
     assert_entry(ring_part(queue, "send_wqes", 65536), [control, add["entry"][1], f"{1:016x}" + ".." * 8, "00000008"])
-    assert rung == {"record": "00000001", "register": control[:16]}
+    assert rung == {"record": "00000001", "register": doorbell(1)}
 
 
 def lane_entry(index, lane):
@@ -123,8 +134,67 @@ def test_each_lane_s_post_has_an_entry_of_its_own(post, threads, first):
     entries = [ring_part(queue, "send_wqes", first + i) for i in range(threads)]
     lanes = [(int.from_bytes(entry[16:24]) - REMOTE["address"]) // 64 for entry in entries]
     assert sorted(lanes) == list(range(threads))
-    assert [entry[:48].hex() for entry in entries] == [lane_entry(first + i, lane) for i, lane in enumerate(lanes)]
-    assert rung == {"record": f"{(first + threads) & 0xFFFF:08x}", "register": entries[-1][:8].hex()}
+    expected = [unsignalled(lane_entry(first + i, lane)) for i, lane in enumerate(lanes)]
+    assert [unsignalled(entry[:48].hex()) for entry in entries] == expected
+    assert entries[-1][11] == lib.GPUNETIO_MLX5_WANT_CQE
+    assert rung == {"record": f"{(first + threads) & 0xFFFF:08x}", "register": doorbell(first + threads)}
+
+
+@pytest.mark.parametrize(("verb", "nbytes", "each"), [("put", 64, False), ("send", 64, True), ("put", 65537, True)])
+def test_a_warp_asks_for_one_cqe_unless_a_lane_could_hold_up_another(post, verb, nbytes, each):
+    queue, _ = post(verb, nbytes, 0, 32)
+    cqes = sum(bool(ring_part(queue, "send_wqes", index)[11]) for index in range(32))
+    assert cqes == 32 if each else 0 < cqes < 16  # the cpu executor splits warps at random
+
+
+class SparseNic:
+    """Writes CQEs in sequence, for only the WQEs that ask or fail."""
+
+    def __init__(self, queue, first):
+        self.queue, self.wqes, self.cqes = queue, first, first
+
+    def execute(self, syndrome=0):
+        """Whether the next WQE got a CQE."""
+        index, self.wqes = self.wqes, self.wqes + 1
+        if not (syndrome or ring_part(self.queue, "send_wqes", index)[11]):
+            return False
+        kind = lib.GPUNETIO_MLX5_REQUESTER_ERROR if syndrome else lib.GPUNETIO_MLX5_REQUESTER
+        tail = bytes([syndrome, 0, 0, 0, 0, *(index & 0xFFFF).to_bytes(2), 0, kind << 4 | self.cqes // DEPTH % 2])
+        rings = self.queue._driver._rings
+        rings.memory.write(tail, rings.address("send_cqes") - rings.memory.address + self.cqes % DEPTH * 64 + 55)
+        self.cqes += 1
+        return True
+
+
+@pytest.mark.parametrize("first", [0, 2**16 - 300, 2**24 - 100, 2**32 - 300])
+def test_tickets_are_done_just_when_a_cqe_covers_them_and_a_failure_has_its_cause(device, module, post, first):
+    draws, (queue, _) = random.Random(first), post("put", 64, first)
+    nic, posted, done = SparseNic(queue, first), first + 1, first
+    count = device.alloc(1, "uint64")
+
+    def count_done(start):
+        module.count_done(1, 1, (queue, start, posted, count)).wait()
+        return start + int(count.read()[0])
+
+    for _ in range(200):
+        if room := DEPTH - (posted - done):
+            threads = min(room, draws.choice([1, 1, 3, 16, 32]))
+            post("put", 64, None, threads, queue)
+            posted += threads
+        start = done
+        for _ in range(draws.randint(0, posted - nic.wqes)):
+            done = nic.wqes if nic.execute() else done
+        assert count_done(start) == done
+
+    while nic.wqes < posted:
+        nic.execute()
+    start, posted = count_done(done), posted + 32
+    post("put", 64, None, 32, queue)
+    for lane in range(32):
+        nic.execute(0 if lane < 9 else lib.GPUNETIO_MLX5_REMOTE_ACCESS if lane == 9 else lib.GPUNETIO_MLX5_FLUSHED)
+    with pytest.raises(gpunetio.QueueError, match="remote access"):
+        count_done(start)
+    assert count.read()[0] == 9
 
 
 def read_completion(device, module, vector, receives, moved=0):

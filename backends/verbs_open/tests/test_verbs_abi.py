@@ -118,6 +118,15 @@ def test_cffis_layouts_constants_and_calls_are_rdma_cores(differences):
     assert differences(HEADER, expected) == {}
 
 
+def test_the_devx_declarations_are_rdma_cores(differences):
+    source = library.DEVX_ABI.read_text()
+    structs, functions = source.split("struct mlx5dv_devx_umem* mlx5dv_devx_umem_reg_ex")
+    functions = "struct mlx5dv_devx_umem* mlx5dv_devx_umem_reg_ex" + functions.replace(",\n", ",")
+    expected = layouts(structs) | calls(library.ABI.read_text() + structs, functions)
+    assert len(expected) > 40
+    assert differences(HEADER, expected) == {}
+
+
 def test_native_code_lays_them_out_as_cffi_does(differences):
     assert differences(library.ABI, layouts(library.ABI.read_text())) == {}
 

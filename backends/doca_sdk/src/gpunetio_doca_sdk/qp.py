@@ -7,10 +7,12 @@ from gpunetio import QueueError
 from gpunetio_doca_sdk.context import SdkContext
 from gpunetio_doca_sdk.sdk.calls import SdkError
 from gpunetio_doca_sdk.sdk.declarations import MASK_BITS, STANDARD_ATOMICS, AddressType, State
-from gpunetio_verbs_open.mlx5 import RETRIES, RNR_PAUSE, RNR_RETRIES, wire
+from gpunetio_verbs_open.mlx5 import terms, wire
 
 
 class SdkQp:
+    ece: wire.Ece | None = None
+
     def __init__(self, device: SdkContext, native: Any, report: int, undo: contextlib.ExitStack) -> None:
         self._device, self._sdk, self._native = device, device.sdk, native
         self.number: int = self._sdk.functions["doca_verbs_qp_get_qpn"](native)
@@ -21,20 +23,22 @@ class SdkQp:
 
     def connect(self, peer: wire.Address, psn: int) -> None:
         sdk, device, fabric = self._sdk, self._device, self._device.fabric
+        agreed = terms.agree(fabric, self.ece, peer)
         receiving = {
-            "path_mtu": (min(fabric.mtu, peer.mtu) >> 9).bit_length(),  # 256 bytes is 0, where verbs has 1
+            "path_mtu": (agreed.mtu >> 9).bit_length(),  # 256 bytes is 0, where verbs has 1
             "dest_qp_num": peer.number,
             "rq_psn": peer.psn,
-            "min_rnr_timer": RNR_PAUSE,
+            "min_rnr_timer": agreed.rnr_pause,
         }
-        sending = {"sq_psn": psn, "ack_timeout": fabric.ack_timeout, "retry_cnt": RETRIES, "rnr_retry": RNR_RETRIES}
+        sending = {"sq_psn": psn, "ack_timeout": agreed.ack_timeout, "retry_cnt": agreed.retries}
+        sending["rnr_retry"] = agreed.rnr_retries
         if "read_depth" in sdk.features:
-            receiving["max_dest_rd_atomic"] = fabric.port.reads_served
-            sending["max_rd_atomic"] = min(fabric.port.reads_issued, peer.read_depth)
+            receiving["max_dest_rd_atomic"] = agreed.reads_served
+            sending["max_rd_atomic"] = agreed.reads_issued
         if device.congestion_group:
             receiving["cc_group"] = device.congestion_group
         try:
-            with sdk.attributes("ah", self._path_to(peer), device.sdk_context) as path:
+            with sdk.attributes("ah", self._path_to(peer, agreed), device.sdk_context) as path:
                 self._move(State.READY_TO_RECEIVE, receiving | {"ah_attr": path})
                 self._move(State.READY_TO_SEND, sending)
         except SdkError as error:
@@ -43,8 +47,17 @@ class SdkQp:
                 "Check gid_index, and that it answers a ping; then reset() and connect again."
             ) from None
 
-    def _path_to(self, peer: wire.Address) -> dict[str, Any]:
-        path = self._device.fabric.path_to(peer)
+    def may_have_failed(self) -> bool:
+        sdk = self._sdk
+        if "qp_query" not in sdk.features:
+            return True
+        with contextlib.suppress(SdkError), sdk.attributes("qp", {}) as found, sdk.attributes("qp_init", {}) as unused:
+            sdk.call("doca_verbs_qp_query", self._native, found, unused)
+            return bool(sdk.functions["doca_verbs_qp_attr_get_current_state"](found) == State.ERROR)
+        return True
+
+    def _path_to(self, peer: wire.Address, agreed: terms.Terms) -> dict[str, Any]:
+        path = agreed.path
         values = {"dlid": path["dlid"]} if peer.link == "infiniband" else {}
         values["sl"] = path["sl"]
         if "grh" not in path:
@@ -52,6 +65,8 @@ class SdkQp:
         kind = AddressType.GLOBAL_HEADER
         if peer.link != "infiniband":  # RoCE v1 too: only for these types does the SDK look up the peer's MAC
             kind = AddressType.IPV4 if peer.gid.ipv4_mapped else AddressType.IPV6
+        if agreed.source_port and "source_port" in self._sdk.features:
+            values["udp_sport"] = agreed.source_port
         route = {name: path["grh"][name] for name in ("sgid_index", "hop_limit", "traffic_class")}
         return {"addr_type": kind, "gid": path["grh"]["dgid"], **values, **route}
 

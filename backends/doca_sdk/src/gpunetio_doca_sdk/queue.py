@@ -1,6 +1,7 @@
 """Has the SDK make a QP on our rings, and asks it where they and the doorbell are."""
 
 import contextlib
+import mmap
 from typing import Any
 
 from gpunetio import Unavailable
@@ -8,7 +9,7 @@ from gpunetio.backend import Memory, MemoryKind, QueueRequest
 from gpunetio_doca_sdk.context import SdkContext
 from gpunetio_doca_sdk.qp import SdkQp
 from gpunetio_doca_sdk.sdk import declarations
-from gpunetio_verbs_open.mlx5 import Mlx5Queue, Register, RegularDoorbell, Rings, formats
+from gpunetio_verbs_open.mlx5 import Mlx5Queue, Plan, Register, RegularDoorbell, Rings, formats
 
 
 class NoRecordDoorbell(RegularDoorbell):
@@ -19,37 +20,35 @@ class NoRecordDoorbell(RegularDoorbell):
 
 
 class SdkQueue(Mlx5Queue):
-    """CQEs stay in host memory, where `check` finds the failure of a post that no kernel awaited."""
-
-    def __init__(self, device: SdkContext, request: QueueRequest, doorbell: str, wqes: MemoryKind) -> None:
+    def __init__(self, device: SdkContext, request: QueueRequest, plan: Plan) -> None:
         self._owner, self._sdk = device, device.sdk
-        self._wqes_on_gpu = wqes == "gpu"
         self._page = device.doorbell_page()
-        super().__init__(device, request, doorbell, wqes)
+        super().__init__(device, request, plan)
 
     def lost_posts(self) -> bool:
         """With no record, the host cannot tell what was rung, so it assumes the worst."""
-        return self._doorbell_name == "no_record" or super().lost_posts()
+        return self._plan.doorbell == "no_record" or super().lost_posts()
 
-    def _lay_out(self, request: QueueRequest, wqes: MemoryKind, page: int) -> Rings:
+    def _lay_out(self, request: QueueRequest) -> Rings:
         def allocate(nbytes: int, kind: MemoryKind) -> Memory:
             if kind == "host" or self._owner.gpu is None:
                 return request.allocate(nbytes, kind)
             request.memory.append(self._owner.gpu.allocate(nbytes))
             return request.memory[-1]
 
-        trailer = declarations.CQ_RECORD_BYTES
-        return Rings(request, "host", wqes, page, trailer=trailer, owner_bit=1, allocate=allocate)
+        plan, trailer = self._plan, declarations.CQ_RECORD_BYTES
+        return Rings(request, plan.rings, plan.records, mmap.PAGESIZE, trailer=trailer, owner_bit=1, allocate=allocate)
 
     def _make_qp(self, undo: contextlib.ExitStack) -> tuple[SdkQp, Register]:
         sdk, device, rings = self._sdk, self._owner, self._rings
+        umems = {part: self._pin(part, undo) for part in dict.fromkeys(("wqes", rings.records_within))}
         values = {
             "send_cq": self._create_cq("send_cqes", undo),
             "receive_cq": self._create_cq("receive_cqes", undo),
             "external_datapath_en": 1,
             "external_uar": self._page,
-            "external_umem": (self._pin("wqes", undo), 0),
-            "external_dbr_umem": (self._pin("record", undo), 0),
+            "external_umem": (umems["wqes"], 0),
+            "external_dbr_umem": (umems[rings.records_within], rings.offset_of("record")),
             "pd": device.sdk_domain,
             "sq_wr": rings.depth,
             "rq_wr": rings.depth,
@@ -57,7 +56,7 @@ class SdkQueue(Mlx5Queue):
             "receive_max_sges": 1,
             "qp_type": declarations.RELIABLE_CONNECTION,
         }
-        if self._doorbell_name == "no_record":
+        if self._plan.doorbell == "no_record":
             values["send_dbr_mode"] = declarations.NO_RECORD
         if device.config.ordering != "auto":
             values["ordering_semantic"] = declarations.ORDERINGS[device.config.ordering]
@@ -80,12 +79,12 @@ class SdkQueue(Mlx5Queue):
         return SdkQp(device, native, self._request.report, undo), Register(register)
 
     def _kernels_doorbell(self, register: Register) -> RegularDoorbell:
-        if self._doorbell_name == "no_record":
+        if self._plan.doorbell == "no_record":
             return NoRecordDoorbell(self._owner.map_register(register.address))
         return super()._kernels_doorbell(register)
 
     def _create_cq(self, part: str, undo: contextlib.ExitStack) -> Any:
-        """Kernels never tell the NIC how far they have read: a WQE's slot is its CQE's."""
+        """Kernels never tell the NIC how far they have read: there is a slot for each WQE that can be under way."""
         sdk, rings = self._sdk, self._rings
         values = {
             "external_datapath_en": 1,
@@ -104,7 +103,7 @@ class SdkQueue(Mlx5Queue):
         """A umem: memory that the NIC may use for its own structures."""
         sdk, device = self._sdk, self._owner
         where = device.sdk_device, sdk.pointer(self._rings.address(part)), self._rings.room(part)
-        if part == "wqes" and self._wqes_on_gpu and device.gpu:
+        if self._rings.memory_of(part).kind == "gpu" and device.gpu:
             with device.executor.current():
                 arguments = device.gpu.native, *where, declarations.RING_ACCESS
                 return sdk.make("doca_umem_gpu_create", "doca_umem_destroy", undo, *arguments)

@@ -12,10 +12,14 @@
 
 static_assert(DOCA_GPUNETIO_VERSION_MAJOR >= 5, "The baseline is open GPUNetIO 5: install nvidia-nccl-cu13 2.32.7 or later.");
 static_assert(sizeof(doca_gpunetio_ib_mlx5_wqe_ctrl_seg) == 16 && sizeof(doca_gpu_dev_verbs_wqe) == 64, "misaligned entries");
-static_assert(sizeof(doca_gpu_dev_verbs_qp) <= 1024, "posting.py allots this much");
 
-extern "C" __global__ void prepare(doca_gpu_dev_verbs_qp* qp, uint64_t entries, uint64_t completions, uint64_t record,
-                                   uint64_t doorbell, uint32_t depth, uint32_t number) {
+struct alignas(1024) Qp : doca_gpu_dev_verbs_qp {};
+static_assert(sizeof(Qp) == 1024, "posting.py allots this much");
+
+// A block for each queue.
+extern "C" __global__ void prepare(Qp* qps, const QueueMemory* queues, uint32_t depth, uint32_t number) {
+    Qp* qp = qps + blockIdx.x;
+    const auto [entries, completions, record, doorbell] = queues[blockIdx.x];
     using gpunetio::platform::swap_bytes;
     qp->sq_num = number;
     qp->sq_num_shift8 = number << 8;
@@ -39,20 +43,29 @@ extern "C" __global__ void prepare(doca_gpu_dev_verbs_qp* qp, uint64_t entries, 
     for (uint32_t slot = 0; slot < depth; ++slot) qp->cq_sq.cqe_daddr[slot * 64 + 63] = 0xf1;
 }
 
-// The doorbell and completion types are fixed at compile time, which is its fastest form for a shared queue.
-template <doca_gpu_dev_verbs_exec_scope scope>
-__device__ void post(doca_gpu_dev_verbs_qp* qp, uint64_t dst, uint64_t src, unsigned rounds, Tally* tally) {
-    size_t at = begin_posting(tally);
-    doca_gpu_dev_verbs_ticket_t ticket;
-    for (unsigned round = 0; round < rounds; ++round)
-        doca_gpu_dev_verbs_put<DOCA_GPUNETIO_VERBS_RESOURCE_SHARING_MODE_GPU, DOCA_GPUNETIO_VERBS_NIC_HANDLER_GPU_SM_DB,
-                               scope, DOCA_GPUNETIO_VERBS_CQ_64B>(qp, {dst + at, 1}, {src + at, 1}, kMessageBytes, &ticket);
+// The sharing mode and the doorbell and completion types are fixed at compile time, which is its fastest form.
+template <doca_gpu_dev_verbs_resource_sharing_mode mode, doca_gpu_dev_verbs_exec_scope scope, bool waits>
+__device__ void post(Qp* qps, unsigned count, uint64_t base, unsigned rounds, Tally* tally) {
+    constexpr auto handler = DOCA_GPUNETIO_VERBS_NIC_HANDLER_GPU_SM_DB;
+    Qp* qp = qps + blockIdx.x % count;
+    const uint64_t at = base + begin_posting(tally);
+    for (unsigned round = 0; round < rounds; ++round) {
+        doca_gpu_dev_verbs_ticket_t ticket;
+        doca_gpu_dev_verbs_put<mode, handler, scope, DOCA_GPUNETIO_VERBS_CQ_64B>(qp, {at, 1}, {at, 1}, kMessageBytes, &ticket);
+        if (waits) doca_gpu_dev_verbs_wait<mode, handler, DOCA_GPUNETIO_VERBS_CQ_64B>(qp, ticket);
+    }
 }
 
-extern "C" __global__ void thread(doca_gpu_dev_verbs_qp* qp, uint64_t dst, uint64_t src, unsigned rounds, Tally* tally) {
-    post<DOCA_GPUNETIO_VERBS_EXEC_SCOPE_THREAD>(qp, dst, src, rounds, tally);
-}
+#define KERNEL(name, mode, scope, waits)                                                                          \
+    extern "C" __global__ void name(Qp* qps, unsigned count, uint64_t base, unsigned rounds, Tally* tally) {      \
+        post<DOCA_GPUNETIO_VERBS_RESOURCE_SHARING_MODE_##mode, DOCA_GPUNETIO_VERBS_EXEC_SCOPE_##scope, waits>(    \
+            qps, count, base, rounds, tally);                                                                     \
+    }
+#define KERNELS(name, mode)                   \
+    KERNEL(name##_thread, mode, THREAD, false) \
+    KERNEL(name##_warp, mode, WARP, false)     \
+    KERNEL(name##_waiting, mode, THREAD, true)
 
-extern "C" __global__ void warp(doca_gpu_dev_verbs_qp* qp, uint64_t dst, uint64_t src, unsigned rounds, Tally* tally) {
-    post<DOCA_GPUNETIO_VERBS_EXEC_SCOPE_WARP>(qp, dst, src, rounds, tally);
-}
+KERNELS(gpu, GPU)
+KERNELS(block, CTA)
+KERNELS(exclusive, EXCLUSIVE)

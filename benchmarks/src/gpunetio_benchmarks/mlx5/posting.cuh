@@ -13,6 +13,11 @@ struct Tally {
     unsigned long long addresses;  // the sum of every entry's remote address
 };
 
+// Addresses.
+struct QueueMemory {
+    uint64_t wqes, cqes, record, doorbell;
+};
+
 // Returns the offset of this thread's messages.
 __device__ inline size_t begin_posting(Tally* tally) {
     if (threadIdx.x == 0) atomicMax(&tally->inverted_start, ~(unsigned long long)gpunetio::platform::now_ns());

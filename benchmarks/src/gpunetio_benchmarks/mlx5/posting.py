@@ -1,28 +1,49 @@
-"""The GPU's own cost of posting to one shared queue, with a second kernel standing in for the card."""
+"""The GPU's own cost of posting, with a second kernel standing in for the card."""
 
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy
 
 import gpunetio
 from gpunetio import rdma
 from gpunetio.backend import MemoryKind
-from gpunetio_benchmarks.harness import Benchmark, Row, Session, verify
+from gpunetio_benchmarks.harness import Benchmark, Figure, Row, Session, verify
 from gpunetio_benchmarks.mlx5.stand_in import NUMBER, REMOTE_BASE, StandInDevice, open_stand_in
 from gpunetio_benchmarks.rig import elapsed
 
 HERE = Path(__file__).parent
-SHAPES = ((1, 1), (1, 32), (1, 512), (4, 256), (16, 256))
 DEPTH, MESSAGE = 4096, 64
 TALLY_WORDS = 5  # as in posting.cuh
 NVIDIA_HEADERS = "nvidia/nccl/include/nccl_device/gin/gdaki/doca_gpunetio"
 NVIDIA_QUEUE_BYTES = 1024
-TARGET_SECONDS = 0.1  # of one run, whichever side is posting
+TARGET_SECONDS = 0.03  # of one run, whichever side is posting
 
-Shape = tuple[int, int]
-Poster = Callable[[Shape, int, gpunetio.Buffer, gpunetio.Stream], gpunetio.Launch]
+
+class Case(NamedTuple):
+    blocks: int
+    threads: int
+    is_shared: bool = True  # else each block has a queue of its own
+    waits: bool = False  # for each post
+
+    @property
+    def queues(self) -> int:
+        return 1 if self.is_shared else self.blocks
+
+    def nvidias_forms(self) -> list[str]:
+        """The kernels of nvidia.cuh that are correct for it."""
+        scopes = ["waiting"] if self.waits else ["thread", "warp"][: 1 + (self.threads >= 32)]
+        forms = [f"{mode}_{scope}" for mode in ("gpu", "block")[: 2 - self.is_shared] for scope in scopes]
+        return forms + [f"exclusive_{scopes[-1]}"] * (not self.is_shared and self.threads <= 32)
+
+
+SHARED = [Case(*shape) for shape in ((1, 1), (1, 32), (1, 512), (4, 256), (16, 256))]
+OWN = [Case(blocks, threads, is_shared=False) for threads in (1, 32, 256) for blocks in (1, 16, 128)]
+LATENCY = Case(1, 1, is_shared=False, waits=True)
+
+Poster = Callable[[Case, int, gpunetio.Buffer, gpunetio.Stream], gpunetio.Launch]
 
 
 def address_sum(threads: int, rounds: int) -> int:
@@ -37,61 +58,66 @@ def nvidia_options() -> list[str] | None:
 
 
 class Rig:
-    """One ring, and the stand-in that drains it, for either side to post to."""
+    """Rings, and the stand-in that drains them, for either side to post to."""
 
-    def __init__(self, session: Session, device: rdma.Device, driver: StandInDevice) -> None:
+    def __init__(self, session: Session, device: rdma.Device, driver: StandInDevice, cases: list[Case]) -> None:
         self._session, self._device = session, device
         self._module = gpunetio.compile(HERE / "posting.cu", device)
-        self._queue = device.queue(DEPTH)
-        self._rings, self._doorbell = driver.queues[0].rings, driver.queues[0].doorbell
-        record = self._rings.address("record") + 4
-        self._addresses = self._rings.address("send_wqes"), self._rings.address("send_cqes"), record
-        self._buffer = device.alloc(MESSAGE * max(blocks * threads for blocks, threads in SHAPES))
+        self._queues = [device.queue(DEPTH) for _ in range(max(case.queues for case in cases))]
+        self._doorbells = [queue.doorbell for queue in driver.queues]
+        self._memory = device.alloc((len(self._queues), 4), "uint64", memory=session.own_memory)
+        parts = "send_wqes", "send_cqes", "send_record"
+        self._memory.write([[*map(queue.rings.address, parts), queue.doorbell.address] for queue in driver.queues])
+        most_threads = max(case.blocks * case.threads for case in cases)
+        self._buffer = device.alloc(MESSAGE * most_threads, memory=session.own_memory)
         self._remote = device.attach(self._buffer.descriptor)
         self._streams = device.stream(), device.stream()
 
-    def ours(self, shape: Shape, rounds: int, tally: gpunetio.Buffer, stream: gpunetio.Stream) -> gpunetio.Launch:
-        return self._module.post(*shape, (self._queue, self._remote, self._buffer, rounds, tally), stream)
+    def ours(self, case: Case, rounds: int, tally: gpunetio.Buffer, stream: gpunetio.Stream) -> gpunetio.Launch:
+        kernel = self._module.post_and_wait if case.waits else self._module.post
+        queues = self._device.table(self._queues[: case.queues])
+        return kernel(case.blocks, case.threads, (queues, self._remote, self._buffer, rounds, tally), stream)
 
-    def nvidias(self, module: gpunetio.Module, scope: str) -> Poster:
-        def post(shape: Shape, rounds: int, tally: gpunetio.Buffer, stream: gpunetio.Stream) -> gpunetio.Launch:
-            queue = self._device.alloc(NVIDIA_QUEUE_BYTES, memory="gpu")
-            module.prepare(1, 1, (queue, *self._addresses, self._doorbell.address, DEPTH, NUMBER), stream).wait()
-            return module[scope](*shape, (queue, REMOTE_BASE, REMOTE_BASE, rounds, tally), stream)
+    def nvidias(self, module: gpunetio.Module, form: str) -> Poster:
+        def post(case: Case, rounds: int, tally: gpunetio.Buffer, stream: gpunetio.Stream) -> gpunetio.Launch:
+            qps = self._device.alloc(NVIDIA_QUEUE_BYTES * case.queues, memory="gpu")
+            module.prepare(case.queues, 1, (qps, self._memory, DEPTH, NUMBER), stream).wait()
+            return module[form](case.blocks, case.threads, (qps, case.queues, REMOTE_BASE, rounds, tally), stream)
 
         return post
 
-    def side(self, poster: Poster, shape: Shape) -> Callable[[], float]:
-        """Each run of it gives millions a second."""
-        rounds = self.rounds(poster, shape)
-        return lambda: shape[0] * shape[1] * rounds / self.seconds(poster, shape, rounds) / 1e6
+    def side(self, poster: Poster, case: Case) -> Callable[[], float]:
+        """Each run of it gives the microseconds that a post takes, over all threads."""
+        rounds = self.rounds(poster, case)
+        return lambda: self.seconds(poster, case, rounds) * 1e6 / (case.blocks * case.threads * rounds)
 
-    def rounds(self, poster: Poster, shape: Shape) -> int:
+    def rounds(self, poster: Poster, case: Case) -> int:
         """How many make a run of about TARGET_SECONDS."""
-        threads = shape[0] * shape[1]
-        trial = 2 if self._session.quick else max(2, 4 * DEPTH // threads // (1 if self._session.on_gpu else 4))
-        seconds = self.seconds(poster, shape, trial)
+        threads = case.blocks * case.threads // case.queues
+        trial = 2 if self._session.quick else max(2, 2 * DEPTH // threads // (1 if self._session.on_gpu else 2))
+        seconds = self.seconds(poster, case, trial)
         return trial if self._session.quick else max(trial, int(trial * TARGET_SECONDS / seconds))
 
-    def seconds(self, poster: Poster, shape: Shape, rounds: int) -> float:
-        threads, session = shape[0] * shape[1], self._session
-        total = threads * rounds
-        self._queue.reset()
-        self._queue.connect(self._queue.address)
+    def seconds(self, poster: Poster, case: Case, rounds: int) -> float:
+        threads, session = case.blocks * case.threads, self._session
+        each = threads * rounds // case.queues
+        for queue in self._queues[: case.queues]:
+            queue.reset()
+            queue.connect(queue.address)
         with self._device.alloc(TALLY_WORDS, "uint64", memory=session.own_memory) as tally:
-            limits = DEPTH, NUMBER, total, int(self._device.timeout * 1e9)
-            card = self._module.card(
-                1, 1024 if session.on_gpu else 1, (*self._addresses, *limits, tally), self._streams[0]
-            )
-            poster(shape, rounds, tally, self._streams[1]).wait()
+            arguments = self._memory, DEPTH, NUMBER, each, int(self._device.timeout * 1e9), case.waits, tally
+            card_threads = (1024 if case.is_shared else max(32, case.threads)) if session.on_gpu else 1
+            card = self._module.card(case.queues, card_threads, arguments, self._streams[0])
+            poster(case, rounds, tally, self._streams[1]).wait()
             card.wait()
             start, end, completed, faulty, addresses = tally.read()
-        verify("number of WQEs announced", completed, total)
+        verify("number of WQEs announced", completed, threads * rounds)
         verify("number of malformed WQEs", faulty, 0)
         verify("sum of remote addresses", addresses, numpy.uint64(address_sum(threads, rounds)))
-        # A doorbell names the last WQE (libmlx5 and ours) or the one after it (NVIDIA's).
-        rung = int.from_bytes(self._doorbell.word.read(1, 2).tobytes(), "big")
-        verify("number of WQEs after the last doorbell", max((total - rung) % 2**16 - 1, 0), 0)
+        rung = [
+            int.from_bytes(doorbell.word.read(1, 2).tobytes(), "big") for doorbell in self._doorbells[: case.queues]
+        ]
+        verify("index in the last doorbell", rung, [each % 2**16] * case.queues)
         return elapsed(start, end)
 
 
@@ -106,33 +132,42 @@ def _nvidia_module(session: Session, device: rdma.Device) -> tuple[gpunetio.Modu
         return None, f"{remedy}; the headers that are installed do not compile"
 
 
+def _race(session: Session, rig: Rig, nvidia: gpunetio.Module | None, case: Case) -> dict[str, Figure]:
+    posters = {form: rig.nvidias(nvidia, form) for form in case.nvidias_forms()} if nvidia else {}
+    sides = {name: rig.side(poster, case) for name, poster in (posters | {"ours": rig.ours}).items()}
+    return session.measure(sides if case.waits else {name: _inverse(side) for name, side in sides.items()})
+
+
+def _inverse(side: Callable[[], float]) -> Callable[[], float]:
+    return lambda: 1 / side()
+
+
 def run(session: Session) -> Iterator[Row]:
-    kinds: tuple[MemoryKind, ...] = ("gpu", "host") if session.on_gpu else ("host",)
-    for kind in kinds:
+    own = [case for case in OWN if case.blocks <= (128 if session.on_gpu and not session.quick else 1)]
+    programme: dict[MemoryKind, list[Case]] = {"host": SHARED, session.own_memory: [*SHARED, *own, LATENCY]}
+    for kind, cases in reversed(programme.items()):
         driver = StandInDevice(kind)
         with open_stand_in(session, driver) as device:
             nvidia, note = _nvidia_module(session, device)
-            rig = Rig(session, device, driver)
-            for shape in SHAPES:
-                scopes = ("thread", "warp") if shape[1] >= 32 else ("thread",)
-                posters = {scope: rig.nvidias(nvidia, scope) for scope in scopes} if nvidia else {}
-                sides = {name: rig.side(poster, shape) for name, poster in (posters | {"ours": rig.ours}).items()}
-                theirs = session.measure(sides)
+            rig = Rig(session, device, driver, cases)
+            for case in cases:
+                theirs = _race(session, rig, nvidia, case)
                 ours = theirs.pop("ours")
+                sharing = "one queue" if case.is_shared else "a queue for each block"
                 yield Row(
-                    f"{shape[0]}x{shape[1]}",
+                    "a put and its completion" if case.waits else f"{case.blocks}x{case.threads}",
                     ours,
-                    "M/s",
-                    baseline=max(theirs.values(), default=None),
-                    series=f"stand-in, ring in {kind} memory",
-                    note=note or ", ".join(f"{scope} scope {rate:.3g}" for scope, rate in theirs.items()),
+                    "us" if case.waits else "M/s",
+                    baseline=(min if case.waits else max)(theirs.values(), default=None),
+                    series=f"stand-in, {'one thread' if case.waits else sharing}, rings in {kind} memory",
+                    note=note or ", ".join(f"{form} {figure:.3g}" for form, figure in theirs.items()),
                 )
 
 
 POSTING = Benchmark(
     "posting",
-    "64 B writes to one shared queue, by blocks x threads, with a card's doorbell sequence. A second kernel stands in "
-    "for the card: it checks and completes each entry, and moves no payload. This is the cost of posting alone.",
-    "NVIDIA's open GPUNetIO put, in its better scope",
+    "64 B writes by blocks x threads, with a card's doorbell sequence. A second kernel stands in for the card: it "
+    "checks each WQE, completes those that ask, and moves no payload. This is the cost of posting alone.",
+    "NVIDIA's open GPUNetIO put, in its best scope, and with a queue for each block in its best sharing mode",
     run,
 )

@@ -1,4 +1,4 @@
-"""Queues that are rung as a card's are, and that nothing executes but the `card` kernel of posting.cu."""
+"""Queues that are rung as a card's are, and that nothing executes but the `card` kernel of card.cuh."""
 
 from dataclasses import replace
 from types import MappingProxyType
@@ -35,7 +35,7 @@ class StandInRegister(Doorbell):
     name = "regular"
 
     def __init__(self, request: QueueRequest) -> None:
-        self.word = request.allocate(8, "host")
+        self.word = request.allocate(4096, "host")  # a page, as a card's is
         self.address = self.word.address
 
     def reset(self) -> None:
@@ -47,9 +47,12 @@ class StandInQueue(Queue):
         self.rings = Rings(request, kind)
         self.doorbell = StandInRegister(request)
         self.depth = self.rings.depth
+        self._placement = request.allocate(4)
+        self._placement.write(lib.GPUNETIO_MLX5_ALL_IN_GPU.to_bytes(4, "little"))
 
     def state(self) -> bytes:
-        return self.rings.state(self.rings.constants(NUMBER, self.doorbell, lib.GPUNETIO_MLX5_DOORBELL_REGISTER, 1))
+        constants = self.rings.constants(NUMBER, self.doorbell, lib.GPUNETIO_MLX5_DOORBELL_REGISTER, 1)
+        return self.rings.state(constants | {"placement": self._placement.address * (self.rings.memory.kind == "gpu")})
 
     def address(self) -> Wire:
         return Wire()

@@ -33,7 +33,7 @@ int doca_verbs_cq_attr_set_external_datapath_en(void* attr, uint8_t);
 int doca_verbs_cq_attr_set_external_umem(void* attr, void* umem, uint64_t offset);
 int doca_verbs_cq_attr_set_external_uar(void* attr, void* uar);
 int doca_verbs_cq_attr_set_cq_size(void* attr, uint32_t);
-int doca_verbs_cq_attr_set_cq_overrun(void* attr, int);
+int doca_verbs_cq_attr_set_cq_overrun(void* attr, uint8_t);
 int doca_verbs_cq_create(void* context, void* attr, void** cq);
 int doca_verbs_cq_destroy(void* cq);
 void doca_verbs_cq_get_wq(void* cq, void** entries, uint32_t* count, uint8_t* entry_size);
@@ -111,6 +111,11 @@ OPTIONAL = {
         int doca_verbs_cc_group_destroy(void* group);
         int doca_verbs_qp_attr_set_cc_group(void* attr, void* group);
     """,
+    "source_port": "int doca_verbs_ah_attr_set_udp_sport(void* attr, uint16_t);",
+    "qp_query": """
+        int doca_verbs_qp_query(void* qp, void* attr, void* init_attr);
+        int doca_verbs_qp_attr_get_current_state(void* attr);
+    """,
     "read_depth": """
         int doca_verbs_qp_attr_set_max_rd_atomic(void* attr, uint8_t);
         int doca_verbs_qp_attr_set_max_dest_rd_atomic(void* attr, uint8_t);
@@ -132,6 +137,7 @@ class State(enum.IntEnum):
     INIT = 1
     READY_TO_RECEIVE = 2
     READY_TO_SEND = 3
+    ERROR = 4
 
 
 class AddressType(enum.IntEnum):

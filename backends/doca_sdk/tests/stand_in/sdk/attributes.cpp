@@ -41,7 +41,7 @@ using Enum = unsigned;
 ATTRIBUTES(cq_attr)
 NUMBER(cq_attr, external_datapath_en, uint8_t, 1)
 NUMBER(cq_attr, cq_size, uint32_t, 4194304)
-NUMBER(cq_attr, cq_overrun, Enum, 1)
+NUMBER(cq_attr, cq_overrun, uint8_t, 1)
 OBJECT(cq_attr, external_uar, "uar")
 MEMORY(cq_attr, external_umem)
 
@@ -92,6 +92,7 @@ NUMBER(ah_attr, addr_type, Enum, 3)
 NUMBER(ah_attr, sgid_index, uint8_t, 255)
 NUMBER(ah_attr, hop_limit, uint8_t, 255)
 NUMBER(ah_attr, dlid, uint32_t, 0xffff)
+NUMBER(ah_attr, udp_sport, uint16_t, 0xffff)
 NUMBER(ah_attr, sl, uint8_t, 15)
 NUMBER(ah_attr, traffic_class, uint8_t, 255)
 

@@ -106,3 +106,19 @@ EXPORT doca_verbs_qp_modify(Handle qp, Handle attributes, int mask) {
         queue = next;
     });
 }
+
+EXPORT doca_verbs_qp_query(Handle qp, Handle attributes, Handle init_attributes) {
+    return call(__func__, [&] {
+        Object &queue = find(qp, "qp"), &found = find(attributes, "qp_attr");
+        find(init_attributes, "qp_init_attr");
+        ib_uverbs_query_qp asked{0, uint32_t(queue.get("qpn"))};
+        uint8_t state = command<ib_uverbs_query_qp_resp>(queue, IB_USER_VERBS_CMD_QUERY_QP, asked).qp_state;
+        found.values["current_state"] = state == 6 ? uint8_t(ERR) : state;
+    });
+}
+
+extern "C" int doca_verbs_qp_attr_get_current_state(Handle attributes) {
+    int result = ERR;
+    getter(__func__, [&] { result = find(attributes, "qp_attr").get("current_state"); });
+    return result;
+}

@@ -113,9 +113,7 @@ class RawQp(Parts):
         return formats.first_error(self.address("cqes"), self.address("cqes"), self.depth)
 
     def cpu_ringer(self) -> formats.CpuRinger:
-        return formats.CpuRinger(
-            wqes=self.address("wqes"), record=self.record, register=self.register, depth=self.depth
-        )
+        return formats.CpuRinger(record=self.record, register=self.register, number=self.native.qp_num)
 
     def _move_to(self, state: int, port: int = 0) -> None:
         verbs = library.load("verbs")

@@ -16,6 +16,9 @@ MIN_DEPTH: int = lib.GPUNETIO_MLX5_MIN_DEPTH
 MAX_DEPTH: int = lib.GPUNETIO_MLX5_MAX_DEPTH
 OPCODE_WAIT: int = lib.GPUNETIO_MLX5_WAIT
 WANT_CQE: int = lib.GPUNETIO_MLX5_WANT_CQE
+RINGS_IN_HOST: int = lib.GPUNETIO_MLX5_RINGS_IN_HOST
+RINGS_IN_GPU: int = lib.GPUNETIO_MLX5_RINGS_IN_GPU
+ALL_IN_GPU: int = lib.GPUNETIO_MLX5_ALL_IN_GPU
 DOORBELL_OWN: int = lib.GPUNETIO_MLX5_DOORBELL_OWN
 
 
@@ -29,8 +32,8 @@ class CpuRinger:
 
     function = int(ffi.cast("uintptr_t", ffi.addressof(lib, "gpunetio_mlx5_ring")))
 
-    def __init__(self, *, wqes: int, record: int, register: int, depth: int) -> None:
-        self._native = ffi.new("gpunetio_mlx5_assist*", (wqes, record, register, depth))
+    def __init__(self, *, record: int, register: int, number: int) -> None:
+        self._native = ffi.new("gpunetio_mlx5_assist*", (record, register, number))
         self.context = int(ffi.cast("uintptr_t", self._native))
 
     def ring(self, end: int) -> None:

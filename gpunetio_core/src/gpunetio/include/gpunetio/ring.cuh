@@ -18,6 +18,7 @@ struct Claim {
     uint32_t rank;  // how many of them belong to earlier lanes
     uint32_t publish_state;  // its flags, as the leader saw them; kContended unless the claim is first in line
     Post when;
+    bool is_only = false;  // as the leader saw it, all earlier entries are done
 
     // False if the queue failed while its ring was full. Such a claim is simply dropped.
     GPUNETIO_DEVICE explicit operator bool() const { return first != ~uint64_t(0); }
@@ -51,6 +52,7 @@ public:
             // The drainer has read those slots, and a store cannot pass the branch that this decides.
             uint64_t completed = platform::load<platform::gpu>(&raw_.completed);
             claim.publish_state = position(publish_state) == uint32_t(claim.first) ? uint32_t(publish_state) : kContended;
+            claim.is_only = completed == claim.first;
             uint64_t end = claim.first + claim.count;
             if (end - completed > depth && !await_room(control, Ticket{end - depth}, test)) claim.first = ~uint64_t(0);
         }
@@ -109,6 +111,31 @@ public:
     // All three are copied into calls, so they should hold values: a reference would need a stack.
     template <class Doorbell, class Probe, class Failed>
     GPUNETIO_DEVICE bool reap(Ticket ticket, const Doorbell& doorbell, Probe probe, Failed failed) {
+        return reap(ticket, doorbell, [&](uint64_t completed, uint32_t outstanding, Poller poller) {
+            if (outstanding == 1 && ticket.value == completed + 1) return reap_next(completed, probe, failed);
+            return ticket.value <= poller.run([&] { return reap_many(completed, outstanding, ticket, probe, failed); });
+        });
+    }
+
+    // Many readers of host memory starve the bus, so one thread polls for all the others.
+    struct Poller {
+        uint32_t* lock;
+        uint32_t was_taken;
+
+        // Gives what `poll` does, or 0 if another thread is polling.
+        template <class Poll>
+        GPUNETIO_DEVICE uint64_t run(Poll poll) const {
+            if (was_taken || platform::compare_exchange(lock, 0u, 1u)) return 0;
+            const uint64_t completed = poll();
+            platform::store<platform::gpu>(lock, 0u);
+            return completed;
+        }
+    };
+
+    // The same, for completions that cannot be found by their entry's index. If entries are outstanding,
+    // `read(completed, outstanding, poller)` gives the answer, and calls note_completed for what it finds.
+    template <class Doorbell, class Read>
+    GPUNETIO_DEVICE bool reap(Ticket ticket, const Doorbell& doorbell, Read read) {
         using namespace platform;
         uint64_t publish_state, completed;
         uint32_t polling;
@@ -127,14 +154,14 @@ public:
 
         // Negative if `completed` overtook our older look at publish_state.
         int32_t outstanding = int32_t(position(publish_state) - uint32_t(completed));
-        if (outstanding <= 0) return false;
-        if (outstanding == 1 && ticket.value == completed + 1) return reap_next(completed, probe, failed);
+        return outstanding > 0 && read(completed, uint32_t(outstanding), Poller{&raw_.polling, polling});
+    }
 
-        // Many readers of host memory starve the bus, so one thread polls for all the others.
-        if (polling || compare_exchange(&raw_.polling, 0u, 1u)) return false;
-        completed = reap_many(completed, outstanding, ticket, probe, failed);
-        store<gpu>(&raw_.polling, 0u);
-        return ticket.value <= completed;
+    // No release: the drainer's writes reached memory before its completion did, we have added none, and
+    // each reader of `completed` drops its own stale cache lines.
+    GPUNETIO_DEVICE void note_completed(uint64_t count) {
+        platform::fence_acquire<platform::system>();  // what the drainer wrote for those entries
+        platform::raise_to(&raw_.completed, count);
     }
 
 private:
@@ -226,13 +253,6 @@ private:
                 if (bit + run < 64) return end;
             }
         }
-    }
-
-    // No release: the drainer's writes reached memory before its completion did, we have added none, and
-    // each reader of `completed` drops its own stale cache lines.
-    GPUNETIO_DEVICE void note_completed(uint64_t count) {
-        platform::fence_acquire<platform::system>();  // what the drainer wrote for those entries
-        platform::raise_to(&raw_.completed, count);
     }
 
     // A lone entry has few waiters, so they read its completion themselves.

@@ -5,31 +5,30 @@
 
 namespace gpunetio::doca_sdk {
 
-// With no record to read, the NIC takes the end from the doorbell itself: the index after the last WQE, where a
-// control segment has its own, and then the queue's number.
+// With no record to read, the NIC takes the end from the doorbell alone.
 struct NoRecordDoorbell {
     uint64_t* doorbell;
     uint32_t number;
+    uint32_t placement;
 
     GPUNETIO_DEVICE void ring(uint32_t end) const {
-        using namespace platform;
-        fence<platform::system>();  // the NIC reads the WQEs and their sources once it is rung
-        store_register(doorbell, swap_bytes(uint64_t(end & 0xffff) << 40 | number << 8));
-        fence<gpu>();  // the next ringer's later end must land after this one
+        // The NIC reads the WQEs and their sources once it is rung.
+        mlx5::release_to_nic(placement == GPUNETIO_MLX5_ALL_IN_GPU);
+        platform::store_register(doorbell, mlx5::doorbell_value(end, number));
+        platform::fence_release<platform::gpu>();  // the next ringer's later end must land after this one
     }
 };
 
 // Whichever the queue was made with.
 struct SendDoorbell {
     const gpunetio_mlx5_constants* queue;
-    uint32_t depth;
-    uint64_t own_wqe = 0;
+    mlx5::PostFacts post = {};
 
     GPUNETIO_DEVICE void ring(uint32_t end) const {
         if (queue->doorbell_kind == GPUNETIO_MLX5_DOORBELL_OWN)
-            NoRecordDoorbell{platform::pointer<uint64_t>(queue->doorbell), queue->number}.ring(end);
+            NoRecordDoorbell{platform::pointer<uint64_t>(queue->doorbell), queue->number, post.placement()}.ring(end);
         else
-            mlx5::SendDoorbell{queue, depth, own_wqe}.ring(end);
+            mlx5::SendDoorbell{queue, post}.ring(end);
     }
 };
 

@@ -187,6 +187,23 @@ GPUNETIO_DEVICE void store_register(uint64_t* at, uint64_t value) {
     asm volatile("st.mmio.relaxed.sys.global.b64 [%0], %1;" ::"l"(at), "l"(value) : "memory");
 }
 
+// 64 bytes to a card's register as one write, which takes sm_90's bulk copy. Only a warp's first lane may call it.
+#if __CUDA_ARCH__ >= 900
+template <class Word = Words4>  // so that only a kernel that calls it has the shared memory
+GPUNETIO_DEVICE void copy_to_register(uint64_t* at, const Word* from) {
+    __shared__ Word staged[32][4];
+    Word* own = staged[(threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) / 32];
+    for (int i = 0; i < 4; ++i) own[i] = load_words(from + i);
+    asm volatile("fence.proxy.async;\n"  // those stores, and all that the caller has released, before the copy
+                 "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 64;\n"
+                 "cp.async.bulk.commit_group;\n"
+                 "cp.async.bulk.wait_group 0;" ::"l"(at), "r"(uint32_t(__cvta_generic_to_shared(own))) : "memory");
+}
+#endif
+
+// How often a waiter reads one word before it looks at anything else.
+constexpr int kSpinLooks = 8;
+
 // For a kernel that may start before the one ahead of it in its stream has ended: waits for that end.
 GPUNETIO_DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -287,6 +304,12 @@ inline uint64_t load_word(const uint64_t* at) { return *at; }
 inline void store_word(uint64_t* at, uint64_t value) { *at = value; }
 inline void prefetch(const void* at) { __builtin_prefetch(at); }
 inline void store_register(uint64_t* at, uint64_t value) { __atomic_store_n(at, value, __ATOMIC_SEQ_CST); }
+inline void copy_to_register(uint64_t* at, const Words4* from) {
+    uint64_t words[8];
+    __builtin_memcpy(words, from, sizeof words);
+    for (int i = 7; i >= 0; --i) store_register(at + i, words[i]);  // a card that polls the first finds them all
+}
+constexpr int kSpinLooks = 1;
 inline void await_previous_kernel() {}
 inline void admit_next_kernel() {}
 inline uint64_t now_ns() { return gpunetio_cpu_now_ns(); }

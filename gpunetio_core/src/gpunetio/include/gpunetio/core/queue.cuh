@@ -12,6 +12,7 @@ GPUNETIO_DETECT(snapshot)
 GPUNETIO_DETECT(longest_pause)
 GPUNETIO_DETECT(progress)
 GPUNETIO_DETECT(assist)
+GPUNETIO_DETECT(test_in_wait)
 
 template <template <class, class> class Has, class Pointer>
 constexpr bool offers = Has<typename Pointee<Pointer>::Type, void>::value;
@@ -149,7 +150,10 @@ protected:
 
     template <class Backend>
     static GPUNETIO_DEVICE Status await_ticket(Backend* backend, Control control, Ticket ticket, Timeout timeout) {
-        auto done = [&] { return backend->test(control, ticket); };
+        auto done = [&] {
+            if constexpr (has_test_in_wait<Backend>::value) return backend->test_in_wait(control, ticket);
+            else return backend->test(control, ticket);
+        };
         auto longest_pause = [] {
             if constexpr (has_longest_pause<Backend>::value) return Backend::longest_pause();
             else return Control::kLongestPauseNs;

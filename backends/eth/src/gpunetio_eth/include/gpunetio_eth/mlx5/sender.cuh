@@ -34,10 +34,8 @@ struct Sender {
     GPUNETIO_DEVICE void ring(uint32_t end) const {
         uint64_t held = platform::load<platform::gpu>(&tally()->held);
         if (!raw.doorbell || (held && !take_back(held))) return hand_over(held + int32_t(end - uint32_t(held)));
-        // A NIC reads only the index and queue number from a doorbell, which saves fetching the WQE's own bytes.
-        Segment last = mlx5::segment::control({GPUNETIO_MLX5_SEND, 4, {}}, last_wqe(end - 1), raw.number);
         mlx5::RegisterDoorbell doorbell{platform::pointer<uint32_t>(raw.record), platform::pointer<uint64_t>(raw.doorbell),
-                                        raw.wqes, wqes(), uint64_t(last.word[1]) << 32 | last.word[0]};
+                                        raw.number, GPUNETIO_MLX5_RINGS_IN_HOST};
         doorbell.ring(end << raw.nic_keeps_time);
     }
 

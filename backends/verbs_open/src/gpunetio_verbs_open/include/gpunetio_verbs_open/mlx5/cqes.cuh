@@ -1,4 +1,4 @@
-// Reads CQEs. Every WQE asks for one, so WQE i's is in slot i and any of them can be read directly.
+// Reads CQEs. Where every WQE has one, as receives do, WQE i's is in slot i and any of them can be read directly.
 #pragma once
 
 #include <gpunetio/ring.cuh>
@@ -11,14 +11,24 @@ public:
     GPUNETIO_DEVICE Cq(uint64_t ring, uint32_t depth, gpunetio_mlx5_cqe_kind success)
         : ring_(ring), depth_(depth), success_(success) {}
 
-    GPUNETIO_DEVICE Entry probe(uint64_t index) const {
+    struct Tail {
+        Entry entry;
+        uint32_t counter;  // its WQE's index, modulo 2^16
+    };
+
+    GPUNETIO_DEVICE uint32_t depth() const { return depth_; }
+
+    // Of the CQ's `index`th CQE, or of one that came an even number of laps later.
+    GPUNETIO_DEVICE Tail tail(uint64_t index) const {
         uint32_t last_word = field(index, GPUNETIO_MLX5_CQE_BYTES - 4);
-        uint32_t counter = last_word >> 16, kind = last_word >> 4 & 15, format = last_word & 0x0c;
-        bool owner = last_word & 1;
-        // The owner bit alone repeats every second lap, which a slow reader can be behind by.
-        if (kind == GPUNETIO_MLX5_INVALID || owner != bool(index & depth_) || counter != (index & 0xffff))
-            return Entry::pending;
-        return kind == success_ && !format ? Entry::done : Entry::failed;
+        uint32_t kind = last_word >> 4 & 15, format = last_word & 0x0c;
+        bool is_written = kind != GPUNETIO_MLX5_INVALID && bool(last_word & 1) == bool(index & depth_);
+        return {!is_written ? Entry::pending : kind == success_ && !format ? Entry::done : Entry::failed, last_word >> 16};
+    }
+
+    GPUNETIO_DEVICE Entry probe(uint64_t index) const {
+        const Tail found = tail(index);
+        return found.counter == (index & 0xffff) ? found.entry : Entry::pending;
     }
 
     // These three need an acquire after the probe. A stamp is a plain load, which costs nothing if it goes unused.

@@ -14,7 +14,7 @@ enum {
     GPUNETIO_MLX5_MAX_DEPTH = 32768, /* half the range of the 16-bit counters */
     GPUNETIO_MLX5_MAX_WQE_PAYLOAD = 1073741824,
     GPUNETIO_MLX5_MIN_PAYLOAD_LIMIT = 65536, /* no NIC that we accept has a lower one */
-    GPUNETIO_MLX5_WANT_CQE = 0x08,
+    GPUNETIO_MLX5_WANT_CQE = 0x08, /* a WQE that fails gets one anyway */
     GPUNETIO_MLX5_FENCE = 0x80, /* starts only once earlier reads and atomics have ended */
     GPUNETIO_MLX5_END_OF_LIST_KEY = 0x100
 };
@@ -77,7 +77,14 @@ enum gpunetio_mlx5_doorbell {
     GPUNETIO_MLX5_DOORBELL_OWN /* left to a backend that brings a doorbell of its own */
 };
 
-/* Addresses of one direction's rings. WQE i completes in slot i of `cqes`. */
+/* Which of the memory that a NIC reads is the posting GPU's own. */
+enum gpunetio_mlx5_placement {
+    GPUNETIO_MLX5_RINGS_IN_HOST,
+    GPUNETIO_MLX5_RINGS_IN_GPU, /* the doorbell record too */
+    GPUNETIO_MLX5_ALL_IN_GPU    /* and every buffer */
+};
+
+/* Addresses of one direction's rings. */
 typedef struct gpunetio_mlx5_rings {
     uint64_t wqes;
     uint64_t cqes;
@@ -90,6 +97,7 @@ typedef struct gpunetio_mlx5_constants {
     uint32_t doorbell_kind;
     gpunetio_mlx5_rings send;
     uint64_t doorbell; /* a host word or a NIC's register */
+    uint64_t placement; /* of a word that holds a gpunetio_mlx5_placement; 0 for rings in host memory */
     uint64_t discard;  /* a registered word for the old values that signals fetch */
     uint32_t discard_key;
     uint32_t max_payload; /* of one WQE */
@@ -97,8 +105,7 @@ typedef struct gpunetio_mlx5_constants {
     uint64_t claimed; /* for each receive slot, the low 32 bits of the last receipt that was read */
     uint64_t flush;   /* a registered word of GPU memory, if incoming data needs the NIC to read one; or 0 */
     uint32_t flush_key;
-    uint32_t blueflame_bytes; /* of each half of the register */
-    uint64_t blueflame_word;  /* the end that was rung last, above the offset of the half to use next */
+    uint32_t depth;
 } gpunetio_mlx5_constants;
 
 /* What is seldom written stays off the cache lines that producers fight over. */
@@ -106,7 +113,8 @@ typedef struct gpunetio_mlx5_state {
     gpunetio_mlx5_constants constants;
     gpunetio_soft_assist assist;
     gpunetio_ring sends;
-    uint8_t unused[88];
+    uint64_t send_cursor; /* as in send_cq.cuh */
+    uint8_t unused[80];
     gpunetio_ring receives;
 } gpunetio_mlx5_state;
 

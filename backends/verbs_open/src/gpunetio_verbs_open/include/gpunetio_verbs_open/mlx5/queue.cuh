@@ -2,8 +2,8 @@
 #pragma once
 
 #include <gpunetio/rdma/backend.cuh>
-#include <gpunetio_verbs_open/mlx5/cqes.cuh>
 #include <gpunetio_verbs_open/mlx5/doorbells.cuh>
+#include <gpunetio_verbs_open/mlx5/send_cq.cuh>
 #include <gpunetio_verbs_open/mlx5/wqes.cuh>
 #include <gpunetio_verbs_open/soft/copier.cuh>
 
@@ -37,7 +37,7 @@ public:
         if (head && put(control, dst, src, head, Post::defer).was_refused()) return Ticket::refused();
         SendWqe data = transfer_wqe(GPUNETIO_MLX5_WRITE, dst.address + head, dst.key, src.address + head, src.key,
                                         bytes - head);
-        return post(control, {data, signal_wqe(word, add)}, when);
+        return post(control, {data, signal_wqe(word, add)}, when, is_long(bytes - head));
     }
 
     GPUNETIO_DEVICE Ticket put_value(Control control, Target dst, uint64_t bits, uint32_t bytes, Post when) {
@@ -57,7 +57,7 @@ public:
     }
 
     GPUNETIO_DEVICE Ticket send(Control control, Local src, uint64_t bytes, Post when) {
-        return post(control, {message_wqe(src.address, src.key, bytes)}, when);
+        return post(control, {message_wqe(src.address, src.key, bytes)}, when, true);
     }
 
     GPUNETIO_DEVICE Status acquire_incoming(Control control) {
@@ -70,12 +70,11 @@ public:
 
     GPUNETIO_DEVICE uint64_t progress() const { return sends_.completed(); }
 
-    GPUNETIO_DEVICE void ring(Control) { sends_.ring(Doorbell{&constants_, sends_.depth()}); }
+    GPUNETIO_DEVICE void ring(Control) { sends_.ring(Doorbell{&constants_}); }
 
-    GPUNETIO_DEVICE bool test(Control control, Ticket ticket) {
-        Cq cqes(constants_.send.cqes, sends_.depth(), GPUNETIO_MLX5_REQUESTER);
-        return cqes.reap(sends_, control, ticket, Doorbell{&constants_, sends_.depth()});
-    }
+    GPUNETIO_DEVICE bool test(Control control, Ticket ticket) { return reap(control, ticket, 1); }
+
+    GPUNETIO_DEVICE bool test_in_wait(Control control, Ticket ticket) { return reap(control, ticket, platform::kSpinLooks); }
 
     // Lends the thread to soft's copies of GPU memory, should they have stalled.
     GPUNETIO_DEVICE void assist(Control) { assist_.run_if_due(); }
@@ -122,13 +121,16 @@ private:
         return bytes <= GPUNETIO_MLX5_MIN_PAYLOAD_LIMIT || bytes < constants_.max_payload ? bytes : constants_.max_payload;
     }
 
-    // Below sm_90, a running kernel is sure to see what a NIC wrote to GPU memory only once the NIC has
+    static GPUNETIO_DEVICE bool is_long(uint64_t bytes) { return bytes > GPUNETIO_MLX5_MIN_PAYLOAD_LIMIT; }
+
+    GPUNETIO_DEVICE bool reap(Control control, Ticket ticket, int looks) {
+        return SendCq(constants_.send.cqes, sends_.depth(), &send_cursor_).reap(sends_, control, ticket, Doorbell{&constants_}, looks);
+    }
+
+    // On some platforms, a running kernel is sure to see what a NIC wrote to GPU memory only once the NIC has
     // also read some. So a fetch's ticket becomes that of such a read.
     GPUNETIO_DEVICE Ticket then_flush(Control control, Ticket fetch, Post when) {
-#if defined(GPUNETIO_CPU) || __CUDA_ARCH__ < 900
-        if (constants_.flush && !fetch.was_refused()) return post_flush(control, when);
-#endif
-        return fetch;
+        return constants_.flush && !fetch.was_refused() ? post_flush(control, when) : fetch;
     }
 
     GPUNETIO_OUTLINED Ticket post_flush(Control control, Post when) {
@@ -164,25 +166,31 @@ private:
             uint32_t part = first_part(bytes - done);
             SendWqe wqe =
                 transfer_wqe(opcode, remote.address + done, remote.key, local.address + done, local.key, part);
-            Ticket ticket = post(control, {wqe}, when);
+            Ticket ticket = post(control, {wqe}, when, is_long(part));
             done += part;
             if (done == bytes || ticket.was_refused()) return ticket;
         }
     }
 
+    // Lanes that post together share the last one's CQE, unless one `may_be_slow` and so hold up another's ticket: a
+    // long transfer, or a send, which waits for its receive.
     template <unsigned count>
-    GPUNETIO_DEVICE Ticket post(Control control, const SendWqe (&wqes)[count], Post when) {
+    GPUNETIO_DEVICE Ticket post(Control control, const SendWqe (&wqes)[count], Post when, bool may_be_slow = false) {
+        using namespace platform;
         // Read before the reservation, so that they share its trip to memory.
-        Segment* ring = platform::pointer<Segment>(constants_.send.wqes);
+        Segment* ring = pointer<Segment>(constants_.send.wqes);
         const uint32_t number = constants_.number, depth = sends_.depth();
+        const uint32_t placement = constants_.placement ? load<gpu>(pointer<uint32_t>(constants_.placement)) : 0;
         Claim claim = sends_.reserve<count>(control, when, HasCompleted{this, control});
         if (!claim) return Ticket::refused();
 
+        const bool wants_cqe = (claim.count > count && !claim.lanes.all(!may_be_slow)) | claim.lanes.is_leader();
 #pragma unroll
-        for (unsigned i = 0; i < count; ++i)
-            write_wqe(ring + (uint32_t(claim.mine() + i) & (depth - 1)) * 4, wqes[i], claim.mine() + i, number);
-        Segment last = segment::control(wqes[count - 1], claim.mine() + count - 1, number);
-        sends_.publish(claim, Doorbell{&constants_, depth, uint64_t(last.word[1]) << 32 | last.word[0]});
+        for (unsigned i = 0; i < count; ++i) {
+            const uint64_t index = claim.mine() + i;
+            write_wqe(ring + (uint32_t(index) & (depth - 1)) * 4, wqes[i], index, number, wants_cqe && i == count - 1);
+        }
+        sends_.publish(claim, Doorbell{&constants_, PostFacts(placement, claim)});
         return {claim.mine() + count};
     }
 
@@ -190,6 +198,7 @@ private:
     gpunetio_mlx5_constants constants_;
     soft::Assist assist_;
     alignas(128) Ring sends_;
+    uint64_t send_cursor_;
     alignas(128) Ring receives_;
 };
 

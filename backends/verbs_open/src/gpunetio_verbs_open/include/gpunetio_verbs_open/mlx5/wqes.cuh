@@ -8,7 +8,7 @@ namespace gpunetio::mlx5 {
 
 using Segment = platform::Words4;
 
-// A send WQE, less the index and queue number that stamp() adds once it has a slot.
+// A send WQE, less the index and queue number that write_wqe adds once it has a slot.
 struct SendWqe {
     uint32_t opcode;
     uint32_t segments;  // the control segment included
@@ -20,9 +20,10 @@ namespace segment {
 GPUNETIO_DEVICE uint32_t high(uint64_t value) { return platform::swap_bytes(uint32_t(value >> 32)); }
 GPUNETIO_DEVICE uint32_t low(uint64_t value) { return platform::swap_bytes(uint32_t(value)); }
 
-GPUNETIO_DEVICE Segment control(const SendWqe& wqe, uint64_t index, uint32_t queue_number) {
+GPUNETIO_DEVICE Segment control(const SendWqe& wqe, uint64_t index, uint32_t queue_number, bool wants_cqe = true) {
+    const uint32_t fence = wqe.opcode == GPUNETIO_MLX5_DUMP ? GPUNETIO_MLX5_FENCE : 0;
     return {{low((index & 0xffff) << 8 | wqe.opcode), low(queue_number << 8 | wqe.segments),
-             low(GPUNETIO_MLX5_WANT_CQE | (wqe.opcode == GPUNETIO_MLX5_DUMP ? GPUNETIO_MLX5_FENCE : 0)), 0}};
+             low((wants_cqe ? GPUNETIO_MLX5_WANT_CQE : 0) | fence), 0}};
 }
 GPUNETIO_DEVICE Segment remote(uint64_t address, uint32_t key) { return {{high(address), low(address), low(key), 0}}; }
 GPUNETIO_DEVICE Segment data(uint64_t address, uint32_t key, uint32_t bytes) {
@@ -67,8 +68,8 @@ GPUNETIO_DEVICE Segment receive_wqe(uint64_t local, uint32_t local_key, uint32_t
     return capacity ? segment::data(local, local_key, capacity) : segment::data(0, GPUNETIO_MLX5_END_OF_LIST_KEY, 0);
 }
 
-GPUNETIO_DEVICE void write_wqe(Segment* slot, const SendWqe& wqe, uint64_t index, uint32_t queue_number) {
-    platform::store_words(slot, segment::control(wqe, index, queue_number));
+GPUNETIO_DEVICE void write_wqe(Segment* slot, const SendWqe& wqe, uint64_t index, uint32_t queue_number, bool wants_cqe) {
+    platform::store_words(slot, segment::control(wqe, index, queue_number, wants_cqe));
 #pragma unroll
     for (int i = 0; i < 2; ++i) platform::store_words(slot + 1 + i, wqe.body[i]);
     if (wqe.segments > 3) platform::store_words(slot + 3, wqe.body[2]);
