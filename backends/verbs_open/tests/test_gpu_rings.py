@@ -29,7 +29,7 @@ extern "C" __global__ void there_and_back(rdma::Queue q, rdma::Remote far, Buffe
 
 extern "C" __global__ void put_only(rdma::Queue q, rdma::Remote far, Buffer out) { q.put(far, out, 8); }
 
-extern "C" __global__ void await_signal(rdma::Queue q, Signals signals) { q.wait_signal(signals[0], 1); }
+extern "C" __global__ void await_signal(rdma::Queue q, Signal signal) { q.wait_signal(signal, 1); }
 """
 
 
