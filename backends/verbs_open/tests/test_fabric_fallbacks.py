@@ -27,7 +27,6 @@ FAULTS = {
     "no subnet manager": ({"mlx5_0": [Port(state="init")]}, {}, "port is initialising.*subnet manager"),
     "link down": ({"mlx5_0": [Port("ethernet", state="down")]}, {}, "port is down. Check its cable and `ip link`"),
     "no permission": (ONE_PORT, {"permitted": False}, "missing or forbidden. Check access to /dev/infiniband"),
-    "no atomics": (ONE_PORT, {"atomics": False}, "no atomics, which signals need. Enable"),
     "no locked memory": (ONE_PORT, {"having": [low_limit], "memory_limit": 0}, "limit is 65,536 bytes.*ulimit -l"),
     "no doorbell page": (
         ONE_PORT,

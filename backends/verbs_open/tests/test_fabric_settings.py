@@ -41,7 +41,7 @@ def test_infiniband_needs_no_settings(lab, driver):
     assert (opened.result, opened.nic, opened.warnings) == (True, "mlx5_0:1", "")
     reported = {"link": "infiniband", "mtu": "4096", "pkey": "0xffff", "service_level": "0", "traffic_class": "0"}
     assert opened.details.items() >= reported.items()
-    assert lab.attributes().items() >= {"dlid": 0x2A, "is_global": 0, "path_mtu": 5, "sl": 0, "timeout": 17}.items()
+    assert lab.attributes().items() >= {"dlid": 0x2A, "is_global": 0, "path_mtu": 5, "sl": 0, "timeout": 20}.items()
 
 
 @DRIVERS

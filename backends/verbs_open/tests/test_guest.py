@@ -45,6 +45,7 @@ python -m gpunetio_conformance --report "$RESULTS/whole.json" -m "not large" -k 
 # Beside other tests, the guest may get a small share of a core.
 JOB = """
 export GPUNETIO_BACKENDS__VERBS_OPEN__DRIVER=proxy
+export GPUNETIO_BACKENDS__VERBS_OPEN__ACK_TIMEOUT=17
 python -m pytest -p no:cacheprovider --timeout 900 --junitxml "$RESULTS/checks.xml" {checks}
 {thorough}
 ls /sys/class/net >"$RESULTS/interfaces"

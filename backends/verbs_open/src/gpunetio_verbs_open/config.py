@@ -32,13 +32,16 @@ class NicConfig(Section):
     doorbell: str = "auto"
     rings: Literal["auto", "gpu", "host"] = "auto"
     flush: Literal["auto", "always"] = "auto"
+    ordering: Literal["auto", "strict"] = "auto"
+    atomics: Literal["auto", "never"] = "auto"
+    data_direct: Literal["auto", "never"] = "auto"
     gid_index: Automatic = Field(default=None, ge=0, le=255)
     mtu: Annotated[Automatic, AfterValidator(_mtu)] = None
     pkey: Automatic = Field(default=None, ge=1, le=0xFFFF)
     service_level: Automatic = Field(default=None, ge=0, le=15)
     traffic_class: Automatic = Field(default=None, ge=0, le=255)
-    # Seven tries of 4.096 us * 2**17 take about 4 s: a dead peer is named well before the default deadline.
-    ack_timeout: int = Field(default=17, ge=1, le=31)
+    # As in NCCL: eight tries of 4.096 us * 2**20 take 34 s, which outlasts a congested fabric's pauses.
+    ack_timeout: int = Field(default=20, ge=1, le=31)
 
 
 class Config(NicConfig):
@@ -52,6 +55,6 @@ class Config(NicConfig):
             return f"the config names the doorbell '{self.doorbell}', which only the mlx5 driver has"
         if self.queues == "devx":
             return "the config names queues = 'devx', which only the mlx5 driver has"
-        if self.rings == "gpu" or self.flush == "always":
-            return "the config names rings = 'gpu' or flush = 'always', which only the mlx5 driver has"
+        if self.rings == "gpu":
+            return "the config names rings = 'gpu', which only the mlx5 driver has"
         return ""

@@ -13,6 +13,7 @@ def proxy_on_rxe0(monkeypatch):
     if os.environ.get("RESULTS") != "/dev/job/results":
         pytest.skip("runs only inside the guest: python backends/verbs_open/tests/guest/run.py python -m pytest FILE")
     monkeypatch.setenv("GPUNETIO_BACKENDS__VERBS_OPEN__DRIVER", "proxy")
+    monkeypatch.setenv("GPUNETIO_BACKENDS__VERBS_OPEN__ACK_TIMEOUT", "17")  # a lost peer takes 4 s
     monkeypatch.setenv("GPUNETIO_RDMA__NIC", "rxe0:1")
 
 

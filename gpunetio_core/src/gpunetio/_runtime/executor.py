@@ -215,6 +215,13 @@ class Executor(ABC):
         """A file descriptor, for the caller to close, that covers all of this GPU memory, and the memory's offset
         within it. Raises Unavailable with the reason."""
 
+    def export_pcie_dmabuf(self, memory: Memory) -> tuple[int, int]:
+        """The same, for a NIC that is to reach the GPU by PCIe where it would otherwise go through C2C."""
+        raise Unavailable("The executor has no GPU on PCIe.")
+
+    def share_with_nic(self, memory: Memory) -> None:  # noqa: B027 - the CPU's copies end before they return
+        """Call it before a NIC gets this memory. CUDA's synchronous copies then end before they return."""
+
     def current(self) -> contextlib.AbstractContextManager[None]:
         """Makes the GPU's context current on this thread, for a library that calls CUDA by itself."""
         return contextlib.nullcontext()

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import ClassVar, Literal
@@ -111,6 +111,8 @@ class BaseDevice(ABC):
 
     limits: Mapping[str, int]  #: as `dev.info.limits` gives them
     details: Mapping[str, str] = MappingProxyType({})  #: choices that users may want to see
+    capabilities: Set[str] = frozenset()  #: for a candidate that is untried: what it turned out to have
+    fallback: str = ""  #: an automatic choice for the worse, which `open` warns of
     defines: Mapping[str, str] = MappingProxyType({})  #: macros that its device code is compiled with
     known_failures: Mapping[str, str] = MappingProxyType({})  #: conformance tests that it fails: pattern to reason
 

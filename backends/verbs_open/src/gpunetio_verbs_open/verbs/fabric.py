@@ -5,6 +5,7 @@ from ipaddress import IPv6Address
 from typing import Any
 
 from gpunetio import Unavailable, WireError
+from gpunetio_verbs_open import sysfs
 from gpunetio_verbs_open.config import NicConfig
 from gpunetio_verbs_open.verbs import wire
 from gpunetio_verbs_open.verbs.ports import Gid, Port
@@ -24,6 +25,7 @@ class Fabric:
     service_level: int
     traffic_class: int
     ack_timeout: int
+    is_software: bool
 
     @property
     def pkey(self) -> int:
@@ -94,6 +96,7 @@ def choose(port: Port, config: NicConfig) -> Fabric:
         service_level=config.service_level or 0,
         traffic_class=config.traffic_class or 0,
         ack_timeout=config.ack_timeout,
+        is_software=sysfs.is_software(port.device),
     )
 
 

@@ -63,6 +63,12 @@ int gdr_map(void*, unsigned long handle, void** mapping, size_t);
 int gdr_unmap(void*, unsigned long handle, void* mapping, size_t);
 """
 
+# Newer than the rdma-core that we need, so callers look for them first.
+DATA_DIRECT_FUNCTIONS = """
+int mlx5dv_get_data_direct_sysfs_path(struct ibv_context*, char* path, size_t);
+struct ibv_mr* mlx5dv_reg_dmabuf_mr(struct ibv_pd*, uint64_t offset, size_t, uint64_t iova, int fd, int, int flags);
+"""
+
 # The file, the newest function that we cannot do without, and the remedy.
 LIBRARIES = {
     "verbs": ("libibverbs.so.1", "_ibv_query_gid_ex", "Install rdma-core 32 or later: apt install ibverbs-providers."),
@@ -76,6 +82,7 @@ def declarations() -> Any:
     """Parsed at first use, so a machine with no NIC never pays for it."""
     ffi = cffi.FFI()
     ffi.cdef(re.sub(r"^#.*$", "", ABI.read_text() + DEVX_ABI.read_text(), flags=re.MULTILINE) + FUNCTIONS)
+    ffi.cdef(DATA_DIRECT_FUNCTIONS)
     return ffi
 
 

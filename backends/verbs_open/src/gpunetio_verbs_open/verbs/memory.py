@@ -1,5 +1,6 @@
 """Registers memory with a NIC. GPU memory goes by dma-buf, else by the peer-memory module."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -12,36 +13,44 @@ Export = Callable[[Memory], tuple[int, int]]
 """As Executor.export_dmabuf."""
 
 
-class Mr(Buffer):
-    """`route` says how it was registered: "host", "dma-buf" or "peer memory"."""
+Register = Callable[[Memory, int], tuple[Any, str]]
+"""Takes access flags, and gives an ibv_mr and its route."""
 
-    def __init__(self, domain: Any, memory: Memory, access: Access, export: Export) -> None:
+
+class Mr(Buffer):
+    """`route` says how it was registered: "host", "dma-buf", "peer memory" or "Data Direct"."""
+
+    def __init__(self, memory: Memory, rights: int, register: Register) -> None:
         self._address = memory.address
         self._native: Any = None
         self.route = ""
+        self.before_closing = contextlib.ExitStack()
         # A NIC refuses an empty MR, and looks at no key for an empty transfer.
         if memory.nbytes:
-            self._native, self.route = _register(domain, memory, _rights(memory, access), export)
+            self._native, self.route = register(memory, rights)
         self.key = self._native.lkey if self._native else 0
 
     def descriptor(self) -> wire.Descriptor:
         return wire.Descriptor(address=self._address, key=self._native.rkey if self._native else 0)
 
     def close(self) -> None:
+        self.before_closing.close()
         native, self._native = self._native, None
         if native:
             library.check(library.load("verbs").ibv_dereg_mr(native), "Deregistering memory")
 
 
-def _rights(memory: Memory, access: Access) -> int:
-    """Never relaxed ordering, under which a signal could overtake its data."""
+def rights_for(memory: Memory, access: Access, *, atomics: bool, relaxed: bool) -> int:
+    """On PCIe a `relaxed` write may overtake earlier ones, while a strict one waits for them all, relaxed or not.
+    A NIC that has no relaxed ordering ignores the flag."""
     verbs = library.load("verbs")
     read = verbs.IBV_ACCESS_REMOTE_READ
-    remote = {"none": 0, "read": read, "write": read | verbs.IBV_ACCESS_REMOTE_WRITE | verbs.IBV_ACCESS_REMOTE_ATOMIC}
-    return int(remote[access] | (0 if memory.readonly else verbs.IBV_ACCESS_LOCAL_WRITE))
+    write = read | verbs.IBV_ACCESS_REMOTE_WRITE | atomics * verbs.IBV_ACCESS_REMOTE_ATOMIC
+    local = 0 if memory.readonly else verbs.IBV_ACCESS_LOCAL_WRITE
+    return int({"none": 0, "read": read, "write": write}[access] | local | relaxed * verbs.IBV_ACCESS_RELAXED_ORDERING)
 
 
-def _register(domain: Any, memory: Memory, rights: int, export: Export) -> tuple[Any, str]:
+def register(domain: Any, memory: Memory, rights: int, export: Export) -> tuple[Any, str]:
     ffi, verbs = library.declarations(), library.load("verbs")
 
     def by_address() -> Any:

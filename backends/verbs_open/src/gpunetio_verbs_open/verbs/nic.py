@@ -10,12 +10,14 @@ from gpunetio import Unavailable
 from gpunetio.backend import Access, BaseDevice, Executor, HostThread, Memory
 from gpunetio_verbs_open import topology
 from gpunetio_verbs_open.verbs import library, ports
+from gpunetio_verbs_open.verbs import memory as mrs
 from gpunetio_verbs_open.verbs.events import Events
 from gpunetio_verbs_open.verbs.memory import Mr
 
 
 class Nic(BaseDevice):
-    fallback = ""  # an automatic choice that the user should be warned of
+    capabilities: set[str]
+    uses_data_direct = False
     wants_devx = False  # a subclass sets it, to have the context opened for firmware commands where that is allowed
     why_no_devx = "The driver did not ask for it."  # empty if the context has DEVX
 
@@ -57,6 +59,8 @@ class Nic(BaseDevice):
 
     @functools.cached_property
     def why_flush(self) -> str:
+        if self.uses_data_direct:
+            return "with Data Direct, the NIC reaches GPU memory and host memory by different links"
         if not self.executor.orders_nic_writes:
             return "CUDA says that this GPU does not order a NIC's writes for a running kernel"
         if self.executor.has_c2c:
@@ -69,8 +73,11 @@ class Nic(BaseDevice):
     def thread(self) -> HostThread:
         return self.at_close.enter_context(contextlib.closing(HostThread()))
 
-    def reg_mr(self, memory: Memory, access: Access = "none") -> Mr:
-        return Mr(self.domain, memory, access, self.export_dmabuf)
+    def reg_mr(self, memory: Memory, access: Access = "none", *, relaxed: bool = False) -> Mr:
+        """Only data may be `relaxed`: never signals, CQEs or anything else that says that data has come."""
+        self.executor.share_with_nic(memory)
+        rights = mrs.rights_for(memory, access, atomics="atomics" in self.capabilities, relaxed=relaxed)
+        return Mr(memory, rights, self._register)
 
     def export_dmabuf(self, memory: Memory) -> tuple[int, int]:
         return self.executor.export_dmabuf(memory)
@@ -90,6 +97,9 @@ class Nic(BaseDevice):
         finally:
             self.executor.after_kernels(self.after_kernels.close)
 
+    def _register(self, memory: Memory, rights: int) -> tuple[Any, str]:
+        return mrs.register(self.domain, memory, rights, self.export_dmabuf)
+
     def _open_context(self) -> Any:
         if self.wants_devx:
             try:
@@ -104,7 +114,7 @@ class Nic(BaseDevice):
     def _try_gpu_memory(self) -> None:
         if self.executor.own_memory != "gpu":
             return
-        memory = self.executor.allocate(4096, "gpu")
+        memory = self.executor.allocate(mmap.PAGESIZE, "gpu")
         try:
             with contextlib.closing(self.reg_mr(memory, "write")) as mr:
                 self.choices["gpu_memory"] = mr.route

@@ -29,7 +29,8 @@ class VerbsQp:
         self.number: int = native.qp_num
         device.events.watch(native, report)
         undo.callback(device.events.forget, native)
-        rights = verbs.IBV_ACCESS_REMOTE_WRITE | verbs.IBV_ACCESS_REMOTE_READ | verbs.IBV_ACCESS_REMOTE_ATOMIC
+        rights = verbs.IBV_ACCESS_REMOTE_WRITE | verbs.IBV_ACCESS_REMOTE_READ
+        rights |= verbs.IBV_ACCESS_REMOTE_ATOMIC if "atomics" in device.capabilities else 0
         joining = {"pkey_index": fabric.pkey_index, "port_num": fabric.port.number, "qp_access_flags": rights}
         library.check(self._modify({"qp_state": verbs.IBV_QPS_INIT, **joining}), "Initialising a QP")
         ece = library.declarations().new("struct ibv_ece*")

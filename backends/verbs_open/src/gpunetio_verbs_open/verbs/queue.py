@@ -4,10 +4,10 @@ import contextlib
 import secrets
 from abc import abstractmethod
 
-from gpunetio import UsageError
+from gpunetio import UsageError, WireError
 from gpunetio.backend import Queue, QueueRequest
 from gpunetio_verbs_open import sysfs
-from gpunetio_verbs_open.verbs import wire
+from gpunetio_verbs_open.verbs import terms, wire
 from gpunetio_verbs_open.verbs.device import RcDevice
 from gpunetio_verbs_open.verbs.qp import Qp
 from gpunetio_verbs_open.wqe import syndromes
@@ -40,6 +40,11 @@ class RcQueue(Queue):
         return self._device.fabric.address(qp.number, self._psn, getattr(qp, "ece", None))
 
     def connect(self, peer: wire.Address) -> None:
+        if not peer.atomics:
+            raise WireError(
+                "The peer's NIC has no atomics, so signals must pass through a host thread at both ends. Open this "
+                "end with backend='verbs_open' and driver = 'proxy'."
+            )
         self._live_qp().connect(peer, self._psn)
         self._connected()
 
@@ -58,6 +63,12 @@ class RcQueue(Queue):
         if sysfs.port_is_down(port.device, port.number):
             return f"{words}. {port.name} is down: restore its link, then reset both queues and connect them again"
         return words
+
+    def stall_advice(self) -> str:
+        return (
+            "If a post was waiting, the peer may have exited or its link be down: the NIC tries for "
+            f"{terms.patience(self._device.fabric):.3g} s or more (ack_timeout) before it says so."
+        )
 
     def _start(self) -> None:
         self._psn = secrets.randbits(24)  # so that an older connection's packets are not taken for this one's

@@ -8,7 +8,7 @@ from typing import Any
 from gpunetio_verbs_open.verbs import wire
 from gpunetio_verbs_open.verbs.fabric import Fabric
 
-RETRIES = 6  # one under the most, which Soft-RoCE takes to mean for ever: a lost peer would then have no cause
+RETRIES = 7  # the most
 RNR_RETRIES = 7  # for ever, for a send that finds no receive: the kernel's deadline decides
 RNR_PAUSE = 12  # 0.64 ms before such a send is tried again
 FIRST_SOURCE_PORT = 0xC000  # RoCE v2's; Linux adds a flow label of 14 bits to it
@@ -43,7 +43,17 @@ def agree(fabric: Fabric, ece: wire.Ece | None, peer: wire.Address) -> Terms:
         reads_served=fabric.port.reads_served,
         reads_issued=min(fabric.port.reads_issued, peer.read_depth),
         ack_timeout=fabric.ack_timeout,
-        retries=RETRIES,
+        retries=_retries(fabric),
         source_port=source_port,
         ece=peer.ece if peer.ece == fabric.offer(ece) else None,
     )
+
+
+def patience(fabric: Fabric) -> float:
+    """The least seconds for which a silent peer is tried."""
+    return (_retries(fabric) + 1) * 4.096e-6 * (1 << fabric.ack_timeout)
+
+
+def _retries(fabric: Fabric) -> int:
+    """Soft-RoCE takes the most to mean for ever, and a lost peer would then have no cause."""
+    return RETRIES - fabric.is_software

@@ -16,6 +16,14 @@ class Ece(Wire):
     options: int = Field(ge=0, lt=2**32)
 
 
+class Mailbox(Wire):
+    """What a proxy needs of its peer, to carry signals without atomics."""
+
+    number: int = Field(ge=0, lt=2**24)  # of the QP for sends
+    address: int = Field(ge=0, lt=2**64)
+    key: int = Field(ge=0, lt=2**32)
+
+
 class Address(Wire):
     number: int = Field(ge=0, lt=2**24)
     psn: int = Field(ge=0, lt=2**24)
@@ -27,6 +35,8 @@ class Address(Wire):
     read_depth: int = Field(ge=0, lt=2**8)
     routed: bool = False  # it sends a global header even within its subnet, so its peer must too
     ece: Ece | None = None
+    atomics: bool = True
+    mailbox: Mailbox | None = None
 
 
 class Descriptor(Wire):

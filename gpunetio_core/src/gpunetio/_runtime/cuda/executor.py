@@ -186,6 +186,14 @@ class CudaExecutor(Executor):
     def export_dmabuf(self, memory: Memory) -> tuple[int, int]:
         return gpudirect.export_dmabuf(self.context, memory.address, memory.nbytes)
 
+    def export_pcie_dmabuf(self, memory: Memory) -> tuple[int, int]:
+        by_pcie = driver.CUmemRangeFlags.CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE
+        return gpudirect.export_dmabuf(self.context, memory.address, memory.nbytes, int(by_pcie))
+
+    def share_with_nic(self, memory: Memory) -> None:
+        if memory.kind == "gpu" and memory.nbytes:
+            gpudirect.sync_memops(self.context, memory.address)
+
     def current(self) -> Context:
         return self.context
 

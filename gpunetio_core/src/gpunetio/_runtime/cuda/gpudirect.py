@@ -1,5 +1,6 @@
 """Lets a GPU and a card reach each other: the card's registers, and the GPU's memory."""
 
+import contextlib
 import functools
 import mmap
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from collections.abc import Callable
 from cuda.bindings import driver
 
 from gpunetio._errors import Unavailable
-from gpunetio._runtime.cuda.context import Context, CudaError
+from gpunetio._runtime.cuda.context import Context, CudaError, call
 
 
 def orders_writes(context: Context) -> bool:
@@ -18,6 +19,22 @@ def orders_writes(context: Context) -> bool:
 def has_c2c(context: Context) -> bool:
     """CUDA does not name the link, but only a coherent one lets the GPU walk the host's page tables."""
     return bool(context.attribute("PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES"))
+
+
+def sync_memops(context: Context, address: int) -> None:
+    """A synchronous copy may otherwise return before its bytes are in GPU memory, which only CUDA's own later work
+    allows for. Memory from the VMM calls refuses the attribute, so there the whole context gets the flag."""
+    flag = int(driver.CUctx_flags.CU_CTX_SYNC_MEMOPS)
+    with context:
+        flags = int(call(driver.cuCtxGetFlags))
+        if flags & flag:
+            return
+        (refused,) = driver.cuPointerSetAttribute(
+            1, driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, address
+        )
+        if refused:
+            with contextlib.suppress(RuntimeError):  # a driver before CUDA 12.1 has no such call
+                call(driver.cuCtxSetFlags, flags | flag)
 
 
 def map_registers(context: Context, address: int, nbytes: int) -> tuple[int, Callable[[], object]]:
@@ -37,14 +54,14 @@ def map_registers(context: Context, address: int, nbytes: int) -> tuple[int, Cal
     return int(context.call(driver.cuMemHostGetDevicePointer, address, 0)), unmap
 
 
-def export_dmabuf(context: Context, address: int, nbytes: int) -> tuple[int, int]:
+def export_dmabuf(context: Context, address: int, nbytes: int, flags: int = 0) -> tuple[int, int]:
     """The range is the array's own, in whole pages. Its allocation's would be too short for an array that
     spans several mappings."""
     offset = address % mmap.PAGESIZE
     size = offset + nbytes + -(offset + nbytes) % mmap.PAGESIZE
     kind = driver.CUmemRangeHandleType.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
     try:
-        return int(context.call(driver.cuMemGetHandleForAddressRange, address - offset, size, kind, 0)), offset
+        return int(context.call(driver.cuMemGetHandleForAddressRange, address - offset, size, kind, flags)), offset
     except CudaError as error:
         with context:
             status, base, length = driver.cuMemGetAddressRange(address)

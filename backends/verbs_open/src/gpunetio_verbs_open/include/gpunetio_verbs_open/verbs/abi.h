@@ -10,7 +10,8 @@
 
 enum { IBV_TRANSPORT_IB = 0, IBV_PORT_ACTIVE = 4, IBV_ATOMIC_NONE = 0, IBV_QPT_RC = 2, IBV_QPF_GRH_REQUIRED = 1 };
 enum { IBV_LINK_LAYER_ETHERNET = 2, IBV_GID_TYPE_ROCE_V2 = 2 };
-enum { IBV_QPS_INIT = 1, IBV_QPS_RTR = 2, IBV_QPS_RTS = 3 };
+enum { IBV_QPS_INIT = 1, IBV_QPS_RTR = 2, IBV_QPS_RTS = 3, IBV_QPS_ERR = 6 };
+enum { IBV_ACCESS_RELAXED_ORDERING = 0x100000 };
 enum { IBV_ACCESS_LOCAL_WRITE = 1, IBV_ACCESS_REMOTE_WRITE = 2, IBV_ACCESS_REMOTE_READ = 4, IBV_ACCESS_REMOTE_ATOMIC = 8 };
 enum {
     IBV_QP_STATE = 0x1,
@@ -31,6 +32,7 @@ enum {
 };
 enum {
     IBV_WR_RDMA_WRITE = 0,
+    IBV_WR_RDMA_WRITE_WITH_IMM = 1,
     IBV_WR_SEND = 2,
     IBV_WR_RDMA_READ = 4,
     IBV_WR_ATOMIC_CMP_AND_SWP = 5,
@@ -57,6 +59,7 @@ enum { IBV_CQ_INIT_ATTR_MASK_FLAGS = 1, IBV_CQ_INIT_ATTR_MASK_PD = 2, IBV_CREATE
 enum { IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS = 1, IBV_QP_INIT_ATTR_PD = 1, IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 0x40 };
 enum {
     IBV_QP_EX_WITH_RDMA_WRITE = 0x1,
+    IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM = 0x2,
     IBV_QP_EX_WITH_SEND = 0x4,
     IBV_QP_EX_WITH_RDMA_READ = 0x10,
     IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP = 0x20,
@@ -197,7 +200,8 @@ struct ibv_wc {
     int opcode;
     uint32_t vendor_err;
     uint32_t byte_len;
-    uint32_t unused_1[6];
+    uint32_t imm_data;
+    uint32_t unused_1[5];
 };
 
 /* The data path is inline in verbs.h, and calls through this table. */
