@@ -12,7 +12,6 @@ from gpunetio_verbs_open.devx import commands
 from gpunetio_verbs_open.wqe import formats
 
 from .cards import gpu
-from .ends import edited
 from .processes import eventually
 
 DUMP = 0x23
@@ -157,8 +156,9 @@ def fail_a_post_that_nobody_awaits(dev):
     """Gives the error that the host finds beside a waiting kernel, and whether a sound queue was copied from then."""
     module, buffer, signals = gpunetio.compile(SOURCE, dev), dev.alloc(8), dev.signals(1)
     (sound, _), (failing, _) = connected(dev), connected(dev)
+    bad_key = buffer.descriptor.replace(b'"key":', b'"key":1')
     waiting = module.await_signal(1, 1, (sound, signals), dev.stream())
-    module.put_only(1, 1, (failing, dev.attach(edited(buffer.descriptor, key=0xBAD)), buffer)).wait()
+    module.put_only(1, 1, (failing, dev.attach(bad_key), buffer)).wait()
     copies = []
     sound._driver._rings.first_error = lambda: copies.append(1)
     assert eventually(lambda: failing.error)
