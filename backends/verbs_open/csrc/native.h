@@ -79,19 +79,6 @@ int gpunetio_events_watch(gpunetio_events*, uint64_t qp, uint64_t report);
 /* Also reads a DEVX event channel, whose cookies are the `qp` that was given to `watch`. */
 void gpunetio_events_add_channel(gpunetio_events*, int fd);
 
-/* The proxy driver. `post` and `poll` are a drain's, with what `create` returned as their context. */
-typedef struct gpunetio_proxy_queue {
-    gpunetio_mlx5_constants rings;
-    uint32_t depth;
-    void* qp; /* an ibv_qp */
-    void* cq; /* its one ibv_cq */
-    void* report;
-} gpunetio_proxy_queue;
-void* gpunetio_proxy_create(const gpunetio_proxy_queue*);
-void gpunetio_proxy_destroy(void* relay);
-uint64_t gpunetio_proxy_post(void* relay, uint64_t first, uint64_t end);
-int gpunetio_proxy_poll(void* relay);
-
 #ifdef __cplusplus
 }
 #endif

@@ -66,11 +66,11 @@ def test_a_card_without_atomics_takes_the_proxy_and_lacks_the_capability(lab):
         lab.open(driver="mlx5")
 
 
-def mix(seed, flush):
+def mix(seed, flush, executor="cpu"):
     """Three queues run one random program each, at once, and all raise the same two words of GPU memory."""
     random, length, lanes = numpy.random.default_rng(seed), 300, 3
     config = {"verbs_open": WITHOUT | {"flush": flush}}
-    with gpunetio.open("rdma", executor="cpu", backends=config) as dev:
+    with gpunetio.open("rdma", executor=executor, backends=config) as dev:
         kinds = random.integers(0, 4, (lanes, length), numpy.uint64)
         kinds[0, :100] = 3  # more sends in a row than their QP holds
         values = random.integers(1, 2**63, (lanes, length), numpy.uint64)
@@ -94,6 +94,13 @@ def mix(seed, flush):
 def test_no_add_is_lost_and_a_message_follows_earlier_puts(lab, seed, flush):
     lab.machine(having=[gpu], atomics=False)
     lab.call(mix, seed, flush)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("flush", ["auto", "always"])
+def test_the_same_holds_for_a_gpus_kernels_and_memory(lab, flush):
+    lab.machine(atomics=False)
+    lab.call(mix, 3, flush, "cuda")
 
 
 def signal_amiss(slip):
@@ -194,6 +201,15 @@ def run_without_atomics(folder, missing_tool, command):
     done = double.run(command, {f"GPUNETIO_BACKENDS__VERBS_OPEN__{key}": config[key] for key in config}, timeout=850)
     assert double.log("modify_qp")
     return done
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_barrier_and_a_channel_work(tmp_path, missing_tool):
+    chosen = "(every_put_of_every_queue or talks_to_a_waiting_kernel) and not p2p"
+    command = [*above_queues.command(sys.executable, tmp_path), "-k", chosen]  # the last -k counts
+    done = run_without_atomics(tmp_path, missing_tool, command)
+    assert done.returncode == 0, done.stdout[-20_000:] + done.stderr
 
 
 @pytest.mark.thorough

@@ -83,7 +83,7 @@ def layouts(source):
 def calls(source, functions):
     ffi = declared(source + functions)
     prototypes = re.findall(r"^(.*) (_?(?:ibv|mlx5dv)_\w+)(\(.*\));$", functions, re.MULTILINE)
-    assert len(prototypes) == functions.count(");") - functions.count(" gdr_")  # GDRCopy is not rdma-core's
+    assert len(prototypes) == functions.count(");")
     return {
         f"signature(decltype(&{name}){{}})": signature(ffi, ffi.typeof(f"{result} (*){parameters}"))
         for result, name, parameters in prototypes

@@ -64,7 +64,7 @@ class FabricDevice(Device):
 
     def __init__(self, candidate: Candidate, request: Request) -> None:
         port: library.Port = candidate.data
-        self._executor = request.executor
+        self._executor, self._hmem = request.executor, request.config.hmem
         self._copier: Copier | None = None
         self.details = {
             "card": "none: the provider is software" if candidate.software else port.domain,
@@ -88,6 +88,8 @@ class FabricDevice(Device):
 
     def register(self, memory: Memory, access: Access) -> Buffer:
         if memory.kind == "gpu":
+            if self._hmem:
+                self._executor.share_with_nic(memory)
             self._copier = self._copier or self._executor.copier()
             self._domain.copies_by_cuda = True
         return FabricBuffer(self._domain, memory, access, self._copier if memory.kind == "gpu" else None)

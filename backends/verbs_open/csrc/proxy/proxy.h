@@ -1,9 +1,8 @@
-/* What Python calls for the proxy driver's loopback and mailboxes, always with the proxy thread paused.
- * cffi parses this file too: keep it plain C. */
+/* What Python calls for the proxy driver. cffi parses this file too: keep it plain C. */
 #ifndef GPUNETIO_PROXY_H
 #define GPUNETIO_PROXY_H
 
-#include <stdint.h>
+#include <gpunetio_verbs_open/mlx5/layout.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -15,6 +14,21 @@ enum {
     GPUNETIO_PROXY_MESSAGES = 64,    /* the depth of the QP that carries sends beside a mailbox */
     GPUNETIO_PROXY_NO_ATOMICS = 0xf0 /* a failure's code */
 };
+
+/* One queue's relay. `post` and `poll` are a drain's, with what `create` returned as their context. */
+typedef struct gpunetio_proxy_queue {
+    gpunetio_mlx5_constants rings;
+    uint32_t depth;
+    void* qp; /* an ibv_qp */
+    void* cq; /* its one ibv_cq */
+    void* report;
+} gpunetio_proxy_queue;
+void* gpunetio_proxy_create(const gpunetio_proxy_queue*);
+void gpunetio_proxy_destroy(void* relay);
+uint64_t gpunetio_proxy_post(void* relay, uint64_t first, uint64_t end);
+int gpunetio_proxy_poll(void* relay);
+
+/* All calls below need the proxy thread paused, as does gpunetio_proxy_destroy. */
 
 /* Registered memory. */
 typedef struct gpunetio_proxy_region {

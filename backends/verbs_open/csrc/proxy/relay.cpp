@@ -7,7 +7,6 @@
 #include <optional>
 
 #include "../mlx5_rings.hpp"
-#include "../native.h"
 #include "mailbox.hpp"
 
 namespace gpunetio::proxy {

@@ -249,6 +249,10 @@ class Executor(ABC):
         self.launcher.poll()
         return [launch for launch in self.launcher.pending() if launch._kernel is not None or launch._arguments()]
 
+    def may_be_waiting(self) -> bool:
+        """Whether a kernel of ours may be waiting for this program."""
+        return bool(self.kernels())
+
     def is_idle(self) -> bool:
         """Whether no kernel is running."""
         return not self.launcher.poll()

@@ -93,7 +93,7 @@ class Mlx5Queue(RcQueue):
             return 0
         try:
             # A copy from GPU memory can be held up until a waiting kernel ends, and the caller may mean to end it.
-            if self._plan.rings == "gpu" and self._mlx5.executor.kernels() and not self._qp.may_have_failed():
+            if self._plan.rings == "gpu" and self._mlx5.executor.may_be_waiting() and not self._qp.may_have_failed():
                 return 0
             return self._rings.first_error()
         except Error:  # CUDA has failed, which the kernel's launch reports

@@ -1,4 +1,4 @@
-"""Loads libibverbs, libmlx5 and GDRCopy by name, and turns their failures into sentences."""
+"""Loads libibverbs and libmlx5 by name, and turns their failures into sentences."""
 
 import errno
 import functools
@@ -53,14 +53,6 @@ int mlx5dv_devx_obj_destroy(void* object);
 void* mlx5dv_create_flow_matcher(struct ibv_context*, struct mlx5dv_flow_matcher_attr*);
 int mlx5dv_destroy_flow_matcher(void* matcher);
 struct ibv_flow* mlx5dv_create_flow(void* matcher, void* value, size_t, struct mlx5dv_flow_action_attr*);
-
-/* gdrapi.h's handle is a struct of one unsigned long, which both our platforms pass as that integer. */
-void* gdr_open(void);
-int gdr_close(void*);
-int gdr_pin_buffer(void*, unsigned long address, size_t, uint64_t, uint32_t, unsigned long* handle);
-int gdr_unpin_buffer(void*, unsigned long handle);
-int gdr_map(void*, unsigned long handle, void** mapping, size_t);
-int gdr_unmap(void*, unsigned long handle, void* mapping, size_t);
 """
 
 # Newer than the rdma-core that we need, so callers look for them first.
@@ -73,7 +65,6 @@ struct ibv_mr* mlx5dv_reg_dmabuf_mr(struct ibv_pd*, uint64_t offset, size_t, uin
 LIBRARIES = {
     "verbs": ("libibverbs.so.1", "_ibv_query_gid_ex", "Install rdma-core 32 or later: apt install ibverbs-providers."),
     "mlx5": ("libmlx5.so.1", "mlx5dv_is_supported", "Install it: apt install ibverbs-providers."),
-    "gdrcopy": ("libgdrapi.so.2", "gdr_map", "Install GDRCopy and load its gdrdrv module."),
 }
 
 

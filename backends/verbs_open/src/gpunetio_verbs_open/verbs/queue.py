@@ -37,7 +37,7 @@ class RcQueue(Queue):
 
     def address(self) -> wire.Address:
         qp = self._live_qp()
-        return self._device.fabric.address(qp.number, self._psn, getattr(qp, "ece", None))
+        return self._device.fabric.address(qp.number, self._psn, qp.ece)
 
     def connect(self, peer: wire.Address) -> None:
         if not peer.atomics:

@@ -208,8 +208,7 @@ class CudaExecutor(Executor):
         return "" if connections.is_enough(self._streams.taken) else connections.advice()
 
     def may_be_waiting(self) -> bool:
-        """Whether a kernel of ours may be waiting for this program."""
-        return bool(self.kernels()) or ACTIVITY.replay_is_waiting()
+        return super().may_be_waiting() or ACTIVITY.replay_is_waiting()
 
     def is_idle(self) -> bool:
         """Other libraries' kernels count too."""
