@@ -346,3 +346,28 @@ def look_through_dlsym(nic):
 
 def test_only_a_uar_passes_for_io_memory_and_dlsym_still_knows_its_caller(bench):
     assert bench(look_through_dlsym) == (True, True)
+
+
+def ring_the_neighbour(nic):
+    near, far = pair(nic)
+    near.write_wqe(WRITE, far)
+    near.record()
+    far.ring(1)
+    return far.number, far.settle()
+
+
+def test_a_doorbell_that_names_another_qp_of_its_page_is_reported(bench):
+    named, cqes = bench(ring_the_neighbour)
+    assert ([line["qpn"] for line in bench.double.log("stray_doorbell")], cqes) == ([named], [])
+
+
+def add_to_itself(nic):
+    end = End(nic, rst2init_qp={"qpc.atomic_mode": 0})
+    end.connect(end)
+    end.post(FETCH_ADD, end)
+    return end.settle()
+
+
+@pytest.mark.parametrize(("atomics", "syndrome"), [(0, LOCAL_OPERATION), (1, REMOTE_ACCESS)])
+def test_an_atomic_needs_a_card_that_has_them_and_a_qp_with_their_mode(bench, atomics, syndrome):
+    assert bench(add_to_itself, atomics=atomics) == [(SEND_FAILED, 0, syndrome)]

@@ -1,5 +1,7 @@
 """The double, judged by NVIDIA's unmodified GPUNetIO. None of the product runs here."""
 
+import json
+
 import pytest
 
 from .double import Double, Port, missing, nvidia, roce
@@ -13,7 +15,7 @@ def start(tmp_path, start_process, missing_tool):
         missing_tool(remedy)
 
     def start_on(link):
-        double = Double(tmp_path, {"mlx5_0": [roce(nvidia.ADDRESS) if link == "roce" else Port()]})
+        double = Double(tmp_path / link, {"mlx5_0": [roce(nvidia.ADDRESS) if link == "roce" else Port()]})
         return double, start_process(environment=double.env | {"DOCA_GPUNETIO_DISABLE_GDRCOPY": "1"})
 
     return start_on
@@ -33,6 +35,18 @@ def test_its_host_code_connects_two_qps_and_rings(start, link, route):
     double, process = start(link)
     assert process.call(nvidia.connect, link, route)
     assert_all_went_well(double, route)
+
+
+def test_the_record_of_its_commands_is_true(start):
+    sent = {}
+    for link in ("infiniband", "roce"):
+        double, process = start(link)
+        assert process.call(nvidia.connect, link)
+        sent[link] = nvidia.last_commands(double.log())
+    if not nvidia.RECORDED.exists():
+        nvidia.RECORDED.write_text(json.dumps(sent, indent=1) + "\n")
+        pytest.fail(f"{nvidia.RECORDED} was missing, and has been written.")
+    assert sent == json.loads(nvidia.RECORDED.read_text())
 
 
 @pytest.mark.gpu

@@ -23,9 +23,19 @@ OPCODES = {
     "qp_2err": 0x507,
     "qp_2rst": 0x50A,
     "query_qp": 0x50B,
+    "alloc_transport_domain": 0x816,
+    "create_tir": 0x900,
+    "create_sq": 0x904,
+    "modify_sq": 0x905,
+    "query_sq": 0x907,
+    "create_rq": 0x908,
+    "modify_rq": 0x909,
+    "create_tis": 0x912,
+    "alloc_flow_counter": 0x939,
+    "query_flow_counter": 0x93B,
 }
 STRUCTS = [f"{command}_{half}" for command in OPCODES for half in ("in", "out")]
-STRUCTS += ["qpc", "ads", "cqc", "cmd_hca_cap", "roce_cap", "atomic_caps"]
+STRUCTS += ["qpc", "ads", "cqc", "cmd_hca_cap", "roce_cap", "atomic_caps", "sqc", "rqc", "wq", "tirc", "tisc"]
 
 
 def parse(text):
@@ -64,6 +74,11 @@ def fields(struct):
         else:
             found[name] = offset, width
     return found
+
+
+def leaves(struct):
+    """The same by each field's own name. Of two with one name, as in a QP's two paths, it has the first."""
+    return {name.rpartition(".")[2]: field for name, field in reversed(fields(struct).items())}
 
 
 def size(struct):

@@ -1,6 +1,8 @@
 """NVIDIA's open GPUNetIO on the double, as it is built into the wheel nvidia-nvshmem-cu13.
 
 With no GPU, mock_cuda.cpp takes the place of the CUDA runtime that is linked into that library.
+nvidia_commands.json is last_commands() of the double's log after connect(), for each link, from version VERSION.
+test_double_nvidia.py checks it, and writes it if it is not there.
 """
 
 import ctypes
@@ -10,6 +12,7 @@ import ipaddress
 import mmap
 import os
 import platform
+import re
 import shutil
 import struct
 import subprocess
@@ -17,7 +20,7 @@ import sys
 from ctypes import byref, c_char_p, c_uint64, c_void_p
 from pathlib import Path
 
-from . import devx_client
+from . import devx_client, ifc
 from .devx_client import SIGNALLED, WRITE, Memory, Nic, call, library, until
 from .lab import HERE, cache, compiled
 
@@ -27,6 +30,10 @@ HANDLERS = {"cpu": 1, "gpu": 2}  # who rings: enum doca_gpu_dev_verbs_nic_handle
 ROUTES = {"dma-buf": 1, "peer": 2}  # enum doca_gpu_verbs_mem_reg_type
 ADDRESS, GID_INDEX = "10.0.0.1", 3  # of a RoCE port
 WQES = 128
+RECORDED = HERE / "nvidia_commands.json"
+# What differs from run to run, or is the caller's to choose. The double refuses or fails a wrong one.
+ARBITRARY = {"pd", "uar_page", "qpn", "remote_qpn", "cqn_snd", "cqn_rcv", "cq_umem_id", "wq_umem_id", "dbr_umem_id"}
+ARBITRARY |= {"dbr_addr", "next_send_psn", "next_rcv_psn", "udp_sport", "flow_label", "retry_count"}
 
 
 def site():
@@ -98,22 +105,35 @@ def run(name, *arguments):
 class Pair:
     """Two connected QPs, with NCCL's timeouts. `nic` frees them."""
 
-    def __init__(self, nic, link, handler, route, collapsed=False, receives=0, bus_id=b"mock"):
+    def __init__(self, nic, link, handler, route, collapsed=False, bus_id=b"mock"):
         bus_id, gid = ctypes.create_string_buffer(bus_id), ipaddress.IPv6Address(f"::ffff:{ADDRESS}").packed
         lid, gid_index, mtu = (0, GID_INDEX, 2) if link == "roce" else (1, 0, 4)
-        numbers = HANDLERS[handler], ROUTES[route], collapsed, WQES, receives, lid, gid_index, mtu, 20, 7, 12, 16
+        numbers = HANDLERS[handler], ROUTES[route], collapsed, WQES, lid, gid_index, mtu, 20, 7, 12, 16
         symbols()
-        run("open_pair", find, struct.pack("PP12i16s", nic.pd, ctypes.addressof(bus_id), *numbers, gid))
+        run("open_pair", find, struct.pack("PP11i16s", nic.pd, ctypes.addressof(bus_id), *numbers, gid))
         nic.callback(run, "close_pair")
         run("describe", described := (c_uint64 * 5)())
         self.on_gpu, self.number, self.wqes, self.cqes, self.doorbell = described
 
 
-def connect(link, route="dma-buf", receives=0):
+def last_commands(log):
+    """The fields, other than zero, of the commands that last made a CQ and made and connected a QP."""
+    names = "CREATE_CQ", "CREATE_QP", "RST2INIT_QP", "INIT2RTR_QP", "RTR2RTS_QP"
+    mailboxes = {line["command"]: bytes.fromhex(line["in"]) for line in log if "command" in line}
+    commands = {}
+    for name in names:
+        assert len(mailboxes[name]) == ifc.size(f"{name.lower()}_in")
+        fields = ifc.decode(f"{name.lower()}_in", mailboxes[name])
+        own = {re.sub(r"^(qpc|cq_context)\.(primary_address_path\.)?", "", field): fields[field] for field in fields}
+        commands[name] = {field: "set" if field in ARBITRARY else value for field, value in own.items()}
+    return commands
+
+
+def connect(link, route="dma-buf"):
     """With no GPU: this writes a WQE, and NVIDIA's host code rings. Says whether the data and a CQE arrived."""
     mock_the_runtime()
     with Nic() as nic:
-        pair = Pair(nic, link, "cpu", route, receives=receives)
+        pair = Pair(nic, link, "cpu", route)
         memory = Memory(2000, "peer")
         key = nic.key(memory)
         memory.write(0, data := os.urandom(1000))

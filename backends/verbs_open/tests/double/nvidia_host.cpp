@@ -12,7 +12,7 @@ static void* (*find)(const char* name);
 struct Wanted {  // as in nvidia.py
     ibv_pd* pd;
     const char* bus_id;
-    int handler, registration, collapsed, wqes, receives, lid, gid_index, mtu, timeout, retries, rnr_timer, reads;
+    int handler, registration, collapsed, wqes, lid, gid_index, mtu, timeout, retries, rnr_timer, reads;
     uint8_t gid[16];
 };
 
@@ -74,7 +74,7 @@ const char* open_pair(void* (*finder)(const char*), const Wanted* wanted) {
     DOCA(verbs_dev_open, wanted->pd, &nic);
     doca_gpu_verbs_qp_init_attr_hl shape{};
     shape.gpu_dev = gpu, shape.net_dev = nic, shape.ibpd = wanted->pd;
-    shape.sq_nwqe = wanted->wqes, shape.rq_nwqe = wanted->receives;
+    shape.sq_nwqe = wanted->wqes;
     shape.nic_handler = doca_gpu_dev_verbs_nic_handler(wanted->handler);
     shape.mreg_type = doca_gpu_verbs_mem_reg_type(wanted->registration);
     shape.cq_collapsed = wanted->collapsed;
