@@ -159,7 +159,7 @@ def connect(nic, changes, route="dma-buf", address=None):
         ("create_qp", "qpc.dbr_addr", 4, BAD_PARAMETER),
         ("create_qp", "qpc.dbr_addr", 3 * PAGE, BAD_PARAMETER),
         ("create_qp", "wq_umem_offset", 3 * PAGE, BAD_PARAMETER),
-        ("create_qp", "qpc.send_dbr_mode", 1, BAD_PARAMETER),
+        ("create_qp", "qpc.send_dbr_mode", 3, BAD_PARAMETER),
         ("rst2init_qp", PATH + "vhca_port_num", 2, BAD_PARAMETER),
         ("init2rtr_qp", "qpc.mtu", 0, BAD_PARAMETER),
         ("init2rtr_qp", "qpc.log_rra_max", 5, BAD_PARAMETER),
@@ -361,13 +361,25 @@ def test_a_doorbell_that_names_another_qp_of_its_page_is_reported(bench):
     assert ([line["qpn"] for line in bench.double.log("stray_doorbell")], cqes) == ([named], [])
 
 
-def add_to_itself(nic):
-    end = End(nic, rst2init_qp={"qpc.atomic_mode": 0})
-    end.connect(end)
-    end.post(FETCH_ADD, end)
-    return end.settle()
+def add_with_no_mode(nic):
+    near, far = (End(nic, rst2init_qp={"qpc.atomic_mode": 0}) for _ in range(2))
+    near.connect(far), far.connect(near)
+    near.post(FETCH_ADD, far)
+    return near.settle()
 
 
 @pytest.mark.parametrize(("atomics", "syndrome"), [(0, LOCAL_OPERATION), (1, REMOTE_ACCESS)])
 def test_an_atomic_needs_a_card_that_has_them_and_a_qp_with_their_mode(bench, atomics, syndrome):
-    assert bench(add_to_itself, atomics=atomics) == [(SEND_FAILED, 0, syndrome)]
+    assert bench(add_with_no_mode, atomics=atomics) == [(SEND_FAILED, 0, syndrome)]
+
+
+def ring_with_no_record(nic):
+    near, far = pair(nic, create_qp={"qpc.send_dbr_mode": 1})
+    near.register = near.register // PAGE * PAGE + ctypes.CDLL(None).double_own_register(near.number)
+    near.write_wqe(WRITE, far)
+    near.ring(1)
+    return near.settle()
+
+
+def test_a_qp_with_no_send_record_goes_by_its_doorbell(bench):
+    assert bench(ring_with_no_record) == [(SENT, 0, 0)]

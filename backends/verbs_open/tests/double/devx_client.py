@@ -169,6 +169,7 @@ class End:
         self.register, page = uar or (nic.register, nic.page)
         self.rings = Memory(3 * PAGE, route)
         self.rings.write(self.CQES, b"\xff" * PAGE)
+        nic.callback(lambda: self)  # the double does not keep registered pages alive
         self.umem, umem = nic.umem(self.rings)
         self.data = Memory(PAGE, "host" if route == "host" else "peer")
         self.key = nic.key(self.data)

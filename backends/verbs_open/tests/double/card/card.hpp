@@ -336,6 +336,7 @@ void check_data_direct(uint64_t iova, Line&);
 
 // queues.cpp, transitions.cpp
 QueuePair& add_queue(const QueuePair&);  // gives it a number, and its place on its page
+uint32_t unused_register(const Page&);
 void remove_queue(QueuePair&);
 void enter(QueuePair&, State);
 

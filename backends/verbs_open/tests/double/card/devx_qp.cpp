@@ -26,6 +26,7 @@ constexpr Field FLOW_LABEL{ADS + 0x6c, 20}, RGID_HIGH{ADS + 0x80, 64}, RGID_LOW{
 constexpr Field DSCP{ADS + 0x10a, 6}, UDP_SPORT{ADS + 0x110, 16}, ETH_PRIO{ADS + 0x121, 3}, SL{ADS + 0x124, 4};
 constexpr Field VHCA_PORT_NUM{ADS + 0x128, 8}, RMAC{ADS + 0x130, 48};
 
+constexpr uint32_t NO_SEND_RECORD = 1;
 enum ReceiveQueue { REGULAR, ZERO_SIZE = 3 };
 enum Optional : uint32_t {  // enum mlx5_qp_optpar
     ALTERNATE_PATH = 1 << 0, READS = 1 << 1, ATOMICS = 1 << 2, WRITES = 1 << 3, PKEY = 1 << 4, RNR_TIMER = 1 << 6,
@@ -51,12 +52,13 @@ static void create(Mailbox& box) {
           "the double has no shared receive queue");
     check(qp.receive_shift <= 9, BAD_PARAMETER, "a receive entry is too long");
     check(!box[WQ_SIGNATURE] && !box[PAGE_OFFSET], BAD_PARAMETER, "no signed entries, and no offset within a page");
-    check(!box[SEND_DBR_MODE], BAD_PARAMETER, "a QP needs its send record");
+    check(box[SEND_DBR_MODE] <= NO_SEND_RECORD, BAD_PARAMETER, "no such mode of the send record");
     check(box[CS_RES] <= 2 && box[CS_REQ] % 0x11 == 0 && box[CS_REQ] <= 0x22, BAD_PARAMETER,
           "a bad mode of scattering");
     check(box[TS_FORMAT] < (knob("REAL_TIME") == "1" ? 3 : 2), BAD_PARAMETER, "the card lacks that timestamp format");
     check(has(the().domains, qp.domain, box.context), BAD_RESOURCE, "no such PD");
     check(has(the().pages, qp.page, box.context), BAD_RESOURCE, "no such UAR");
+    if (box[SEND_DBR_MODE]) qp.own_register = unused_register(the().pages[qp.page]);
     if (qp.send_blocks) qp.send_cq = &box.use_cq(box[CQN_SND]);
     if (qp.receive_count) qp.receive_cq = &box.use_cq(box[CQN_RCV]);
     uint64_t receive_bytes = uint64_t(qp.receive_count) << qp.receive_shift;
@@ -214,3 +216,10 @@ static Firmware commands({
 });
 
 }  // namespace card::devx_qp
+
+// A store to memory hides the one before, so a QP with no send record has a register of its own: this is its offset
+// in the UAR. A card needs none, so no mailbox has it, and the capabilities do not offer such QPs.
+extern "C" uint32_t double_own_register(uint32_t number) {
+    auto turn = card::take_turn();
+    return card::the().qps.at(number).own_register.value();
+}

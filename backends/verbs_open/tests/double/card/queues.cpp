@@ -93,7 +93,7 @@ void log_destruction(const QueuePair& qp, Line& line) {
     if (the().trace && the().pages.count(qp.page)) line.hex("registers", the().pages[qp.page].bytes + 0x800, 0x400);
 }
 
-static uint32_t unused_register(const Page& page) {
+uint32_t unused_register(const Page& page) {
     for (uint32_t offset = 0; offset < 0x800; offset += 8) {
         auto has_it = [&](const QueuePair* qp) { return qp->own_register == offset; };
         if (std::none_of(page.queues.begin(), page.queues.end(), has_it)) return offset;
