@@ -1,4 +1,4 @@
-"""Adds `gpunetio conformance`."""
+"""Adds `gpunetio conformance` and `gpunetio certify`."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import argparse
 from pathlib import Path
 
 from gpunetio.hooks import hookimpl
+from gpunetio_conformance.certify import command as certify
 from gpunetio_conformance.options import SUBJECT, random_seed, repeating_command, seconds, seed
 
 HELP = "Check a backend against every guarantee and verb. Further arguments go to pytest."
@@ -14,6 +15,7 @@ HELP = "Check a backend against every guarantee and verb. Further arguments go t
 @hookimpl
 def gpunetio_add_commands(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     add_arguments(commands.add_parser("conformance", help=HELP, description=HELP, allow_abbrev=False))
+    certify.add_command(commands)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,6 +8,7 @@ from typing import Literal, Self
 from pydantic import BaseModel
 
 import gpunetio
+from gpunetio_conformance.cards import why_no_card
 from gpunetio_conformance.text import printable
 
 Family = Literal["rdma", "eth", "dma", "team"]
@@ -29,6 +30,7 @@ class Facts(BaseModel):
     driver: str
     tier: str
     software: bool = False
+    why_no_card: str = "its host did not show that a NIC is behind it"  # empty for a real one
     nic: str | None = None
     protocol: str = ""
     executor: str
@@ -60,6 +62,7 @@ class Facts(BaseModel):
             driver=printable(info.driver),
             tier=info.tier,
             software=info.software,
+            why_no_card=printable(why_no_card(info)),
             nic=info.nic and printable(info.nic),
             protocol=info.protocol,
             executor=info.executor,

@@ -20,6 +20,10 @@ def check_path(path: Path) -> None:
         raise gpunetio.UsageError(
             f"The report {path} has no known format. End its name in .json, .html, or .xml for JUnit."
         )
+    check_writable(path)
+
+
+def check_writable(path: Path) -> None:
     try:
         target = _target(path)
         draft = _draft(target)
@@ -32,8 +36,11 @@ def check_path(path: Path) -> None:
 
 
 def write(verdict: Verdict, path: Path) -> None:
+    write_whole(_FORMATS[path.suffix.lower()](verdict) + "\n", path)
+
+
+def write_whole(text: str, path: Path) -> None:
     """The file holds either the whole report or what it held before."""
-    text = _FORMATS[path.suffix.lower()](verdict) + "\n"
     try:
         target = _target(path)
         draft = _draft(target)
