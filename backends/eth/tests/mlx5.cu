@@ -25,6 +25,8 @@ extern "C" __global__ void send(eth::Sender tx, uint64_t first, unsigned count, 
     tx.flush();
 }
 
+extern "C" __global__ void send_and_leave(eth::Sender tx, Buffer frame) { tx.send(frame, frame.size()); }
+
 // Frames that carry their number. Every `timed`th has a time that is long past.
 extern "C" __global__ void flood(eth::Sender tx, unsigned count, unsigned timed) {
     uint8_t frame[64] = {2, 0, 0, 0, 0, 1, 2, 0, 0, 0, 0, 2, 0x88, 0xb5};

@@ -121,6 +121,20 @@ class End:
         return [frame for frame, *_ in heard], [seconds * 10**9 + ns for seconds, ns in stamps]
 
 
+def describe(end):
+    return end.dev.info.driver, dict(end.dev.info.details), end.dev.info.capabilities, end.warned
+
+
+def carry(end, memory="auto"):
+    """Also says whether frames cross intact in both directions."""
+    rx, tx, frames = end.dev.receiver(ethertype=PLAIN, depth=64), end.dev.sender(64), [plain(64), plain(5000)]
+    end.offer(frames)
+    end.send(tx, frames, memory=memory)
+    end.send(tx, frames, [1, 0], copied=True)
+    intact = (end.take(rx, 2)[0], end.hear(4)[0]) == (frames, 2 * frames)
+    return *describe(end), intact and (rx.stats().received, tx.stats().sent) == (2, 4)
+
+
 def _run(work, arguments, executor, config):
     with contextlib.ExitStack() as made:
         far = made.enter_context(socket.socket(socket.AF_PACKET, socket.SOCK_RAW))

@@ -63,21 +63,27 @@ def test_the_suite_passes_on_af_xdp(suite, make_network, queues, mtu):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("timing", "doorbell"),
+    "settings",
     [
-        ("host", "auto"),
-        pytest.param("card", "auto", marks=pytest.mark.thorough),
-        pytest.param("auto", "cpu", marks=pytest.mark.thorough),
+        {},
+        pytest.param({"timing": "card"}, marks=pytest.mark.thorough),
+        pytest.param({"doorbell": "cpu"}, marks=pytest.mark.thorough),
+        pytest.param({"queues": "verbs"}, marks=pytest.mark.thorough),
+        pytest.param({"rings": "gpu"}, marks=pytest.mark.gpu),
+        pytest.param({"rings": "gpu", "timing": "card"}, marks=[pytest.mark.gpu, pytest.mark.thorough]),
     ],
+    ids=lambda settings: "-".join(settings.values()) or "default",
 )
-def test_the_suite_passes_on_mlx5(suite, make_network, missing_tool, tmp_path, timing, doorbell):
+def test_the_suite_passes_on_mlx5(suite, make_network, missing_tool, tmp_path, settings):
     if remedy := double.missing():
         missing_tool(remedy)
     make_network(mtu=9000)
-    waits = timing == "card"
+    waits = "timing" in settings
     card = double.Double(tmp_path, {"mlx5_0": [double.roce(interface=NEAR)]}, real_time=waits, wait_on_time=waits)
-    settings = {"GPUNETIO_BACKENDS__ETH__MLX5__TIMING": timing, "GPUNETIO_BACKENDS__ETH__MLX5__DOORBELL": doorbell}
-    passed = suite("mlx5", "--strict", "--source", NEAR, "--peer", FAR, **card.env, **settings)
+    variables = {f"GPUNETIO_BACKENDS__ETH__MLX5__{name.upper()}": value for name, value in settings.items()}
+    if "rings" in settings:
+        variables["GPUNETIO_EXECUTOR"] = "cuda"
+    passed = suite("mlx5", "--strict", "--source", NEAR, "--peer", FAR, **card.env, **variables)
     assert "test_a_card_stamps_a_packet_when_it_arrives_and_not_when_it_is_taken" in passed
     assert not card.log("stray_doorbell")
     assert not [line for line in card.leaks() if line["event"] == "close"]  # the suite kills some processes

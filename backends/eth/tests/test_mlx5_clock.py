@@ -35,6 +35,8 @@ def read_clocks(end, pause):
         ({"raw_clock": False}, 0, -1, ""),  # as with 64 KiB pages
         ({"real_time": True}, 0, 2, ""),
         ({"real_time": True, "raw_clock": False}, 0, 2, ""),
+        ({"real_time": True, "raw_clock": False, "devx": False}, 0, 2, ""),
+        ({"raw_clock": False, "devx": False}, 0, -1, ""),
         ({"real_time": True, "ptp": False}, 0, -1, "may drift from it. /dev/ptp7 cannot be opened"),
     ],
     ids=str,

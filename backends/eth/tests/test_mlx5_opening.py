@@ -1,40 +1,24 @@
 """What the mlx5 driver chooses, and says, on each kind of machine. Each helper runs in the double's process."""
 
 import functools
-import itertools
 
 import pytest
 from backends.verbs_open.tests import double
 from backends.verbs_open.tests.cards import gpu, memory_outlives, why_no_dmabuf
-from backends.verbs_open.tests.processes import descriptors, threads
 
 import gpunetio
 from gpunetio_eth.mlx5.receiver import Mlx5Receiver
 from gpunetio_eth.mlx5.sender import Mlx5Sender
 from gpunetio_eth.private_network import FAR, NEAR
 
-from .mlx5_support import PLAIN, plain
+from .mlx5_support import carry, describe
 
 UNUSABLE = {
     "CAP_NET_RAW": ({}, {"net_raw": False}),
     "InfiniBand link": ({"link": "infiniband"}, {}),
     "is down": ({"state": "down"}, {}),
-    "flow counter": ({}, {"flow_counters": False}),
+    "flow counter": ({}, {"flow_counters": False, "devx": False}),
 }
-
-
-def describe(end):
-    return end.dev.info.driver, dict(end.dev.info.details), end.dev.info.capabilities, end.warned
-
-
-def carry(end, memory="auto"):
-    """Also says whether frames cross intact in both directions."""
-    rx, tx, frames = end.dev.receiver(ethertype=PLAIN, depth=64), end.dev.sender(64), [plain(64), plain(5000)]
-    end.offer(frames)
-    end.send(tx, frames, memory=memory)
-    end.send(tx, frames, [1, 0], copied=True)
-    intact = (end.take(rx, 2)[0], end.hear(4)[0]) == (frames, 2 * frames)
-    return *describe(end), intact and (rx.stats().received, tx.stats().sent) == (2, 4)
 
 
 def test_auto_takes_the_card_and_its_port(card):
@@ -103,34 +87,7 @@ def test_frames_cross_on_a_real_gpu(card, timing, doorbell, reached):
     dmabuf = reached and not card.call(why_no_dmabuf)
     card.machine(dmabuf=dmabuf, peer_memory=reached, real_time=True, wait_on_time=True)
     _, details, capabilities, _, intact = card.run(carry, executor="cuda", timing=timing, doorbell=doorbell)
-    assert ("gpu_memory" in capabilities, intact) == (reached, True), details
-
-
-def make_queues(end):
-    end.dev.receiver(udp_port=4991, group="239.1.2.3", depth=64)
-    end.dev.receiver(udp_port=4992, vlan=5, depth=64).stats()
-    end.dev.sender(64)
-
-
-@pytest.mark.thorough
-def test_a_failure_in_any_command_leaks_nothing(card):
-    card.run(make_queues)
-    before, outcomes = (len(descriptors(card.process.pid)), len(threads(card.process.pid))), set()
-    for failing in itertools.count(1):
-        card.double.log_path.unlink()
-        card.knobs(fail=failing)
-        try:
-            card.run(make_queues)
-        except gpunetio.Unavailable:
-            outcomes.add("refused")
-        failed = [line["event"] for line in card.double.log() if line.get("errno") == 5]
-        assert card.double.leaks() == [], failed
-        outcomes.update(failed)
-        if not failed:
-            break
-    assert {"refused", "create_qp", "create_flow", "create_counters", "read_counters", "reg_mr"} <= outcomes
-    assert {"create_devx_counter", "read_devx_counter", "create_matcher", "create_matched_flow"} <= outcomes
-    assert (len(descriptors(card.process.pid)), len(threads(card.process.pid))) == before
+    assert ("gpu_memory" in capabilities, details["rings"] == "gpu", intact) == (reached, reached, True), details
 
 
 @pytest.mark.parametrize(

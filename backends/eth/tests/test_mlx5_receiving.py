@@ -56,8 +56,9 @@ def sort(end, frames, *filters):
     ],
     ids=str,
 )
-def test_a_filter_takes_what_matches_and_no_more(card, wanted, names):
-    assert card.run(sort, list(FRAMES.values()), wanted) == [[FRAMES[name] for name in names.split()]]
+@pytest.mark.parametrize("queues", ["devx", "verbs"])
+def test_a_filter_takes_what_matches_and_no_more(card, wanted, names, queues):
+    assert card.run(sort, list(FRAMES.values()), wanted, queues=queues) == [[FRAMES[name] for name in names.split()]]
 
 
 def test_each_receiver_gets_its_own(card):
@@ -78,10 +79,12 @@ def overfill_with_tags(end, frames):
     return rx.stats(), end.take(rx)[0], [str(one.message) for one in caught]
 
 
-def test_a_vlan_is_matched_and_counted_in_either_kind_of_outer_tag(card):
+@pytest.mark.parametrize("queues", ["devx", "verbs"])
+def test_a_vlan_is_matched_and_counted_in_either_kind_of_outer_tag(card, queues):
     wanted = [datagram(4991, to, tags=[tag, TAG_6]) for to in ("10.0.0.2", "fd00::2") for tag in (TAG_5, SERVICE_5)]
     others = [datagram(4991, tags=[SERVICE_6, TAG_5]), datagram(4992, tags=[SERVICE_5])]
-    assert card.run(overfill_with_tags, 20 * (others + wanted)) == (counts(waiting=64, ring_full=16), 16 * wanted, [])
+    taken = card.run(overfill_with_tags, 20 * (others + wanted), queues=queues)
+    assert taken == (counts(waiting=64, ring_full=16), 16 * wanted, [])
 
 
 def test_a_card_without_devx_warns_that_it_matches_only_one_kind(card):
@@ -164,7 +167,8 @@ def lose_the_slots(end):
     rx = end.dev.receiver(ethertype=PLAIN, depth=64)
     end.offer([plain()])
     rx.stats()
-    rx._driver._qp.view("wqes", ">u4")[9] ^= 1 << 20  # the second entry's key
+    rings = rx._driver._rings
+    rings.write("wqes", rings.read("wqes", 36) + b"\xff")  # the start of the second entry's key
     end.offer([plain()])
     with pytest.raises(gpunetio.QueueError) as raised:
         end.take(rx, 2)

@@ -7,7 +7,8 @@ import pytest
 import gpunetio
 from gpunetio.backend import QueueRequest
 from gpunetio.eth._queues import SenderStats
-from gpunetio_eth.mlx5.qp import RawQp
+from gpunetio_eth.mlx5.rings import Rings
+from gpunetio_eth.mlx5.verbs_queues import VerbsQueues
 from gpunetio_verbs_open.verbs import library
 
 from .mlx5_support import MTU, plain
@@ -75,7 +76,8 @@ def send_as_libmlx5_does_too(end, frames):
     registration = (sent := end.send(tx, frames))._registration
     address, (key,) = registration.memory.address, registration.keys
     with QueueRequest.for_trial(device.executor) as request, contextlib.ExitStack() as undo:
-        pair = RawQp(device, request, "send", 64, undo)
+        theirs = Rings(request, "send", 64, "host", "host")
+        pair = VerbsQueues(device).sending(theirs, "cycles", request.report, undo)
         for frame in frames:
             place = ffi.new("struct ibv_sge*", (address, len(frame), key))
             fields = {
@@ -89,8 +91,8 @@ def send_as_libmlx5_does_too(end, frames):
             address += len(frame)
         end.hear(2 * len(frames))
         sent.close()
-        rings = [each.view("wqes", "u1")[: 64 * len(frames)].tobytes() for each in (tx._driver._qp, pair)]
-        return rings, tx._driver._qp.native.qp_num.to_bytes(3)
+        rings = [each.read("wqes", 64 * len(frames)) for each in (tx._driver._rings, theirs)]
+        return rings, tx._driver._sq.number.to_bytes(3)
 
 
 def test_entries_are_libmlx5_s_byte_for_byte(card):

@@ -25,7 +25,7 @@ STAMPS = {
 
 
 class Clock:
-    """`offered` is the formats in which the NIC can stamp CQEs, and `stamps` the one that agrees with `now`.
+    """`offered` is the formats in which the NIC can stamp CQEs, and `stamps` the one that agrees with `now`, or "none".
     `shortfall` says why that is not the PTP clock, if it is not.
 
     Queues that use its `memory` keep it, since kernels may read it after the NIC has closed."""
@@ -37,6 +37,7 @@ class Clock:
         self.native = ffi.new("gpunetio_eth_mlx5_clock*", {"scales": self.scales, "page": self.page})
         self.name, self.shortfall = f"the PTP hardware clock of {interface.name}", ""
         self.stamps = self._choose(nic, interface, offered, undo)
+        self.cqe_format = "real_time" if self.stamps == "real_time" or "cycles" not in offered else "cycles"
         self.now()
         lib.gpunetio_eth_mlx5_tick(self.native)
         tick = address_of(function("gpunetio_eth_mlx5_tick"))

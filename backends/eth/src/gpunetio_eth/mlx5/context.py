@@ -4,6 +4,7 @@ from gpunetio.backend import MemoryKind
 from gpunetio_eth import interfaces
 from gpunetio_eth.mlx5.clock import Clock
 from gpunetio_eth.mlx5.config import Mlx5Config
+from gpunetio_eth.mlx5.queues import Queues
 from gpunetio_eth.sources import Interface
 from gpunetio_verbs_open.mlx5 import Nic
 
@@ -11,6 +12,8 @@ from gpunetio_verbs_open.mlx5 import Nic
 class Mlx5Context(Nic):
     interface: Interface
     config: Mlx5Config
+    queues: Queues
+    rings: MemoryKind
     clock: Clock
     nic_keeps_time: bool
     wait_condition = 0  # of its WAIT WQEs, if it does

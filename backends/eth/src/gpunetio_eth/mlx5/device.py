@@ -1,5 +1,7 @@
 """An interface's port on a ConnectX. The CPU makes queues and rules, and then kernels need it only to keep time."""
 
+import contextlib
+
 from gpunetio import Unavailable
 from gpunetio.backend import Access, BaseBuffer, Executor, Memory, MemoryKind, QueueRequest, eth
 from gpunetio_eth import interfaces
@@ -8,10 +10,11 @@ from gpunetio_eth.host.device import SEND_PRECISION_NS
 from gpunetio_eth.mlx5.clock import Clock
 from gpunetio_eth.mlx5.config import Mlx5Config
 from gpunetio_eth.mlx5.context import Mlx5Context
-from gpunetio_eth.mlx5.qp import stamp_formats
+from gpunetio_eth.mlx5.devx_queues import DevxQueues
 from gpunetio_eth.mlx5.receiver import Mlx5Receiver
 from gpunetio_eth.mlx5.sender import Mlx5Sender
 from gpunetio_eth.mlx5.timing import find_wait_condition
+from gpunetio_eth.mlx5.verbs_queues import VerbsQueues
 from gpunetio_eth.sources import Interface
 from gpunetio_verbs_open.mlx5 import formats, library, objects, ports
 
@@ -28,6 +31,8 @@ class CopiedBuffer(BaseBuffer):
 
 
 class Mlx5Device(Mlx5Context, eth.Device):
+    wants_devx = True
+
     def __init__(self, interface: Interface, port: ports.Port, config: Mlx5Config, executor: Executor) -> None:
         _check_port(interface, port)
         self.interface, self.config = interface, config
@@ -48,17 +53,17 @@ class Mlx5Device(Mlx5Context, eth.Device):
     def prepare(self) -> None:
         self.send_memory = "gpu" if "gpu_memory" in self.capabilities else "host"
         self.receive_memory = self._choose_receive_memory()
-        self._start_clock()
-        with QueueRequest.for_trial(self.executor, formats.MIN_DEPTH) as request:
-            Mlx5Receiver(self, request, eth.Filter(ethertype=TRIAL_ETHERTYPE)).close()
+        shortfalls = self._take_first_plan_that_works()
         if self.nic_keeps_time:
             self.wait_condition = find_wait_condition(self)
-        self._kernels_ring = self.config.doorbell != "cpu" and self._can_map_doorbell()
+        self.fallback = " Also, ".join(filter(None, [*shortfalls, self.clock.shortfall]))
+        self.choices |= {"clock": self.clock.name, "doorbell": "regular" if self._kernels_ring else "cpu"}
+        apart = (self.rings, self.receive_memory) == ("gpu", "host")
+        self.choices["rings"] = "gpu for senders; a receiver's lie with its packets" if apart else self.rings
         if self._kernels_ring:
             self.capabilities.add("gpu_doorbell")
-        else:
-            self._try_sender(kernels_ring=False)
-        self.choices["doorbell"] = "regular" if self._kernels_ring else "cpu"
+        if self.clock.stamps != "none":
+            self.capabilities.add("hw_timestamps")
 
     def register(self, memory: Memory, access: Access) -> BaseBuffer:
         """No peer has a use for a key, so none may use one."""
@@ -74,20 +79,55 @@ class Mlx5Device(Mlx5Context, eth.Device):
     def now(self) -> int:
         return self.clock.now()
 
-    def _warn(self, words: str) -> None:
-        self.fallback = f"{self.fallback} Also, {words}" if self.fallback else words
+    def _plans(self) -> list[tuple[str, MemoryKind]]:
+        """Who makes the queues, and where their rings lie. The best is first."""
+        makers = ("devx", "verbs") if self.config.queues == "auto" else (self.config.queues,)
+        best: tuple[MemoryKind, ...] = tuple(dict.fromkeys((self.executor.own_memory, "host")))
+        kinds = best if self.config.rings == "auto" else (self.config.rings,)
+        plans = [(maker, kind) for maker in makers for kind in kinds if (maker, kind) != ("verbs", "gpu")]
+        if not plans:
+            raise Unavailable("Rings in GPU memory need DEVX. Set queues or rings to 'auto'.")
+        return plans
 
-    def _start_clock(self) -> None:
-        self.clock = Clock(self, self.interface, stamp_formats(self), self.at_close)
-        self.choices["clock"] = self.clock.name
-        if self.clock.stamps != "none":
-            self.capabilities.add("hw_timestamps")
-        if self.clock.shortfall:
-            self._warn(self.clock.shortfall)
+    def _take_first_plan_that_works(self) -> list[str]:
+        """Says how it falls short of the best."""
+        plans, reasons = self._plans(), list[str]()
+        for maker, self.rings in plans:
+            try:
+                with contextlib.ExitStack() as undo:
+                    self.queues = DevxQueues(self, undo) if maker == "devx" else VerbsQueues(self)
+                    self.clock = Clock(self, self.interface, self.queues.offered_stamps, undo)
+                    with QueueRequest.for_trial(self.executor, formats.MIN_DEPTH) as request:
+                        Mlx5Receiver(self, request, eth.Filter(ethertype=TRIAL_ETHERTYPE)).close()
+                    doorbell = self._choose_doorbell()
+                    self.at_close.push(undo.pop_all())
+            except Unavailable as error:
+                reasons.append(str(error))
+                self.choices[f"not by {maker} with {self.rings} rings"] = str(error)
+                continue
+            self.choices["queues"] = maker
+            if self.rings == plans[0][1]:
+                return [doorbell]
+            return [doorbell, f"its queues lie in host memory, which makes them slower. {reasons[0]}"]
+        raise Unavailable(" ".join(dict.fromkeys(reasons)))
 
-    def _try_sender(self, kernels_ring: bool) -> None:
+    def _choose_doorbell(self) -> str:
+        """Proves it on a sender, and says why it is not the best, if it is not."""
+        shortfall, self._kernels_ring = "", self.config.doorbell != "cpu"
+        if self._kernels_ring:
+            try:
+                self._try_sender()
+            except Unavailable as error:
+                if self.config.doorbell == "regular":
+                    raise
+                shortfall, self._kernels_ring = f"kernels cannot ring the NIC, so a host thread will. {error}", False
+        if not self._kernels_ring:
+            self._try_sender()
+        return shortfall
+
+    def _try_sender(self) -> None:
         with QueueRequest.for_trial(self.executor, formats.MIN_DEPTH) as request:
-            Mlx5Sender(self, request, None, kernels_ring).close()
+            self.sender(request, None).close()
 
     def _choose_receive_memory(self) -> MemoryKind:
         why_not = ""
@@ -100,18 +140,11 @@ class Mlx5Device(Mlx5Context, eth.Device):
         if why_not and self.config.buffers == "gpu":
             raise Unavailable(f"Packets cannot land in GPU memory: {why_not}. Set buffers to 'auto'.")
         kind: MemoryKind = "host" if why_not or self.config.buffers == "host" else "gpu"
+        if kind == "host" and self.config.rings == "gpu":
+            why = why_not or "buffers is 'host'"
+            raise Unavailable(f"A receiver's rings lie with its packets, in host memory: {why}. Set rings to 'auto'.")
         self.choices["buffers"] = f"{kind}: {why_not}" if why_not else kind
         return kind
-
-    def _can_map_doorbell(self) -> bool:
-        try:
-            self._try_sender(kernels_ring=True)
-        except Unavailable as error:
-            if self.config.doorbell == "regular":
-                raise
-            self._warn(f"kernels cannot ring the NIC, so a host thread will. {error}")
-            return False
-        return True
 
 
 def _check_port(interface: Interface, port: ports.Port) -> None:

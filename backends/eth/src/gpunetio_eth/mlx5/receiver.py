@@ -7,10 +7,9 @@ import numpy
 from gpunetio.backend import QueueRequest, eth
 from gpunetio_eth import interfaces
 from gpunetio_eth._native import ffi, lib
-from gpunetio_eth.mlx5 import qp
 from gpunetio_eth.mlx5.clock import STAMPS
 from gpunetio_eth.mlx5.context import Mlx5Context
-from gpunetio_eth.mlx5.steering import Steering
+from gpunetio_eth.mlx5.rings import RECEIVE_SEGMENTS, Rings, describe
 
 SEGMENT = numpy.dtype([("bytes", ">u4"), ("key", ">u4"), ("address", ">u8")])
 SLOT_ALIGNMENT = 128  # a GPU's cache line, so that no two packets share one
@@ -29,14 +28,16 @@ class Mlx5Receiver(eth.Receiver):
         slots = request.allocate(depth * slot_bytes + SPILL_BYTES, device.receive_memory)
         self._noticed = request.allocate(8)
         request.memory.append(device.clock.memory)
+        # PCIe orders a NIC's writes only to one place, so a CQE in GPU memory could overtake a packet in the host's.
+        kind = device.rings if device.receive_memory == "gpu" else "host"
+        self._rings = rings = Rings(request, "receive", depth, kind, kind)
         with contextlib.ExitStack() as undo:
             key = undo.enter_context(contextlib.closing(device.reg_mr(slots))).key
-            self._qp = qp.RawQp(device, request, "receive", depth, undo, device.clock.stamps == "real_time")
-            wqes = self._qp.view("wqes", SEGMENT).reshape(-1, qp.RECEIVE_SEGMENTS)[:depth]
+            wqes = numpy.empty((depth, RECEIVE_SEGMENTS), SEGMENT)
             wqes[:] = [(slot_bytes, key, 0), (SPILL_BYTES, key, slots.address + depth * slot_bytes)]
             wqes["address"][:, 0] = slots.address + slot_bytes * numpy.arange(depth)
-            self._qp.view("record", ">u4")[0] = depth  # adding a rule is a system call, so the NIC finds all this
-            self._steering = Steering(device, self._qp.native, wanted, undo)
+            rings.write("wqes", wqes.tobytes())
+            self._matched = device.queues.receiving(rings, device.clock.cqe_format, request.report, wanted, undo)
             if wanted.group:
                 undo.enter_context(interfaces.join_group(device.interface, wanted.group))
             if device.config.promiscuous:
@@ -45,8 +46,9 @@ class Mlx5Receiver(eth.Receiver):
         self._state = {
             "kind": lib.GPUNETIO_ETH_KIND_MLX5,
             "depth": depth,
-            "cqes": self._qp.address("cqes"),
-            "record": self._qp.record,
+            "cqes": rings.address("cqes"),
+            "record": rings.record,
+            "is_in_gpu": kind == "gpu",
             "slots": slots.address,
             "slot_bytes": slot_bytes,
             "longest": longest,
@@ -60,12 +62,12 @@ class Mlx5Receiver(eth.Receiver):
         return bytes(ffi.buffer(ffi.new("gpunetio_eth_mlx5_receiver*", self._state)))
 
     def counts(self) -> eth.ReceiveCounts:
-        matched = self._steering.matched()  # first, so that a newcomer is not taken for lost
+        matched = self._matched()  # first, so that a newcomer is not taken for lost
         arrived = self._arrived()
         return eth.ReceiveCounts(arrived=arrived, ring_full=max(0, matched - arrived))
 
     def describe(self, code: int) -> str:
-        return qp.describe(code)
+        return describe(code)
 
     def close(self) -> None:
         self._close()
@@ -74,7 +76,7 @@ class Mlx5Receiver(eth.Receiver):
         """What kernels have noticed, and the CQEs beyond. It looks again if they overtook the look."""
         noticed = self._read_noticed()
         for _ in range(LOOKS):
-            arrived, noticed = self._qp.completed_from(noticed), self._read_noticed()
+            arrived, noticed = self._rings.completed_from(noticed), self._read_noticed()
             if noticed <= arrived:
                 return arrived
         return noticed

@@ -8,7 +8,7 @@ from gpunetio import Unavailable
 from gpunetio.backend import QueueRequest
 from gpunetio_eth._native import lib
 from gpunetio_eth.mlx5.context import Mlx5Context
-from gpunetio_eth.mlx5.qp import RawQp
+from gpunetio_eth.mlx5.rings import Rings
 from gpunetio_verbs_open.mlx5 import formats
 
 SECOND = 10**9
@@ -38,19 +38,19 @@ def find_wait_condition(device: Mlx5Context) -> int:
 def _try(device: Mlx5Context, condition: int) -> str:
     """What the NIC did wrong, if anything."""
     with QueueRequest.for_trial(device.executor) as request, contextlib.ExitStack() as undo:
-        qp = RawQp(device, request, "send", formats.MIN_DEPTH, undo, real_time=True)
+        rings = Rings(request, "send", formats.MIN_DEPTH, "host", "host")
+        sq = device.queues.sending(rings, "real_time", request.report, undo)
         due = device.clock.now() + WAIT_NS
-        wqe = _wait_wqe(qp.native.qp_num, condition, due)
-        qp.view("wqes", "u1")[: len(wqe)] = list(wqe)
-        qp.cpu_ringer().ring(1)
+        rings.write("wqes", _wait_wqe(sq.number, condition, due))
+        formats.CpuRinger(record=rings.record, register=sq.register, number=sq.number).ring(1)
         deadline = time.monotonic() + PATIENCE
-        while not qp.completed_from(0):
-            if qp.first_error():
+        while not rings.completed_from(0):
+            if rings.first_error():
                 return "refused to wait for a time"
             if time.monotonic() > deadline:
                 return "went on waiting after the time on its PTP clock"
             time.sleep(0.001)
-        seconds, ns = divmod(int(qp.cqes["stamp"][0]), 2**32)
+        seconds, ns = divmod(int(rings.cqes()["stamp"][0]), 2**32)
         on_time = due - SLACK_NS <= seconds * SECOND + ns <= device.clock.now() + SLACK_NS
         return "" if on_time else "did not wait for the time on its PTP clock"
 

@@ -42,6 +42,7 @@ typedef struct gpunetio_eth_mlx5_receiver {
     uint32_t slot_bytes;
     uint32_t longest; /* of a frame in a slot */
     uint32_t stamps;
+    uint32_t is_in_gpu; /* the slots, CQEs and record */
     uint64_t scales;
     uint64_t clock;   /* a gpunetio_eth_clock */
     uint64_t noticed; /* the kernels' 64-bit count of arrivals, by which the host widens the NIC's 16 bits */
@@ -82,6 +83,7 @@ typedef struct gpunetio_eth_mlx5_sender {
     uint64_t handover;
     uint64_t clock; /* a gpunetio_eth_clock */
     uint32_t wait_condition;
+    uint32_t placement; /* a gpunetio_mlx5_placement */
 } gpunetio_eth_mlx5_sender;
 
 #endif

@@ -41,7 +41,10 @@ struct Receiver {
     }
 
     GPUNETIO_DEVICE void release(uint32_t end) const {
-        mlx5::RecordDoorbell{platform::pointer<uint32_t>(raw.record)}.ring(end + raw.depth);
+        using namespace platform;
+        mlx5::release_to_nic(raw.is_in_gpu);  // our use of the slots, before the NIC may fill them again
+        store<platform::system>(pointer<uint32_t>(raw.record), swap_bytes((end + raw.depth) & 0xffff));
+        fence<gpu>();  // the next releaser's larger value must land after this one
     }
 
 private:

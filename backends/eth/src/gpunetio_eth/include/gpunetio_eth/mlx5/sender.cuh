@@ -35,7 +35,7 @@ struct Sender {
         uint64_t held = platform::load<platform::gpu>(&tally()->held);
         if (!raw.doorbell || (held && !take_back(held))) return hand_over(held + int32_t(end - uint32_t(held)));
         mlx5::RegisterDoorbell doorbell{platform::pointer<uint32_t>(raw.record), platform::pointer<uint64_t>(raw.doorbell),
-                                        raw.number, GPUNETIO_MLX5_RINGS_IN_HOST};
+                                        raw.number, raw.placement};
         doorbell.ring(end << raw.nic_keeps_time);
     }
 

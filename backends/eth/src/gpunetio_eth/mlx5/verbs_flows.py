@@ -1,9 +1,7 @@
-"""Flow rules that take a filter's packets, and no others, from Linux.
+"""Flow rules for a QP that libmlx5 made. Linux's mlx5_ib turns their specs into matches like those of matchers.py.
 
-Linux's mlx5_ib turns a spec into a match on the NIC's own parse of a frame. The ethertype is the one after any tags,
-and an IP spec asks for its version even with an empty mask. So one rule covers tagged and untagged frames, and a port
-needs one rule for each version. A VLAN mask also asks that the outer tag be an 802.1Q one, so
-service_tags.py adds rules for the other kind."""
+An IP spec asks for its version even with an empty mask. A VLAN mask also asks that the outer tag be an 802.1Q one, so
+matchers are added for the other kind."""
 
 import contextlib
 import socket
@@ -13,7 +11,7 @@ from typing import Any
 
 from gpunetio import FallbackWarning, Unavailable
 from gpunetio.backend import eth
-from gpunetio_eth.mlx5 import service_tags
+from gpunetio_eth.mlx5 import matchers
 from gpunetio_verbs_open.mlx5 import Nic, library
 
 
@@ -26,7 +24,6 @@ class Steering:
         self._service_counter = None if wanted.vlan is None else _add_service_tags(nic, qp, wanted, undo)
 
     def matched(self) -> int:
-        """Whether or not the ring had room for them."""
         packets, total = library.declarations().new("uint64_t*"), 0
         for counters in self._counters:
             packets[0] = 0
@@ -51,15 +48,16 @@ class Steering:
         return counters
 
 
-def _add_service_tags(nic: Nic, qp: Any, wanted: eth.Filter, undo: contextlib.ExitStack) -> service_tags.Counter | None:
+def _add_service_tags(nic: Nic, qp: Any, wanted: eth.Filter, undo: contextlib.ExitStack) -> matchers.Counter | None:
     """Most networks have no such tags, so a NIC without DEVX is still of use."""
     try:
-        counter = service_tags.Counter(nic.context, undo)
+        counter = matchers.Counter(nic.context, undo)
     except Unavailable as error:
         words = f"vlan={wanted.vlan} will match only 802.1Q tags, and frames with an outer 802.1ad one stay with Linux"
         warnings.warn(f"{words}. Update the NIC's firmware, or set driver = 'xdp'. {error}", FallbackWarning, 2)
         return None
-    service_tags.add_rules(nic.context, qp, wanted, counter, undo)
+    destination = {"type": library.load("mlx5").MLX5DV_FLOW_ACTION_DEST_IBV_QP, "qp": qp}
+    matchers.add_rules(nic.context, destination, wanted, matchers.SERVICE_TAG, counter, undo)
     return counter
 
 
