@@ -40,7 +40,7 @@ def suite(tmp_path, stand_in):
         double, sdk, report = Double(tmp_path), stand_in(), tmp_path / "report.json"
         variables = sdk.env | {"GPUNETIO_BACKENDS__DOCA_SDK__DOORBELL": doorbell}
         for backend in ("DOCA_SDK", "VERBS_OPEN"):
-            variables[f"GPUNETIO_BACKENDS__{backend}__ACK_TIMEOUT"] = "15"  # a lost peer takes 1 s, not 4
+            variables[f"GPUNETIO_BACKENDS__{backend}__ACK_TIMEOUT"] = "14"  # a lost peer takes half a second
         command = [sys.executable, "-m", "gpunetio_conformance", "--report", report, *arguments]
         command += ["-m", "not large"]
         if os.environ.get("WHOLE_SUITE") != "1":

@@ -32,7 +32,7 @@ def test_infiniband_needs_no_settings(lab):
     assert (opened.result, opened.nic, opened.warnings) == (True, "mlx5_0:1", "")
     assert {(path["addr_type"], path["dlid"]) for path in paths(lab)} == {(IB_NO_GRH, 0x2A)}
     assert masks(lab) == {(1, 0x8037), (2, 0x245A8), (3, 0x13A20)}
-    seen = {"is_global": 0, "access": 14, "timeout": 17, "max_rd_atomic": 16, "max_dest_rd_atomic": 16}
+    seen = {"is_global": 0, "access": 14, "timeout": 20, "max_rd_atomic": 16, "max_dest_rd_atomic": 16}
     assert lab.attributes().items() >= seen.items()
 
 
@@ -57,6 +57,19 @@ def test_roce_takes_the_address_type_of_its_gid(lab, index, kind, gid):
     assert {(route["dgid"], route["hop_limit"] > 1) for route in routes} == {(gid, True)}
 
 
+def connect_many(dev):
+    for queue in [dev.queue(16) for _ in range(20)]:
+        queue.connect(queue.address)
+
+
+@pytest.mark.parametrize(("index", "count"), [(3, 20), (2, 0)], ids=["v2", "v1"])
+def test_on_roce_v2_each_qp_has_a_source_port_of_its_own(lab, index, count):
+    lab.machine({"mlx5_0": [roce("10.0.0.1")]})
+    lab.open(connect_many, gid_index=index)
+    assert len(lab.sdk.log("doca_verbs_ah_attr_set_udp_sport")) == count
+    assert len({line["udp_sport"] for line in lab.double.log("modify_qp") if "udp_sport" in line}) == count
+
+
 @pytest.mark.parametrize(
     ("near", "far", "code"), [(256, 4096, 0), (4096, 512, 1), (1024, 2048, 2), (2048, 2048, 3), (4096, 4096, 4)]
 )
@@ -73,7 +86,7 @@ def test_every_setting_reaches_the_card(lab):
     assert opened.result
     assert opened.details.items() >= {name: str(value) for name, value in config.items()}.items()
     seen = {"port": 2, "gid_index": 5, "dgid": "2001:db8::1", "path_mtu": 2, "pkey_index": 1, "sl": 3, "timeout": 12}
-    assert lab.attributes().items() >= (seen | {"traffic_class": 106}).items()
+    assert lab.attributes().items() >= (seen | {"traffic_class": 104}).items()  # the NIC sets the two ECN bits
 
 
 @pytest.mark.parametrize("driver", ["mlx5", "proxy"])

@@ -6,7 +6,6 @@ import os
 import pytest
 from backends.verbs_open.tests import cards
 from backends.verbs_open.tests.cards import gpu, put, transfer
-from backends.verbs_open.tests.machines import GPU
 
 import gpunetio
 
@@ -113,30 +112,11 @@ def test_without_dedicated_pages_the_shared_one_serves(lab):
     assert {line["type"] for line in lab.sdk.log("doca_uar_create") if "made" in line} == {1}
 
 
-def test_on_a_gpu_entries_and_dma_bufs_come_from_the_sdk(lab):
+def test_a_buffer_s_dma_buf_comes_from_the_sdk(lab):
     lab.machine(having=[gpu])
     opened = lab.open(from_gpu_memory)
-    assert (opened.result, opened.details["rings"], opened.details["gpu_memory"]) == (True, "gpu", "dma-buf")
-    assert values(lab, "doca_gpu_create", "bus_id") == {GPU}
-    allocated = [range(line["address"], line["address"] + line["size"]) for line in lab.sdk.log("doca_gpu_mem_alloc")]
-    entries = [line["entries"] for line in lab.sdk.log("doca_verbs_qp_create")]
-    assert entries == [line["address"] for line in lab.sdk.log("doca_umem_gpu_create")]
-    assert all(address in memory for address, memory in zip(entries, allocated, strict=True))
+    assert (opened.result, opened.details["gpu_memory"]) == (True, "dma-buf")
     assert len(lab.sdk.log("doca_gpu_dmabuf_fd")) == len(lab.double.log("reg_dmabuf_mr")) >= 2
-
-
-def test_rings_stay_on_the_host_if_the_config_says_so(lab):
-    lab.machine(having=[gpu])
-    assert lab.open(from_gpu_memory, rings="host").result
-    assert lab.sdk.log("doca_gpu_mem_alloc", "doca_umem_gpu_create") == []
-
-
-@pytest.mark.parametrize("call", ["doca_gpu_mem_alloc", "doca_umem_gpu_create"])
-def test_rings_move_to_the_host_if_the_sdk_cannot_put_them_on_the_gpu(lab, call):
-    lab.machine(having=[gpu], sdk={"fail": call})
-    opened = lab.open(from_gpu_memory)
-    assert (opened.result, opened.details["rings"]) == (True, "host")
-    assert f"{call} failed" in opened.details["not regular by sdk with gpu rings"]
 
 
 def test_with_no_dma_buf_gpu_memory_is_registered_by_address(lab):
@@ -167,13 +147,3 @@ def test_the_shallowest_and_deepest_queues_fit_their_memory(lab, having):
     lab.machine(having=having)
     depths = lab.open(make_extreme_queues).result
     assert [line["sq_wr"] for line in lab.sdk.log("doca_verbs_qp_create")[-2:]] == depths
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("doorbell", ["regular", "no_record"])
-def test_a_real_gpu_posts_entries_in_the_sdk_s_gpu_memory(new_lab, doorbell):
-    lab = new_lab()  # a CUDA context would make the shared process's pretend GPU real
-    opened = lab.open(from_gpu_memory, executor="cuda", doorbell=doorbell)
-    assert (opened.result, opened.details["rings"], opened.details["doorbell"]) == (True, "gpu", doorbell)
-    assert values(lab, "doca_gpu_create", "real") == {1}
-    assert lab.faults() == []

@@ -207,9 +207,12 @@ def about_the_sdk(doctor):
 
 def test_doctor_gives_the_path_version_and_features(lab, old_lab):
     optional = "congestion_groups, no_record_doorbell, ordering_semantics"
-    whole = f"Version 3.3.0109 in {lab.sdk.path}, from DOCA_SDK_LIB_PATH. Optional features: {optional}, read_depth."
+    features = (
+        "congestion_groups, cq_record_apart, no_record_doorbell, ordering_semantics, qp_query, read_depth, source_port"
+    )
+    whole = f"Version 3.3.0109 in {lab.sdk.path}, from DOCA_SDK_LIB_PATH. Optional features: {features}."
     assert about_the_sdk(lab.doctor) == ("ok", whole)
-    assert about_the_sdk(old_lab.doctor)[1].endswith(f"Optional features: read_depth; not {optional}.")
+    assert about_the_sdk(old_lab.doctor)[1].endswith(f"read_depth, source_port; not {optional}.")
 
 
 @pytest.mark.filterwarnings("ignore::gpunetio.FallbackWarning")

@@ -23,7 +23,7 @@ def test_the_sequence_of_the_samples_connects_a_queue(lab):
         ({"uar_type": 3}, "uar_create", INVALID_VALUE, "no such type"),
         ({"misalignment": 64}, "umem_create", INVALID_VALUE, "starts on a page"),
         ({"size": 520}, "umem_create", INVALID_VALUE, "whole pages"),
-        ({"access": 1}, "umem_create", INVALID_VALUE, "access 15"),
+        ({"access": 14}, "umem_create", INVALID_VALUE, "able to write"),
         ({"last_byte": 0}, "verbs_cq_create", INVALID_VALUE, "0xf1"),
         ({"cq_size": 7}, "verbs_cq_create", INVALID_VALUE, "power of two"),
         ({"cq_size": 64}, "verbs_cq_create", INVALID_VALUE, "too small"),  # no room for the record
@@ -102,7 +102,7 @@ print(sdk.doca_version_runtime())
     assert outcome in (done.stdout or done.stderr.splitlines()[-1])
 
 
-@pytest.mark.parametrize(("work", "status"), [("connect({})", 0), ("connect({'access': 1})", 1), ("leak()", 1)])
+@pytest.mark.parametrize(("work", "status"), [("connect({})", 0), ("connect({'access': 0})", 1), ("leak()", 1)])
 def test_the_runner_fails_on_a_violation_or_a_leak(needs_double, work, status):
     here = Path(__file__).parent
     command = [sys.executable, here / "stand_in/run.py", sys.executable, "-c", f"import by_hand; by_hand.{work}"]

@@ -1,5 +1,6 @@
 """The SDK's view of the GPU: memory for rings, and dma-bufs for buffers."""
 
+import collections
 import contextlib
 import functools
 import mmap
@@ -11,11 +12,13 @@ from gpunetio_doca_sdk.sdk.calls import Sdk
 
 
 class Gpu:
-    """Freeing GPU memory waits for every kernel, so `undo` must run only when none is running."""
+    """Freeing GPU memory waits for every kernel, so `undo` must run only when none is running. Until none is, the rings
+    of a closed queue serve the next of that size."""
 
     def __init__(self, sdk: Sdk, executor: Executor, undo: contextlib.ExitStack) -> None:
         self._sdk, self._executor = sdk, executor
-        self._allocated: dict[object, int] = {}
+        self._allocated: set[int] = set()
+        self._spare: dict[int, collections.deque[int]] = {}  # by size; finalisers append to them
         made = sdk.ffi.new("void**")
         self.call("doca_gpu_create", str(executor.pci_address).encode(), made)
         self.native = made[0]
@@ -26,11 +29,19 @@ class Gpu:
             self._sdk.call(name, *arguments)
 
     def allocate(self, nbytes: int) -> Memory:
-        sdk, token = self._sdk, object()
-        made = sdk.ffi.new("void**")
-        self.call("doca_gpu_mem_alloc", self.native, nbytes, mmap.PAGESIZE, declarations.GPU_MEMORY, made, sdk.ffi.NULL)
-        self._allocated[token] = address = sdk.address(made[0])
-        return Memory(self._executor, address, nbytes, "gpu", functools.partial(self._free, token))
+        """Zeroed, and aligned to a page."""
+        spare = self._spare.setdefault(nbytes, collections.deque())
+        try:
+            address = spare.pop()
+        except IndexError:
+            sdk, made = self._sdk, self._sdk.ffi.new("void**")
+            layout = nbytes, mmap.PAGESIZE, declarations.GPU_MEMORY
+            self.call("doca_gpu_mem_alloc", self.native, *layout, made, sdk.ffi.NULL)
+            self._allocated.add(address := sdk.address(made[0]))
+        release = functools.partial(self._give_back, spare, address)
+        memory = Memory(self._executor, address, nbytes, "gpu", release, blocks=False)
+        memory.write(bytes(nbytes))
+        return memory
 
     def export_dmabuf(self, memory: Memory) -> tuple[int, int]:
         offset = memory.address % mmap.PAGESIZE
@@ -41,9 +52,18 @@ class Gpu:
 
     def free_all(self) -> None:
         with contextlib.ExitStack() as frees:  # all of them, whatever one raises
-            for token in list(self._allocated):
-                frees.callback(self._free, token)
+            for address in list(self._allocated):
+                frees.callback(self._free, address)
 
-    def _free(self, token: object) -> None:
-        if address := self._allocated.pop(token, None):
+    def _give_back(self, spare: collections.deque[int], address: int) -> None:
+        spare.append(address)
+        self._executor.put_off(functools.partial(self._free_one_of, spare))
+
+    def _free_one_of(self, spare: collections.deque[int]) -> None:
+        with contextlib.suppress(IndexError):  # it serves another queue now
+            self._free(spare.pop())
+
+    def _free(self, address: int) -> None:
+        if address in self._allocated:  # the device's close may have come first
+            self._allocated.remove(address)
             self.call("doca_gpu_mem_free", self.native, self._sdk.pointer(address))

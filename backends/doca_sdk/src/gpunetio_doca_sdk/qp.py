@@ -49,8 +49,8 @@ class SdkQp:
 
     def may_have_failed(self) -> bool:
         sdk = self._sdk
-        if "qp_query" not in sdk.features:
-            return True
+        if "qp_query" not in sdk.features:  # the CQEs are then read only once no kernel waits
+            return False
         with contextlib.suppress(SdkError), sdk.attributes("qp", {}) as found, sdk.attributes("qp_init", {}) as unused:
             sdk.call("doca_verbs_qp_query", self._native, found, unused)
             return bool(sdk.functions["doca_verbs_qp_attr_get_current_state"](found) == State.ERROR)

@@ -9,6 +9,7 @@ from gpunetio.backend import Memory, MemoryKind, QueueRequest
 from gpunetio_doca_sdk.context import SdkContext
 from gpunetio_doca_sdk.qp import SdkQp
 from gpunetio_doca_sdk.sdk import declarations
+from gpunetio_doca_sdk.sdk.calls import SdkError
 from gpunetio_verbs_open.mlx5 import Mlx5Queue, Plan, Register, RegularDoorbell, Rings, formats
 
 
@@ -36,19 +37,20 @@ class SdkQueue(Mlx5Queue):
             request.memory.append(self._owner.gpu.allocate(nbytes))
             return request.memory[-1]
 
-        plan, trailer = self._plan, declarations.CQ_RECORD_BYTES
+        plan, trailer = self._plan, 0 if "cq_record_apart" in self._sdk.features else declarations.CQ_RECORD_BYTES
         return Rings(request, plan.rings, plan.records, mmap.PAGESIZE, trailer=trailer, owner_bit=1, allocate=allocate)
 
     def _make_qp(self, undo: contextlib.ExitStack) -> tuple[SdkQp, Register]:
         sdk, device, rings = self._sdk, self._owner, self._rings
         umems = {part: self._pin(part, undo) for part in dict.fromkeys(("wqes", rings.records_within))}
+        records = umems[rings.records_within]
         values = {
-            "send_cq": self._create_cq("send_cqes", undo),
-            "receive_cq": self._create_cq("receive_cqes", undo),
+            "send_cq": self._create_cq("send", records, undo),
+            "receive_cq": self._create_cq("receive", records, undo),
             "external_datapath_en": 1,
             "external_uar": self._page,
             "external_umem": (umems["wqes"], 0),
-            "external_dbr_umem": (umems[rings.records_within], rings.offset_of("record")),
+            "external_dbr_umem": (records, rings.offset_of("record")),
             "pd": device.sdk_domain,
             "sq_wr": rings.depth,
             "rq_wr": rings.depth,
@@ -83,9 +85,9 @@ class SdkQueue(Mlx5Queue):
             return NoRecordDoorbell(self._owner.map_register(register.address))
         return super()._kernels_doorbell(register)
 
-    def _create_cq(self, part: str, undo: contextlib.ExitStack) -> Any:
+    def _create_cq(self, way: str, records: Any, undo: contextlib.ExitStack) -> Any:
         """Kernels never tell the NIC how far they have read: there is a slot for each WQE that can be under way."""
-        sdk, rings = self._sdk, self._rings
+        sdk, rings, part = self._sdk, self._rings, f"{way}_cqes"
         values = {
             "external_datapath_en": 1,
             "external_umem": (self._pin(part, undo), 0),
@@ -93,6 +95,8 @@ class SdkQueue(Mlx5Queue):
             "cq_overrun": declarations.ALLOW_OVERRUN,
             "external_uar": self._page,
         }
+        if "cq_record_apart" in sdk.features:  # otherwise it costs a page of its own
+            values["external_dbr_umem"] = records, rings.offset_of(f"{way}_cq")
         with sdk.attributes("cq", values) as attributes:
             made = sdk.make("doca_verbs_cq_create", "doca_verbs_cq_destroy", undo, self._owner.sdk_context, attributes)
         found = sdk.ask("doca_verbs_cq_get_wq", made, "void*", "uint32_t", "uint8_t")
@@ -100,14 +104,23 @@ class SdkQueue(Mlx5Queue):
         return made
 
     def _pin(self, part: str, undo: contextlib.ExitStack) -> Any:
-        """A umem: memory that the NIC may use for its own structures."""
-        sdk, device = self._sdk, self._owner
-        where = device.sdk_device, sdk.pointer(self._rings.address(part)), self._rings.room(part)
-        if self._rings.memory_of(part).kind == "gpu" and device.gpu:
-            with device.executor.current():
-                arguments = device.gpu.native, *where, declarations.RING_ACCESS
-                return sdk.make("doca_umem_gpu_create", "doca_umem_destroy", undo, *arguments)
-        return sdk.make("doca_umem_create", "doca_umem_destroy", undo, *where, declarations.RING_ACCESS)
+        """A umem: memory that the NIC may use for its own structures. GPU memory goes by dma-buf, else by the
+        peer-memory module, in the two calls with which NVIDIA's open GPUNetIO tries them."""
+        sdk, device, rings = self._sdk, self._owner, self._rings
+        where = device.sdk_device, sdk.pointer(rings.address(part)), rings.room(part), declarations.RING_ACCESS
+        if rings.memory_of(part).kind == "host" or device.gpu is None:
+            return sdk.make("doca_umem_create", "doca_umem_destroy", undo, *where)
+        refusals = []
+        for create, gpu in (("doca_umem_gpu_create", [device.gpu.native]), ("doca_umem_create", [])):
+            try:
+                with device.executor.current():
+                    return sdk.make(create, "doca_umem_destroy", undo, *gpu, *where)
+            except SdkError as error:
+                refusals.append(error.what)
+        raise SdkError(
+            f"The NIC cannot take rings in GPU memory ({'; '.join(refusals)})",
+            "Use NVIDIA's open kernel modules with Linux 6.1 or later, or load nvidia-peermem.",
+        )
 
 
 def _expect(call: str, found: list[int], ours: list[int]) -> None:

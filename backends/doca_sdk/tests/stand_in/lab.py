@@ -20,7 +20,7 @@ The other knobs are the variables STAND_IN_<KNOB>, which a process may change as
     card_supported=False       making a context gives NOT_SUPPORTED
     dedicated_uar=False        a doorbell page of type 2 gives DRIVER
     no_record=False            making a queue pair with no doorbell record gives NOT_SUPPORTED
-    dmabuf=False               doca_gpu_dmabuf_fd gives NOT_SUPPORTED
+    dmabuf=False               doca_gpu_dmabuf_fd and doca_umem_gpu_create give NOT_SUPPORTED
     fail=N                     the process's Nth call that returns a status gives DRIVER; "doca_uar_create:2" counts
                                only that function, and "doca_uar_create" fails its every call. A release that fails has
                                still released. The count restarts when the variable changes
@@ -28,8 +28,9 @@ The other knobs are the variables STAND_IN_<KNOB>, which a process may change as
 Each line of the log has `pid`, `call` and `error`, and what the call was given. It may add `made` or `destroyed`, a
 kind of `object`; `violation`, a mistake of the caller's; or `why`, a refusal that is no mistake.
 
-It has only the calls of reliable connections in the caller's own memory, with completions and records on the host. It
-records an ordering semantic and a congestion group, but delivers in order and at one pace whatever they say.
+It has only the calls of reliable connections in the caller's own memory, and makes them by DEVX, so the double's knobs
+and log apply too. doca_umem_gpu_create goes only by dma-buf, and doca_umem_create by address. It records an ordering
+semantic and a congestion group, but delivers in order and at one pace whatever they say.
 """
 
 import functools
@@ -38,7 +39,6 @@ import re
 from pathlib import Path
 
 from backends.verbs_open.tests.double import compiled
-from backends.verbs_open.tests.double import lab as double
 
 SOURCES = Path(__file__).resolve().parent / "sdk"
 LIBRARIES = {  # each needs the one before
@@ -55,10 +55,9 @@ SPARE_DEPENDENCY, ABSENT_DEPENDENCY = "libresolv.so.2", "libabsent.so.2"
 @functools.cache
 def built():
     """Each library's bytes, by name."""
-    card, files = double.HERE / "card", {}
-    shared = [*sorted(SOURCES.glob("*.hpp")), SOURCES / "exports.map", card / "devx.hpp"]
+    shared, files = [*sorted(SOURCES.glob("*.hpp")), SOURCES / "exports.map"], {}
     # Unique symbols would keep a library loaded after dlclose, which nothing does to the real ones.
-    flags = ["-O0", "-s", "-shared", "-fPIC", "-fno-gnu-unique", "-pthread", f"-I{card}", "-x", "none"]
+    flags = ["-O0", "-s", "-shared", "-fPIC", "-fno-gnu-unique", "-pthread", "-x", "none"]
     flags += [f"-Wl,--version-script={SOURCES / 'exports.map'}", "-Wl,--no-as-needed", f"-l:{SPARE_DEPENDENCY}", "-ldl"]
     for name, own in LIBRARIES.items():
         sources, earlier = [*shared, *(SOURCES / file for file in own)], map(str, files.values())

@@ -12,7 +12,8 @@ from subprocess import call
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[4]))
 
-from backends.doca_sdk.tests.stand_in.lab import LIBRARIES, SWITCHES, StandIn, double
+from backends.doca_sdk.tests.stand_in.lab import LIBRARIES, SWITCHES, StandIn
+from backends.verbs_open.tests.double import lab as double
 
 
 def parse():

@@ -111,6 +111,7 @@ OPTIONAL = {
         int doca_verbs_cc_group_destroy(void* group);
         int doca_verbs_qp_attr_set_cc_group(void* attr, void* group);
     """,
+    "cq_record_apart": "int doca_verbs_cq_attr_set_external_dbr_umem(void* attr, void* umem, uint64_t offset);",
     "source_port": "int doca_verbs_ah_attr_set_udp_sport(void* attr, uint16_t);",
     "qp_query": """
         int doca_verbs_qp_query(void* qp, void* attr, void* init_attr);
@@ -124,8 +125,8 @@ OPTIONAL = {
 
 GPU_MEMORY = 0
 UAR_NONCACHE, UAR_NONCACHE_DEDICATED = 1, 2
-RING_ACCESS = 15  # local write; remote read, write and atomics
-CQ_RECORD_BYTES = 8  # the SDK keeps it straight after the completions
+RING_ACCESS = 1  # local write
+CQ_RECORD_BYTES = 8  # without cq_record_apart, the SDK keeps it straight after the CQEs
 ALLOW_OVERRUN = 1
 RELIABLE_CONNECTION = 0
 NO_RECORD = 1

@@ -44,6 +44,7 @@ NUMBER(cq_attr, cq_size, uint32_t, 4194304)
 NUMBER(cq_attr, cq_overrun, uint8_t, 1)
 OBJECT(cq_attr, external_uar, "uar")
 MEMORY(cq_attr, external_umem)
+MEMORY(cq_attr, external_dbr_umem)
 
 ATTRIBUTES(qp_init_attr)
 NUMBER(qp_init_attr, external_datapath_en, uint8_t, 1)

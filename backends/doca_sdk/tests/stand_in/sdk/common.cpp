@@ -1,5 +1,7 @@
-// libdoca_common: versions, errors, devices, doorbell pages and ring memory.
+// libdoca_common: versions, errors, devices, doorbell pages, ring memory and dma-bufs.
+#include <dlfcn.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstring>
@@ -33,13 +35,66 @@ Object* gpu_memory_at(uint64_t address) {
     return nullptr;
 }
 
-void check_range(void* address, size_t size, uint32_t access) {
+// By dma-buf if there is a `gpu`, else by address, which for GPU memory takes the peer-memory module.
+Handle make_umem(Handle gpu, Handle dev, void* address, size_t size, uint32_t access) {
+    Object& device = find(dev, "dev");
     expect(address && number(address) % PAGE == 0, "ring memory starts on a page");
     expect(size && size % PAGE == 0, "ring memory is whole pages");
-    expect(access == 15, "ring memory needs access 15");
+    expect(access & 1, "the NIC must be able to write ring memory");
+    Object* memory = gpu_memory_at(number(address));
+    expect(memory || !gpu, "not memory from doca_gpu_mem_alloc");
+    expect(!memory || memory == gpu_memory_at(number(address) + size - 1), "the range leaves its allocation");
+    bool readable = !memory || !find(memory->uses[0], "gpu").get("real");
+
+    struct {  // mlx5dv_devx_umem_in
+        void* address;
+        size_t size;
+        uint32_t access;
+        uint64_t page_sizes, is_dmabuf;
+        int descriptor;
+    } asked{gpu ? nullptr : address, size, 1, PAGE, gpu != nullptr, gpu ? export_dmabuf(gpu, address, size) : -1};
+    auto* umem = foreign<uint32_t*>(MLX5, "mlx5dv_devx_umem_reg_ex", device.pointer<IbvDomain>("ibv_pd")->context, &asked);
+    int error = errno;
+    if (gpu) close(asked.descriptor);
+    if (!umem) refuse(error == ENOMEM ? NO_MEMORY : DRIVER, strerror(error));
+    Object& made = make("umem", {gpu, dev, memory ? memory->handle : nullptr},
+                        {{"address", number(address)}, {"size", size}, {"id", *umem}, {"readable", readable},
+                         {"context", device.get("context")}});
+    made.release = [=] {
+        expect(!readable || !msync(address, size, MS_ASYNC), "the memory was freed before its umem");
+        expect(!foreign<int>(MLX5, "mlx5dv_devx_umem_dereg", umem), "the firmware still uses the umem", IN_USE);
+    };
+    return made.handle;
 }
 
 }  // namespace
+
+bool stand_in::has_cuda_context() {
+    void* context = nullptr;
+    return dlopen(CUDA, RTLD_NOW | RTLD_NOLOAD) && !foreign<int>(CUDA, "cuCtxGetCurrent", &context) && context;
+}
+
+bool stand_in::is_real(Handle gpu) {
+    bool real = find(gpu, "gpu").get("real");
+    expect(!real || has_cuda_context(), "no CUDA context is current", BAD_STATE);
+    return real;
+}
+
+int stand_in::export_dmabuf(Handle gpu, void* address, size_t size) {
+    constexpr int DMA_BUF_FD = 1;  // from cuda.h
+    int descriptor;
+    bool real = is_real(gpu);
+    if (switched_off("DMABUF")) refuse(NOT_SUPPORTED, "the GPU's driver exports no dma-buf");
+    if (real) {
+        if (foreign<int>(CUDA, "cuMemGetHandleForAddressRange", &descriptor, address, size, DMA_BUF_FD, 0ull))
+            refuse(NOT_SUPPORTED, "the GPU's driver exports no dma-buf");
+        return descriptor;
+    }
+    if ((descriptor = memfd_create("stand-in-dmabuf", MFD_CLOEXEC)) < 0 || ftruncate(descriptor, size))
+        refuse(NO_MEMORY, "no descriptor");
+    foreign<void>(DOUBLE, "double_export", descriptor, address);
+    return descriptor;
+}
 
 extern "C" const char* doca_version_runtime() { return version; }
 
@@ -76,7 +131,7 @@ EXPORT doca_uar_create(Handle dev, int type, Handle* uar) {
         expect(type >= BLUEFLAME && type <= NONCACHE_DEDICATED, "no such type of doorbell page");
         if (type == NONCACHE_DEDICATED && switched_off("DEDICATED_UAR")) refuse(DRIVER, "no dedicated pages");
         // For libmlx5, 1 is the context's one shared register, and 0 is a register of one's own.
-        IbvContext* context = device.pointer<IbvDomain>("ibv_pd")->context;
+        void* context = device.pointer<IbvDomain>("ibv_pd")->context;
         auto* page = foreign<DevxUar*>(MLX5, "mlx5dv_devx_alloc_uar", context, uint32_t(type == NONCACHE));
         if (!page) refuse(DRIVER, strerror(errno));
         Object& made = make("uar", {dev}, {{"devx_uar", number(page)}, {"context", device.get("context")}});
@@ -89,35 +144,14 @@ DESTROYS(doca_uar_destroy, "uar")
 EXPORT doca_umem_create(Handle dev, void* address, size_t size, uint32_t access, Handle* umem) {
     return call(__func__, [&] {
         Handle& result = out(umem);
-        Object& device = find(dev, "dev");
-        check_range(address, size, access);
-        Object* memory = gpu_memory_at(number(address));
-        expect(!memory || !memory->get("on_gpu"), "GPU memory needs doca_umem_gpu_create");
-        // Registering pins the pages as a umem would, and counts against the same limit.
-        void* region = foreign<void*>(IBVERBS, "ibv_reg_mr", device.pointer("ibv_pd"), address, size, 1);
-        if (!region) refuse(errno == ENOMEM ? NO_MEMORY : DRIVER, strerror(errno));
-        Object& made = make("umem", {dev, memory ? memory->handle : nullptr},
-                            {{"address", number(address)}, {"size", size}, {"on_gpu", 0},
-                             {"context", device.get("context")}});
-        made.release = [=] {
-            expect(!msync(address, size, MS_ASYNC), "the memory was freed before its umem");
-            foreign<int>(IBVERBS, "ibv_dereg_mr", region);
-        };
-        result = made.handle;
+        result = make_umem(nullptr, dev, address, size, access);
     });
 }
 
 EXPORT doca_umem_gpu_create(Handle gpu, Handle dev, void* address, size_t size, uint32_t access, Handle* umem) {
     return call(__func__, [&] {
         Handle& result = out(umem);
-        find(gpu, "gpu");
-        Object& device = find(dev, "dev");
-        check_range(address, size, access);
-        Object* memory = gpu_memory_at(number(address));
-        expect(!memory || memory == gpu_memory_at(number(address) + size - 1), "the range leaves its allocation");
-        result = make("umem", {gpu, dev, memory ? memory->handle : nullptr},
-                      {{"address", number(address)}, {"size", size}, {"on_gpu", 1}, {"context", device.get("context")}})
-                     .handle;
+        result = make_umem(find(gpu, "gpu").handle, dev, address, size, access);
     });
 }
 DESTROYS(doca_umem_destroy, "umem")

@@ -1,7 +1,5 @@
 // libdoca_gpunetio: GPU memory. With no CUDA context it is host memory, for the tests' pretend GPU.
-#include <dlfcn.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -11,24 +9,7 @@
 
 using namespace stand_in;
 
-namespace {
-
 enum MemoryType { GPU, GPU_CPU, CPU_GPU };
-constexpr char CUDA[] = "libcuda.so.1";
-constexpr int DMA_BUF_FD = 1;  // from cuda.h
-
-bool has_cuda_context() {
-    void* context = nullptr;
-    return dlopen(CUDA, RTLD_NOW | RTLD_NOLOAD) && !foreign<int>(CUDA, "cuCtxGetCurrent", &context) && context;
-}
-
-bool is_real(Handle gpu) {
-    bool real = find(gpu, "gpu").get("real");
-    expect(!real || has_cuda_context(), "no CUDA context is current", BAD_STATE);
-    return real;
-}
-
-}  // namespace
 
 EXPORT doca_gpu_create(const char* bus_id, Handle* gpu) {
     return call(__func__, [&] {
@@ -61,7 +42,10 @@ EXPORT doca_gpu_mem_alloc(Handle gpu, size_t size, size_t alignment, unsigned ty
         if (start == MAP_FAILED) refuse(NO_MEMORY, "mmap failed");
         if (!real) memset(start, 0xa5, padded);  // nothing promises zeros
         uint64_t address = (number(start) + alignment - 1) / alignment * alignment;
-        make("gpu_memory", {gpu}, {{"address", address}, {"size", size}, {"on_gpu", type != CPU_GPU}}).release = [=] {
+        bool pretended = !real && type != CPU_GPU;
+        if (pretended) foreign<void>(DOUBLE, "double_pretend_gpu", address, size);
+        make("gpu_memory", {gpu}, {{"address", address}, {"size", size}}).release = [=] {
+            if (pretended) foreign<void>(DOUBLE, "double_pretend_gpu", address, size_t(0));
             real ? foreign<int>(CUDA, "cuMemFree_v2", start) : munmap(start, padded);
         };
         result = reinterpret_cast<void*>(address);
@@ -80,16 +64,9 @@ EXPORT doca_gpu_mem_free(Handle gpu, void* address) {
 
 EXPORT doca_gpu_dmabuf_fd(Handle gpu, void* address, size_t size, int* descriptor) {
     return call(__func__, [&] {
-        bool real = is_real(gpu);
         int& result = out(descriptor);
         note("address", number(address)), note("size", size);
         expect(address && size && number(address) % PAGE == 0 && size % PAGE == 0, "a dma-buf is whole pages");
-        if (switched_off("DMABUF")) refuse(NOT_SUPPORTED, "the GPU's driver exports no dma-buf");
-        if (real) {
-            if (foreign<int>(CUDA, "cuMemGetHandleForAddressRange", &result, address, size, DMA_BUF_FD, 0ull))
-                refuse(NOT_SUPPORTED, "the GPU's driver exports no dma-buf");
-        } else if ((result = memfd_create("stand-in-dmabuf", MFD_CLOEXEC)) < 0 || ftruncate(result, size)) {
-            refuse(NO_MEMORY, "no descriptor");
-        }
+        result = export_dmabuf(gpu, address, size);
     });
 }

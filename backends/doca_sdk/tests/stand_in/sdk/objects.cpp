@@ -137,7 +137,7 @@ bool switched_off(const char* name) { return knob(name) == "0"; }
 void* symbol(const char* library, const char* name) {
     void* loaded = dlopen(library, RTLD_NOW);
     void* found = loaded ? dlsym(loaded, name) : nullptr;
-    if (!found) refuse(NOT_FOUND, std::string("no ") + name + " in " + library);
+    if (!found) refuse(NOT_FOUND, std::string("no function ") + name);
     return found;
 }
 

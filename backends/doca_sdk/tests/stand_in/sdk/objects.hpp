@@ -17,13 +17,8 @@ enum Error { IN_USE = 3, NOT_SUPPORTED, INVALID_VALUE = 6, NO_MEMORY, NOT_FOUND 
 constexpr uint64_t PAGE = 4096;
 
 // The starts of libibverbs' and libmlx5's structs, so that building needs none of their headers.
-struct IbvContext {
-    void *device, *operations[32];
-    int command_descriptor;
-};
 struct IbvDomain {
-    IbvContext* context;
-    uint32_t handle;
+    void* context;
 };
 struct DevxUar {
     uint8_t *doorbell, *page;
@@ -68,7 +63,13 @@ template <class Result, class... Arguments>
 Result foreign(const char* library, const char* name, Arguments... arguments) {
     return reinterpret_cast<Result (*)(Arguments...)>(symbol(library, name))(arguments...);
 }
-constexpr char IBVERBS[] = "libibverbs.so.1", MLX5[] = "libmlx5.so.1";
+constexpr char IBVERBS[] = "libibverbs.so.1", MLX5[] = "libmlx5.so.1", CUDA[] = "libcuda.so.1";
+constexpr const char* DOUBLE = nullptr;  // it is preloaded
+
+// With no CUDA context, GPU memory is host memory that the double takes for a GPU's.
+bool has_cuda_context();
+bool is_real(Handle gpu);
+int export_dmabuf(Handle gpu, void* address, size_t size);
 
 template <class T>
 T& out(T* pointer) {

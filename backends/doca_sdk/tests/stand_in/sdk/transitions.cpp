@@ -2,7 +2,7 @@
 #include <arpa/inet.h>
 #include <dlfcn.h>
 
-#include "card.hpp"
+#include "firmware.hpp"
 
 using namespace stand_in;
 
@@ -11,16 +11,11 @@ namespace {
 enum State { RST, INIT, RTR, RTS, ERR };
 enum AddressType { IPV4, IPV6, IB_GRH, IB_NO_GRH };
 
-// By bit of the SDK's mask: the attribute, and its bit in the kernel's.
-constexpr struct {
-    const char* name;
-    uint32_t kernel;
-} BITS[] = {
-    {"allow_remote_write", 1 << 3}, {"allow_remote_read", 1 << 3}, {"pkey_index", 1 << 4}, {"min_rnr_timer", 1 << 15},
-    {"port_num", 1 << 5}, {"next_state", 1 << 0}, {"current_state", 0}, {"path_mtu", 1 << 8}, {"rq_psn", 1 << 12},
-    {"sq_psn", 1 << 16}, {"dest_qp_num", 1 << 20}, {"ack_timeout", 1 << 9}, {"retry_cnt", 1 << 10},
-    {"rnr_retry", 1 << 11}, {"ah_attr", 1 << 7}, {"atomic_mode", 1 << 3}, {"max_rd_atomic", 1 << 13},
-    {"max_dest_rd_atomic", 1 << 17}, {"cc_group", 0},
+// The attribute of each bit of the SDK's mask.
+constexpr const char* BITS[] = {
+    "allow_remote_write", "allow_remote_read", "pkey_index", "min_rnr_timer", "port_num", "next_state", "current_state",
+    "path_mtu", "rq_psn", "sq_psn", "dest_qp_num", "ack_timeout", "retry_cnt", "rnr_retry", "ah_attr", "atomic_mode",
+    "max_rd_atomic", "max_dest_rd_atomic", "cc_group",
 };
 constexpr int NEXT_STATE = 1 << 5, READ_DEPTHS = 3 << 16;
 
@@ -28,6 +23,20 @@ constexpr struct {
     State from, to;
     int needed, allowed;
 } MOVES[] = {{RST, INIT, 0x8037, 0}, {INIT, RTR, 0x245a8, 0x48007}, {RTR, RTS, 0x13a20, 0x8009}};
+
+constexpr uint16_t RST2INIT_QP = 0x502, QUERY_QP = 0x50b;  // the other two moves follow the first
+constexpr Field STATE{QPC, 4}, PM_STATE{QPC + 0x13, 2}, MTU{QPC + 0x40, 3}, LOG_MSG_MAX{QPC + 0x43, 5};
+constexpr Field REMOTE_QPN{QPC + 0xa8, 24}, LOG_SRA_MAX{QPC + 0x388, 3}, RETRY_COUNT{QPC + 0x38d, 3};
+constexpr Field RNR_RETRY{QPC + 0x390, 3}, NEXT_SEND_PSN{QPC + 0x3c8, 24}, LOG_RRA_MAX{QPC + 0x488, 3};
+constexpr Field ATOMIC_MODE{QPC + 0x48c, 4}, RRE{QPC + 0x490, 1}, RWE{QPC + 0x491, 1}, RAE{QPC + 0x492, 1};
+constexpr Field MIN_RNR_NAK{QPC + 0x4a3, 5}, NEXT_RCV_PSN{QPC + 0x4a8, 24};
+constexpr unsigned PATH = QPC + 0xc0, RGID = PATH + 0x80, RMAC = PATH + 0x130;
+constexpr Field PKEY_INDEX{PATH + 0x10, 16}, GRH{PATH + 0x28, 1}, RLID{PATH + 0x30, 16}, ACK_TIMEOUT{PATH + 0x40, 5};
+constexpr Field SRC_ADDR_INDEX{PATH + 0x48, 8}, HOP_LIMIT{PATH + 0x58, 8}, TCLASS{PATH + 0x64, 8};
+constexpr Field DSCP{PATH + 0x10a, 6}, UDP_SPORT{PATH + 0x110, 16}, ETH_PRIO{PATH + 0x121, 3}, SL{PATH + 0x124, 4};
+constexpr Field VHCA_PORT_NUM{PATH + 0x128, 8};
+constexpr uint64_t MIGRATED = 3, FIRMWARE_ERR = 6;
+constexpr uint16_t ONE_SOURCE_PORT = 0xd0ca;  // NVIDIA's open code, too, gives a burst of QPs the same one
 
 // An SDK without these setters has no bits for them, and allows one read at a time.
 bool has_read_depths() {
@@ -39,7 +48,6 @@ bool has_read_depths() {
 }
 
 void check_mask(State from, State to, int mask) {
-    if (to == RST || to == ERR) return expect(mask == NEXT_STATE, "that move takes only the state");
     for (auto& move : MOVES) {
         if (move.from != from || move.to != to) continue;
         int needed = has_read_depths() ? move.needed : move.needed & ~READ_DEPTHS;
@@ -48,24 +56,47 @@ void check_mask(State from, State to, int mask) {
     expect(false, "no move between those states", BAD_STATE);
 }
 
-ib_uverbs_qp_dest route(const Object& queue, const Object& address) {
+uint64_t log_of_reads(uint64_t count) { return count ? 63 - __builtin_clzll(count) : 0; }
+
+bool is_ethernet(const Object& queue) {
+    uint8_t port[64] = {};  // an ibv_port_attr
+    void* opened = queue.pointer<IbvDomain>("ibv_pd")->context;
+    if (int error = foreign<int>(IBVERBS, "ibv_query_port", opened, uint8_t(queue.get("port_num")), port))
+        refuse(DRIVER, strerror(error));
+    return port[46] == 2;  // link_layer
+}
+
+// Linux finds it, for an address handle.
+void set_mac(Command& command, const Object& queue, const Object& address, const uint64_t* gid) {
+    struct {  // ibv_ah_attr
+        uint64_t gid[2];
+        uint32_t flow_label;
+        uint8_t sgid_index, hop_limit, unused[7], is_global, port;
+    } route{{gid[0], gid[1]}, 0, uint8_t(address.get("sgid_index")), uint8_t(address.get("hop_limit")), {}, 1,
+            uint8_t(queue.get("port_num"))};
+    void* handle = foreign<void*>(IBVERBS, "ibv_create_ah", queue.pointer("ibv_pd"), &route);
+    if (!handle) refuse(DRIVER, strerror(errno));
+    uint8_t* vector[2] = {};  // a mlx5dv_ah
+    describe(5, handle, vector);
+    command.set_bytes(RMAC, vector[0] + 20, 6);
+    foreign<int>(IBVERBS, "ibv_destroy_ah", handle);
+}
+
+void set_path(Command& command, const Object& queue, const Object& address) {
     note(address);
-    ib_uverbs_qp_dest to{};
-    to.port_num = queue.get("port_num");
-    auto port = command<ib_uverbs_query_port_resp>(queue, IB_USER_VERBS_CMD_QUERY_PORT,
-                                                   ib_uverbs_query_port{0, to.port_num});
-    uint64_t type = address.get("addr_type");
-    bool ethernet = port.link_layer == 2;
+    uint64_t type = address.get("addr_type"), level = address.get("sl", 0);
+    bool ethernet = is_ethernet(queue);
     expect(ethernet == (type == IPV4 || type == IPV6), "the address type is not the link's");
-    to.sl = address.get("sl", 0);
-    if (!ethernet) to.dlid = address.get("dlid");
-    if (type == IB_NO_GRH) return to;
+    if (!ethernet) command.set(RLID, address.get("dlid")), command.set(SL, level), command.set(GRH, type == IB_GRH);
+    if (type == IB_NO_GRH) return;
     uint64_t gid[] = {address.get("gid_prefix"), address.get("gid_interface")};
-    memcpy(to.dgid, gid, sizeof gid);
-    expect(!ethernet || (type == IPV4) == IN6_IS_ADDR_V4MAPPED(gid), "the address type is not the GID's");
-    to.is_global = 1, to.sgid_index = address.get("sgid_index"), to.hop_limit = address.get("hop_limit");
-    to.traffic_class = address.get("traffic_class", 0);
-    return to;
+    command.set_bytes(RGID, gid, sizeof gid), command.set(SRC_ADDR_INDEX, address.get("sgid_index"));
+    command.set(HOP_LIMIT, address.get("hop_limit")), command.set(TCLASS, address.get("traffic_class", 0));
+    if (!ethernet) return;
+    expect((type == IPV4) == IN6_IS_ADDR_V4MAPPED(gid), "the address type is not the GID's");
+    command.set(ETH_PRIO, level), command.set(DSCP, address.get("traffic_class", 0) >> 2);
+    command.set(UDP_SPORT, address.get("udp_sport", ONE_SOURCE_PORT));
+    set_mac(command, queue, address, gid);
 }
 
 }  // namespace
@@ -76,33 +107,29 @@ EXPORT doca_verbs_qp_modify(Handle qp, Handle attributes, int mask) {
         note("qpn", queue.get("qpn")), note("mask", mask), note(asked);
         State to = State(asked.get("next_state"));
         check_mask(State(queue.get("state")), to, mask);
-
-        ib_uverbs_modify_qp core{};
         Object next = queue;
-        for (size_t bit = 0; bit < std::size(BITS); bit++) {
-            if (!(mask >> bit & 1)) continue;
-            next.values[BITS[bit].name] = asked.get(BITS[bit].name);
-            core.attr_mask |= BITS[bit].kernel;
-        }
+        for (size_t bit = 0; bit < std::size(BITS); bit++)
+            if (mask >> bit & 1) next.values[BITS[bit]] = asked.get(BITS[bit]);
         next.values["state"] = to;
-        core.qp_handle = next.get("qpn"), core.qp_state = to == ERR ? 6 : to;
-        core.qp_access_flags = (next.get("allow_remote_write", 0) ? IB_UVERBS_ACCESS_REMOTE_WRITE : 0) |
-                               (next.get("allow_remote_read", 0) ? IB_UVERBS_ACCESS_REMOTE_READ : 0) |
-                               (next.get("atomic_mode", 0) ? IB_UVERBS_ACCESS_REMOTE_ATOMIC : 0);
-        core.pkey_index = next.get("pkey_index", 0), core.port_num = next.get("port_num", 0);
-        core.min_rnr_timer = next.get("min_rnr_timer", 0);
-        if (to == RTR) {
-            core.attr_mask |= 1 << 17, core.max_dest_rd_atomic = next.get("max_dest_rd_atomic", 1);
-            core.path_mtu = next.get("path_mtu") + 1, core.rq_psn = next.get("rq_psn");
-            core.dest_qp_num = next.get("dest_qp_num");
-            core.dest = route(next, find(next.pointer("ah_attr"), "ah_attr"));
+
+        Command command(RST2INIT_QP + to - INIT);
+        auto pass = [&](Field field, const char* name) { command.set(field, next.get(name)); };
+        pass(VHCA_PORT_NUM, "port_num"), pass(PKEY_INDEX, "pkey_index");
+        if (to == INIT) {
+            pass(RWE, "allow_remote_write"), pass(RRE, "allow_remote_read"), pass(ATOMIC_MODE, "atomic_mode");
+            command.set(RAE, next.get("atomic_mode") != 0), command.set(PM_STATE, MIGRATED);
+        } else if (to == RTR) {
+            pass(REMOTE_QPN, "dest_qp_num"), pass(NEXT_RCV_PSN, "rq_psn"), pass(MIN_RNR_NAK, "min_rnr_timer");
+            command.set(MTU, next.get("path_mtu") + 1), command.set(LOG_MSG_MAX, 30);
+            command.set(LOG_RRA_MAX, log_of_reads(next.get("max_dest_rd_atomic", 1)));
+            set_path(command, next, find(next.pointer("ah_attr"), "ah_attr"));
             if (next.has("cc_group")) next.uses.push_back(find(next.pointer("cc_group"), "cc_group").handle);
-        } else if (to == RTS) {
-            core.attr_mask |= 1 << 13, core.max_rd_atomic = next.get("max_rd_atomic", 1);
-            core.sq_psn = next.get("sq_psn"), core.timeout = next.get("ack_timeout");
-            core.retry_cnt = next.get("retry_cnt"), core.rnr_retry = next.get("rnr_retry");
+        } else {
+            pass(NEXT_SEND_PSN, "sq_psn"), pass(ACK_TIMEOUT, "ack_timeout");
+            pass(RETRY_COUNT, "retry_cnt"), pass(RNR_RETRY, "rnr_retry");
+            command.set(LOG_SRA_MAX, log_of_reads(next.get("max_rd_atomic", 1)));
         }
-        command(queue, IB_USER_VERBS_CMD_MODIFY_QP, core);
+        command.modify(queue);
         queue = next;
     });
 }
@@ -111,9 +138,10 @@ EXPORT doca_verbs_qp_query(Handle qp, Handle attributes, Handle init_attributes)
     return call(__func__, [&] {
         Object &queue = find(qp, "qp"), &found = find(attributes, "qp_attr");
         find(init_attributes, "qp_init_attr");
-        ib_uverbs_query_qp asked{0, uint32_t(queue.get("qpn"))};
-        uint8_t state = command<ib_uverbs_query_qp_resp>(queue, IB_USER_VERBS_CMD_QUERY_QP, asked).qp_state;
-        found.values["current_state"] = state == 6 ? uint8_t(ERR) : state;
+        Command command(QUERY_QP);
+        command.query(queue);
+        uint64_t state = command.answer(STATE);
+        found.values["current_state"] = state == FIRMWARE_ERR ? uint64_t(ERR) : state;
     });
 }
 

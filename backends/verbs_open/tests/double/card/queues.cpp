@@ -2,7 +2,6 @@
 #include <rdma/mlx5-abi.h>
 
 #include "commands.hpp"
-#include "devx.hpp"
 #include "ethernet.hpp"
 #include "wire.hpp"
 
@@ -137,15 +136,12 @@ void create_qp(Call& call) {
     for (uint32_t count : {qp.send_blocks, qp.receive_count})
         require(!count || (is_power_of_two(count) && count <= MAX_RING), EINVAL, "a bad ring size");
     find(the().domains, qp.domain, call.context);
-    Page& page = find(the().pages, qp.page, call.context);
+    find(the().pages, qp.page, call.context);
     qp.send_cq = &find(the().cqs, in.send_cq_handle, call.context);
     qp.receive_cq = &find(the().cqs, in.recv_cq_handle, call.context);
     uint64_t receive_bytes = uint64_t(qp.receive_count) << qp.receive_shift;
-    qp.entries_on_gpu = driver.flags & DEVX_QUEUE && is_gpu_memory(driver.buf_addr);
-    if (qp.entries_on_gpu) prepare_gpu(driver.buf_addr);
-    uint64_t host_bytes = qp.entries_on_gpu ? 0 : receive_bytes + (qp.raw ? 0 : qp.send_blocks * BLOCK);
-    qp.receive_ring = pinned<uint8_t>(driver.buf_addr, host_bytes, BLOCK);
-    if (driver.flags & DEVX_NO_SEND_RECORD) qp.own_register = unused_register(page);
+    uint64_t bytes = receive_bytes + (qp.raw ? 0 : qp.send_blocks * BLOCK);
+    qp.receive_ring = pinned<uint8_t>(driver.buf_addr, bytes, BLOCK);
     qp.send_ring = qp.receive_ring + receive_bytes;
     if (qp.raw) make_raw(qp, in, driver);
     qp.record = {pinned<uint32_t>(driver.db_addr, 8, 8), false};
@@ -158,7 +154,7 @@ void create_qp(Call& call) {
     response.base.max_send_sge = in.max_send_sge, response.base.max_recv_sge = in.max_recv_sge;
     response.base.max_inline_data = in.max_inline_data, response.response_length = sizeof response;
     call.extended ? call.give(response) : call.give(response.base);
-    call.give(mlx5_ib_create_qp_resp{qp.own_register.value_or(0), qp.raw ? 0 : ece_options()});
+    call.give(mlx5_ib_create_qp_resp{0, qp.raw ? 0 : ece_options()});
 }
 
 void destroy_qp(Call& call) {
