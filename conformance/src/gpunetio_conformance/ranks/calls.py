@@ -24,13 +24,14 @@ class Caller:
         call, x, out, stream = self._call, self._x, self._out, self._stream
         match call.name:
             case "all_reduce" | "reduce_scatter":
-                launch: gpunetio.Launch = getattr(team, call.name)(x, call.op, stream, out=out)
+                launch: gpunetio.Launch = getattr(team, call.name)(x, call.op, stream, out=out, tag=call.tag)
             case "all_gather":
-                launch = team.all_gather(x, stream, out=out)
+                launch = team.all_gather(x, stream, out=out, tag=call.tag)
             case "broadcast":
-                launch = team.broadcast(x, call.rank, stream)
+                launch = team.broadcast(x, call.rank, stream, tag=call.tag)
             case "all_to_all":
-                launch = team.all_to_all(out, x, self._sent, self._received, stream)
+                counts = call.listed_counts or (self._sent, self._received)
+                launch = team.all_to_all(out, x, *counts, stream, tag=call.tag)
             case "send" | "recv":
                 launch = getattr(team, call.name)(x, call.rank, stream, tag=call.tag)
             case "exchange":

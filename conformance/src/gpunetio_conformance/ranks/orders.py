@@ -24,6 +24,7 @@ Ranks = Annotated[list[RankNumber], Field(max_length=MAX_RANKS)]
 TeamNumber = Annotated[int, Field(ge=0, lt=16)]
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 Word = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,19}$")]
+Counts = Annotated[list[AnyInt], Field(max_length=MAX_RANKS)]
 Transfers = Annotated[list[tuple[Number, AnyInt, AnyInt]], Field(max_length=64)]  # tensor, rank and tag
 
 # From team.alloc, team.register, dev.alloc, dev.xp and NumPy. The last two are NumPy arrays that a team must refuse.
@@ -100,6 +101,7 @@ class Call(Wire):
     rank: AnyInt = 0  # the root, or the peer
     tag: AnyInt = 0
     counts: tuple[Number, Number] | None = None  # the tensors of an all-to-all's, sent and received
+    listed_counts: tuple[Counts, Counts] | None = None  # the same as lists, in their place
     sends: Transfers = []  # noqa: RUF012 - pydantic copies it
     recvs: Transfers = []  # noqa: RUF012
     stream: Annotated[int, Field(ge=0, lt=STREAMS)] | None = None
@@ -152,7 +154,7 @@ class Lag(Wire):
 
 
 class Plain(Wire):
-    order: Literal["check", "close", "abort"]
+    order: Literal["check", "close", "abort", "withdraw"]
     team: TeamNumber
 
 

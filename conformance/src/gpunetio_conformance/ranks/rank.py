@@ -106,6 +106,8 @@ class Rank:
                 return Answer(numbers=team.shrink(minority=order.minority))
             case orders.Plain(order="check"):
                 team.check()
+            case orders.Plain(order="withdraw"):
+                team.withdraw(None if self._default_stream is None else self._streams[self._default_stream])
             case orders.Plain(order="abort"):
                 team.device.abort()
             case orders.Plain(order="close"):

@@ -13,6 +13,7 @@ Array = NDArray[Any]
 
 COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "all_to_all")
 UFUNCS = {"sum": numpy.add, "avg": numpy.add, "prod": numpy.multiply, "min": numpy.minimum, "max": numpy.maximum}
+BITWISE = {"and": numpy.bitwise_and, "or": numpy.bitwise_or, "xor": numpy.bitwise_xor}
 
 
 def random_values(random: numpy.random.Generator, shape: int | Sequence[int], dtype: str) -> Array:
@@ -36,7 +37,7 @@ def combine(inputs: Mapping[int, Array], op: str, hosts: Sequence[Sequence[int]]
     wide = numpy.dtype(numpy.float32) if dtype.name in ("float16", "bfloat16") else dtype
 
     def fold(arrays: Sequence[Array]) -> Array:
-        return functools.reduce(UFUNCS[op], (array.astype(wide) for array in arrays))
+        return functools.reduce((UFUNCS | BITWISE)[op], (array.astype(wide) for array in arrays))
 
     with numpy.errstate(all="ignore"):
         if living := sorted(filter(None, (sorted(inputs.keys() & set(host)) for host in hosts))):

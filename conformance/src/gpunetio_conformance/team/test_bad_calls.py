@@ -6,6 +6,7 @@ import numpy
 import pytest
 
 from gpunetio_conformance.link import promptly
+from gpunetio_conformance.ranks import orders
 from gpunetio_conformance.team.group import Group, require_failure
 from gpunetio_conformance.team.trials import Trial, UnevenTrial
 
@@ -21,6 +22,8 @@ DIFFERENCES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "shape": ({"row": (2, 3)}, {"row": (3, 2)}),
     "operation": ({"name": "reduce_scatter"}, {"op": "avg"}),
     "root": ({"name": "broadcast"}, {"rank": 2}),
+    "tag": ({"tag": 7}, {"tag": 7 + 2**30}),
+    "tag_of_a_move": ({"name": "all_gather"}, {"tag": 1}),
     "in_a_kernel": ({"form": "pointers"}, {"op": "max"}),
 }
 # Likewise, where Python refuses the odd one's.
@@ -30,6 +33,7 @@ REFUSALS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "not_contiguous": ({}, {"place": "strided"}),
     "read_only": ({}, {"place": "read_only"}),
     "sum_of_fp8": ({"dtype": "uint8"}, {"dtype": "float8_e4m3fn"}),
+    "xor_of_floats": ({}, {"op": "xor"}),
     "average_of_bools": ({"dtype": "bool"}, {"op": "avg"}),
 }
 
@@ -94,3 +98,24 @@ def test_counts_that_one_rank_cannot_honour(group: Group, count: int, room: int 
     require_failure(group.outcomes())
     trial.expect_unchanged()
     Trial(group, "all_reduce", SHORT).run()
+
+
+def test_a_list_of_counts_that_is_not_what_comes(group: Group) -> None:
+    counts = numpy.full((group.size, group.size), 2)
+    expected = counts.copy()
+    expected[:2, 2] = 1, 3  # the same rows in all
+    trial = UnevenTrial(group, counts).start(expected)
+    require_failure(group.outcomes())
+    trial.expect_unchanged()
+    trial.start(counts).succeeds()
+
+
+def test_a_rank_that_withdraws(group: Group) -> None:
+    for odd_rank, count in enumerate((SHORT, LONG)):
+        trial, others = Trial(group, "all_reduce", count), [rank for rank in group.living if rank != odd_rank]
+        with promptly():
+            trial.start(others)
+            group.tell_all(orders.Plain(order="withdraw", team=group.number), [odd_rank])
+            require_failure(group.outcomes(others), naming=[odd_rank])
+        trial.expect_unchanged()
+        trial.run()  # the ranks are still in step

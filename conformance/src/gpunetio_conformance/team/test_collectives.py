@@ -88,6 +88,11 @@ def test_an_all_to_all_with_counts_packs_its_rows_in_rank_order(group: Group, pl
         UnevenTrial(group, counts, row, place, counts_dtype).start().succeeds()
 
 
+def test_an_all_to_all_takes_its_counts_as_lists(group: Group) -> None:
+    counts = group.random.integers(40, size=(group.size, group.size))
+    UnevenTrial(group, counts).start(expected=counts).succeeds()
+
+
 def test_many_calls_follow_each_other_with_no_wait_between(group: Group) -> None:
     counts = itertools.cycle((3, 150_000, 1, 5_000))
     trials = [Trial(group, name, count, "int32") for name, count in zip(COLLECTIVES * 2, counts, strict=False)]

@@ -29,6 +29,12 @@ def test_every_operation(group: Group, dtype: str) -> None:
         Trial(group, ("all_reduce", "reduce_scatter")[step % 2], long, dtype, "view", op=op, lead=step).run()
 
 
+def test_bitwise_operations(group: Group) -> None:
+    for op, dtypes in zip(model.BITWISE, (("bool", "int64"), ("uint8", "int32"), ("bool", "int16")), strict=True):
+        Trial(group, "all_reduce", 131, dtypes[0], PLACES, op=op, lead=1).run()
+        Trial(group, "reduce_scatter" if op == "or" else "all_reduce", 20_001, dtypes[1], op=op).run()
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_an_element_s_sum_is_the_same_whatever_the_size_and_its_place(group: Group, dtype: str) -> None:
     """Each tensor repeats the same 97 elements, so each meets every part of every algorithm."""

@@ -135,10 +135,15 @@ class UnevenTrial:
         if form != "python":
             group.compile()
 
-    def start(self) -> Self:
+    def start(self, expected: Any = None) -> Self:
+        """With `expected`, counts are lists, and rank `s` expects `expected[r][s]` rows from rank `r`."""
+        self._are_listed = expected is not None
         for rank in self.group.living:
             x, out, *counts = (some[rank].number for some in self._tensors)
-            self.group.call(rank, "all_to_all", form=self._form, x=x, out=out, counts=tuple(counts))
+            lists = (self._counts[rank].tolist(), expected[:, rank].tolist()) if self._are_listed else None
+            self.group.call(
+                rank, "all_to_all", form=self._form, x=x, out=out, counts=tuple(counts), listed_counts=lists
+            )
         return self
 
     def succeeds(self) -> None:
@@ -151,7 +156,9 @@ class UnevenTrial:
             )
             target = self._targets[rank]
             target.expect(numpy.concatenate([arrived, target.before[len(arrived) :]]), "The rows that arrived")
-            self._received[rank].expect(counts[:, rank] * numpy.isin(range(group.size), group.living), "recv_counts")
+            if not self._are_listed:
+                came = counts[:, rank] * numpy.isin(range(group.size), group.living)
+                self._received[rank].expect(came, "recv_counts")
             self._sources[rank].expect(what="The source")
         drop(group, *self._tensors)
 
