@@ -36,8 +36,7 @@ def lab(tmp_path, missing_tool):
     """The variables of a process on the double."""
     if remedy := double.missing():
         missing_tool(remedy)
-    quick_to_give_up = {"GPUNETIO_BACKENDS__VERBS_OPEN__ACK_TIMEOUT": "15"}
-    return double.Double(tmp_path).env | quick_to_give_up | {"GPUNETIO_EXECUTOR": "cpu"}
+    return double.Double(tmp_path).env | {"GPUNETIO_EXECUTOR": "cpu"}
 
 
 def planting(folder, code):

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict
 from gpunetio_conformance.facts import Facts
 
 FIRST_TRANSFER = "first_transfer"  # stands as a test's name for a stage's trial
+ACK_TIMEOUT = "17"  # about 4 s, so that the NIC gives up on a closed peer before the suite's deadline does
 
 
 class Entry(BaseModel):
@@ -64,6 +65,8 @@ class Plan(Entry):
             return {}
         tables = {stage.backend, "verbs_open"} if stage.backend == "doca_sdk" else {stage.backend}  # which it inherits
         keys = {(one.backend, key): "auto" for one in self.stages if one.backend in tables for key in one.settings}
+        if "verbs_open" in tables:
+            keys["verbs_open", "ack_timeout"] = ACK_TIMEOUT
         keys |= {(stage.backend, key): value for key, value in stage.settings.items()}
         return {
             f"GPUNETIO_BACKENDS__{table}__{key}".upper().replace(".", "__"): to for (table, key), to in keys.items()

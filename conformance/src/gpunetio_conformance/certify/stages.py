@@ -44,7 +44,7 @@ class Runner:
         if trial.is_usage:
             raise gpunetio.UsageError(trial.refusal)
         if trial.facts and trial.facts.nic:
-            self.nic = trial.facts.nic.split(",")[0].strip()
+            self.nic = trial.facts.nic
         return trial.refusal if self._arguments.nic else ""
 
     def why_not(self, stage: Stage) -> str:
