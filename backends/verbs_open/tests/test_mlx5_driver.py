@@ -15,7 +15,6 @@ from .ends import OK, End, connect
 from .processes import Process, descriptors, eventually, threads
 
 WRITE, READ, FETCH_ADD, DUMP = 0x08, 0x10, 0x12, 0x23
-REMOTE_ATOMIC, RELAXED_ORDERING = 1 << 3, 1 << 20
 RTR = 2
 
 MLX5, PROXY = {"driver": "mlx5"}, {"driver": "proxy"}
@@ -153,17 +152,6 @@ def test_a_buffer_is_registered_once_for_all_queues(machine, config):
     process.call(share_one_buffer, config)
     assert [line["length"] for line in double.log("reg_mr")].count(12_345) == 1
     assert not double.leaks()
-
-
-@each_driver
-def test_neither_signals_nor_their_data_have_relaxed_ordering(machine, config):
-    double, process = machine()
-    near, _ = pair(process, config)
-    assert near.run("put_signal", 64, 1) == [OK]
-    rights = {line["key"]: line["access"] for line in double.log("reg_mr")}
-    data, signal = (rights[line["rkey"]] for line in double.log("entry"))
-    assert signal & REMOTE_ATOMIC
-    assert not (signal | data) & RELAXED_ORDERING
 
 
 def live(config, failing):

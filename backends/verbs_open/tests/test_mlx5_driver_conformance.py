@@ -21,6 +21,7 @@ SUBSET = (
     "test_deferred_posts_are_started_by",
     "test_kernels_on_different_streams_share_a_queue",
     "test_lanes_",
+    "test_exclusive.py",
     "test_who_sees_a_groups_signal",
     "test_depth_is_rounded_up",
     "test_a_queue_may_connect_to_itself",
@@ -39,7 +40,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 def choosing(driver, doorbell="auto"):
-    config = {"DRIVER": driver, "DOORBELL": doorbell, "ACK_TIMEOUT": "15"}  # a lost peer takes 1 s, not 4
+    config = {"DRIVER": driver, "DOORBELL": doorbell, "ACK_TIMEOUT": "14"}  # a lost peer takes 1 s
     return {f"GPUNETIO_BACKENDS__VERBS_OPEN__{key}": value for key, value in config.items()}
 
 

@@ -6,17 +6,36 @@
 using namespace gpunetio;
 
 // With several queues, each block has its own.
-extern "C" __global__ void post(Span<rdma::Queue> queues, rdma::Remote dst, Buffer src, unsigned rounds, Tally* tally) {
+extern "C" __global__ void shared(Span<rdma::Queue> queues, rdma::Remote dst, Buffer src, unsigned rounds, Tally* tally) {
     const rdma::Queue q = queues[blockIdx.x % queues.size()];
     size_t at = begin_posting(tally);
     for (unsigned round = 0; round < rounds; ++round) q.put(dst + at, src + at, kMessageBytes);
 }
 
-extern "C" __global__ void post_and_wait(Span<rdma::Queue> queues, rdma::Remote dst, Buffer src, unsigned rounds, Tally* tally) {
+extern "C" __global__ void shared_waiting(Span<rdma::Queue> queues, rdma::Remote dst, Buffer src, unsigned rounds, Tally* tally) {
     const rdma::Queue q = queues[0];
     size_t at = begin_posting(tally);
     for (unsigned round = 0; round < rounds && q.wait(q.put(dst + at, src + at, kMessageBytes)) == Status::ok;) ++round;
 }
+
+template <Scope scope, bool waits>
+__device__ void post_exclusively(rdma::Queue q, rdma::Remote dst, Buffer src, unsigned rounds, Tally* tally) {
+    size_t at = begin_posting(tally);
+    q.exclusively(scope, [&](auto& own) {
+        for (unsigned round = 0; round < rounds; ++round) {
+            const Ticket ticket = own.put(dst + at, src + at, kMessageBytes);
+            if (waits && own.wait(ticket) != Status::ok) return;
+        }
+    });
+}
+
+#define EXCLUSIVE(name, scope, waits)                                                                                  \
+    extern "C" __global__ void name(Span<rdma::Queue> queues, rdma::Remote dst, Buffer src, unsigned rounds, Tally* tally) { \
+        post_exclusively<scope, waits>(queues[blockIdx.x], dst, src, rounds, tally);                                   \
+    }
+EXCLUSIVE(exclusive_thread, Scope::thread, false)
+EXCLUSIVE(exclusive_warp, Scope::warp, false)
+EXCLUSIVE(exclusive_waiting, Scope::thread, true)
 
 extern "C" __global__ void post_and_flush(rdma::Queue q, rdma::Remote dst, Buffer src, unsigned rounds, Tally* tally) {
     size_t at = begin_posting(tally);

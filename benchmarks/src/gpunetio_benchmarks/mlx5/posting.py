@@ -32,11 +32,19 @@ class Case(NamedTuple):
     def queues(self) -> int:
         return 1 if self.is_shared else self.blocks
 
+    def our_forms(self) -> list[str]:
+        """The kernels of posting.cu that are correct for it, the quickest last."""
+        return ["shared_waiting" if self.waits else "shared", *self._exclusive_forms()]
+
+    def _exclusive_forms(self) -> list[str]:
+        scope = "waiting" if self.waits else {1: "thread", 32: "warp"}.get(self.threads)
+        return [f"exclusive_{scope}"] if scope and not self.is_shared else []
+
     def nvidias_forms(self) -> list[str]:
         """The kernels of nvidia.cuh that are correct for it."""
         scopes = ["waiting"] if self.waits else ["thread", "warp"][: 1 + (self.threads >= 32)]
         forms = [f"{mode}_{scope}" for mode in ("gpu", "block")[: 2 - self.is_shared] for scope in scopes]
-        return forms + [f"exclusive_{scopes[-1]}"] * (not self.is_shared and self.threads <= 32)
+        return forms + self._exclusive_forms()
 
 
 SHARED = [Case(*shape) for shape in ((1, 1), (1, 32), (1, 512), (4, 256), (16, 256))]
@@ -73,10 +81,12 @@ class Rig:
         self._remote = device.attach(self._buffer.descriptor)
         self._streams = device.stream(), device.stream()
 
-    def ours(self, case: Case, rounds: int, tally: gpunetio.Buffer, stream: gpunetio.Stream) -> gpunetio.Launch:
-        kernel = self._module.post_and_wait if case.waits else self._module.post
-        queues = self._device.table(self._queues[: case.queues])
-        return kernel(case.blocks, case.threads, (queues, self._remote, self._buffer, rounds, tally), stream)
+    def ours(self, form: str) -> Poster:
+        def post(case: Case, rounds: int, tally: gpunetio.Buffer, stream: gpunetio.Stream) -> gpunetio.Launch:
+            arguments = self._device.table(self._queues[: case.queues]), self._remote, self._buffer, rounds, tally
+            return self._module[form](case.blocks, case.threads, arguments, stream)
+
+        return post
 
     def nvidias(self, module: gpunetio.Module, form: str) -> Poster:
         def post(case: Case, rounds: int, tally: gpunetio.Buffer, stream: gpunetio.Stream) -> gpunetio.Launch:
@@ -134,7 +144,8 @@ def _nvidia_module(session: Session, device: rdma.Device) -> tuple[gpunetio.Modu
 
 def _race(session: Session, rig: Rig, nvidia: gpunetio.Module | None, case: Case) -> dict[str, Figure]:
     posters = {form: rig.nvidias(nvidia, form) for form in case.nvidias_forms()} if nvidia else {}
-    sides = {name: rig.side(poster, case) for name, poster in (posters | {"ours": rig.ours}).items()}
+    posters |= {f"our {form}": rig.ours(form) for form in case.our_forms()}
+    sides = {name: rig.side(poster, case) for name, poster in posters.items()}
     return session.measure(sides if case.waits else {name: _inverse(side) for name, side in sides.items()})
 
 
@@ -151,16 +162,16 @@ def run(session: Session) -> Iterator[Row]:
             nvidia, note = _nvidia_module(session, device)
             rig = Rig(session, device, driver, cases)
             for case in cases:
-                theirs = _race(session, rig, nvidia, case)
-                ours = theirs.pop("ours")
+                figures = _race(session, rig, nvidia, case)
+                ours, theirs = figures.pop(f"our {case.our_forms()[-1]}"), case.nvidias_forms() * bool(nvidia)
                 sharing = "one queue" if case.is_shared else "a queue for each block"
                 yield Row(
                     "a put and its completion" if case.waits else f"{case.blocks}x{case.threads}",
                     ours,
                     "us" if case.waits else "M/s",
-                    baseline=(min if case.waits else max)(theirs.values(), default=None),
+                    baseline=(min if case.waits else max)((figures[form] for form in theirs), default=None),
                     series=f"stand-in, {'one thread' if case.waits else sharing}, rings in {kind} memory",
-                    note=note or ", ".join(f"{form} {figure:.3g}" for form, figure in theirs.items()),
+                    note=note or ", ".join(f"{form} {figure:.3g}" for form, figure in figures.items()),
                 )
 
 

@@ -25,6 +25,8 @@ _CAUSES = {
     "STALE_RECEIPT": "a receipt was waited for again after its slot, one of {0}, was reused. Keep the first result",
     "FRAME_SIZE": "a frame of {0} bytes cannot be sent: this sender takes 14 to {1}. Each starts with its Ethernet "
     "header; for longer ones, raise mtu=",
+    "EXCLUSIVE": "it was used while another call had it in exclusively(). There, post through the body's own argument; "
+    "give other threads another queue",
     "TURN_TAKEN": "turn {0} was used before. Turns count all of a sender's frames from 0, until it is reset",
     "OVERLAP": "the source and the target overlap: they are {1} bytes apart, and the copy has {0}. Go through another "
     "buffer",

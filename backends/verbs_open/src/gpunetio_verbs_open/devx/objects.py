@@ -95,6 +95,7 @@ class Firmware:
         memory, address, nbytes = rings.memory_of(part), rings.address(part), rings.room(part)
         refusal = ""
         if memory.kind == "gpu":
+            self.nic.executor.share_with_nic(memory)
             try:
                 fd, offset = self.nic.export_dmabuf(memory)
                 try:

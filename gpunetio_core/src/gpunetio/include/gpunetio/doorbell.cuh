@@ -4,6 +4,7 @@
 //
 // ring() must first release the caller's earlier writes to the drainer. Before it returns, it must order
 // every store that may not go backwards before the caller's later ones: another thread rings next.
+// It may also have `ring_released(end)`, for entries that their producers have already released to the whole GPU.
 #pragma once
 
 #include <gpunetio/core/platform.cuh>

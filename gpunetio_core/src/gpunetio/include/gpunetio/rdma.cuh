@@ -3,6 +3,7 @@
 
 #include <gpunetio/core/signals.cuh>
 #include <gpunetio/rdma/checks.cuh>
+#include <gpunetio/rdma/exclusive.cuh>
 
 // Written for each compile: the backends' headers, and detail::Backends, their list.
 #include <gpunetio/generated/rdma.cuh>
@@ -254,6 +255,29 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
             return with_data(backend, control, gpunetio::detail::wait_signal(control, signal.raw, at_least, timeout, idle));
         });
     }
+
+    // Calls `body(own)`, during which only the scope's threads may post, and only through `own`. They make each of its
+    // calls together, each with arguments of its own.
+    template <class Body>
+    GPUNETIO_DEVICE void exclusively(Scope scope, Body body) const {
+        bool has_run = false;
+        visit(GPUNETIO_CALL_NONE, [&](auto* backend, Control control) {
+            if constexpr (detail::offers<detail::has_own, decltype(backend)>) {
+                if (scope == Scope::block || !backend->can_be_owned()) return;
+                const Lanes lanes = scope == Scope::warp ? Lanes::warp() : Lanes::alone();
+                lanes.sync();  // every lane's earlier posts have returned
+                auto owner = backend->own(control, lanes);
+                if (!owner) return gpunetio::detail::fail_launch(raw);
+                detail::Exclusive<Queue, decltype(owner)> own(*this, control, lanes, owner);
+                body(own);
+                owner.hand_back();
+                has_run = true;
+            }
+        });
+        if (detail::StillShared<Queue> own(*this); !has_run) body(own);
+    }
+    template <class Body>
+    GPUNETIO_DEVICE void exclusively(Body body) const { exclusively(Scope::thread, body); }
 
 private:
     template <class Backend>

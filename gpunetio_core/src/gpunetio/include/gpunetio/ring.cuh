@@ -4,7 +4,7 @@
 // slots in a bitmap and requests the doorbell; the first to request it rings for every marked slot in sequence.
 #pragma once
 
-#include <gpunetio/core/control.cuh>
+#include <gpunetio/core/dispatch.cuh>
 #include <gpunetio/core/lanes.cuh>
 #include <gpunetio/doorbell.cuh>
 
@@ -18,7 +18,6 @@ struct Claim {
     uint32_t rank;  // how many of them belong to earlier lanes
     uint32_t publish_state;  // its flags, as the leader saw them; kContended unless the claim is first in line
     Post when;
-    bool is_only = false;  // as the leader saw it, all earlier entries are done
 
     // False if the queue failed while its ring was full. Such a claim is simply dropped.
     GPUNETIO_DEVICE explicit operator bool() const { return first != ~uint64_t(0); }
@@ -28,6 +27,10 @@ struct Claim {
 
 // What a backend's probe says of one published entry.
 enum class Entry { pending, done, failed };
+
+namespace detail {
+GPUNETIO_DETECT(ring_released)
+}
 
 class Ring {
 public:
@@ -52,7 +55,6 @@ public:
             // The drainer has read those slots, and a store cannot pass the branch that this decides.
             uint64_t completed = platform::load<platform::gpu>(&raw_.completed);
             claim.publish_state = position(publish_state) == uint32_t(claim.first) ? uint32_t(publish_state) : kContended;
-            claim.is_only = completed == claim.first;
             uint64_t end = claim.first + claim.count;
             if (end - completed > depth && !await_room(control, Ticket{end - depth}, test)) claim.first = ~uint64_t(0);
         }
@@ -65,7 +67,7 @@ public:
     GPUNETIO_DEVICE void publish(const Claim& claim, const Doorbell& doorbell) {
         claim.lanes.sync();  // the leader's fences must cover every lane's entry and source
         if (claim.lanes.is_leader() && !publish_first_in_line(claim, doorbell)) {
-            platform::fence<platform::gpu>();  // whoever sees the marks rings for these entries
+            platform::fence_release<platform::gpu>();  // whoever sees the marks rings for these entries
             mark(uint32_t(claim.first), claim.count);
             request_doorbell(doorbell);
         }
@@ -97,6 +99,50 @@ public:
         if (has) mark(uint32_t(index), 1);
         lanes.sync();  // the leader's request releases every lane's mark
         if (lanes.is_leader()) request_doorbell(doorbell);
+    }
+
+    // Has the caller alone fill and ring the slots, from the index that this gives, until it hands the ring back. Other
+    // claims meanwhile fail the queue.
+    static constexpr uint64_t kNotTaken = ~uint64_t(0);
+    template <class Doorbell>
+    GPUNETIO_OUTLINED uint64_t take_over(Control control, Doorbell doorbell) {
+        using namespace platform;
+        const uint64_t next = fetch_add(&raw_.reserved, kOwned);
+        if (refuse_if_owned(control, next)) return kNotTaken;
+        auto holds_publish_state = [&] {
+            ring(doorbell);
+            const uint64_t seen = load<gpu>(&raw_.publish_state);
+            return (seen & ~uint64_t(kContended)) == state_at(next) && compare_exchange(&raw_.publish_state, seen, state_at(next) | 1) == seen;
+        };
+        auto progress = [&] { return completed(); };
+        const Status status = control.during(GPUNETIO_CALL_WAIT_ROOM).wait_until(holds_publish_state, {}, {}, progress);
+        return status == Status::ok ? next : kNotTaken;
+    }
+
+    // After it has rung for them.
+    GPUNETIO_DEVICE void publish_as_owner(uint64_t end) { platform::store<platform::gpu>(&raw_.publish_state, state_at(end) | 1); }
+
+    // Waits until the slots before `end` are free. Gives the end of the free ones, or 0 if the queue failed.
+    template <class Test>
+    GPUNETIO_DEVICE uint64_t room_until(Control control, uint64_t end, Test test) {
+        if (end - completed() > raw_.depth && !await_room(control, Ticket{end - raw_.depth}, test)) return 0;
+        const uint64_t room = completed() + raw_.depth;
+        return room < end ? end : room;
+    }
+
+    GPUNETIO_DEVICE void hand_back(uint64_t end) {
+        using namespace platform;
+        fence_release<gpu>();  // the owner's last doorbell, before the next ringer's
+        store<gpu>(&raw_.publish_state, state_at(end));
+        fence_release<gpu>();  // a producer that gets a slot finds publish_state free
+        store<gpu>(&raw_.reserved, end);
+    }
+
+    // Whether an index or ticket was taken from a ring that has an owner.
+    GPUNETIO_DEVICE bool refuse_if_owned(Control control, uint64_t index) const {
+        const bool is_owned = int64_t(index - completed()) > int64_t(kOwned / 2);
+        if (is_owned) control.refuse(GPUNETIO_CAUSE_EXCLUSIVE);
+        return is_owned;
     }
 
     // Starts deferred entries.
@@ -165,6 +211,8 @@ public:
     }
 
 private:
+    static constexpr uint64_t kOwned = 1ull << 40;  // added to `reserved`, so that no claim finds room
+
     // publish_state holds the published position (modulo 2^32) above two flags and a count of requests.
     static constexpr uint32_t kDoorbellPending = 1u << 31;     // published entries await a doorbell
     static constexpr uint32_t kContended = 1u << 30;  // later slots may be marked: the next producer must look
@@ -175,6 +223,7 @@ private:
 
     template <class Test>
     GPUNETIO_OUTLINED bool await_room(Control control, Ticket oldest, Test test) const {
+        if (refuse_if_owned(control, oldest.value)) return false;
         const Status status = control.during(GPUNETIO_CALL_WAIT_ROOM).wait_until(
             [&] { return test(oldest); }, {}, [] { return Control::kLongestPauseNs; }, [&] { return completed(); });
         return status == Status::ok;
@@ -187,7 +236,7 @@ private:
         bool defer = claim.when == Post::defer;
         // A pending doorbell may be rung by any thread at any time, so only a deferred post can follow it.
         if (defer ? claim.publish_state & ~kDoorbellPending : claim.publish_state) return false;
-        if (defer) platform::fence<platform::gpu>();  // whoever sees kDoorbellPending rings for these entries
+        if (defer) platform::fence_release<platform::gpu>();  // whoever sees kDoorbellPending rings for these entries
         else doorbell.ring(claim.end());
         uint64_t seen = state_at(claim.first) | claim.publish_state;
         return platform::compare_exchange(&raw_.publish_state, seen, state_at(claim.end()) | (defer ? kDoorbellPending : 0)) == seen;
@@ -199,14 +248,16 @@ private:
     GPUNETIO_OUTLINED void request_doorbell(Doorbell doorbell) {
         using namespace platform;
         for (;;) {
-            // Releases our marks to the holder; acquires earlier requesters' marks if we are the holder.
-            uint64_t publish_state = fetch_add_acq_rel(&raw_.publish_state, 1);
+            fence_release<gpu>();  // our marks, to the holder
+            uint64_t publish_state = fetch_add(&raw_.publish_state, 1);
             if (publish_state & kRequests) return;
+            fence_acquire<gpu>();  // earlier requesters' marks
             uint32_t reserved = uint32_t(load<gpu>(&raw_.reserved));
             uint32_t end = take_marked(position(publish_state));
             if (end != position(publish_state) || publish_state & kDoorbellPending) {
                 fence_acquire<gpu>();  // the marked entries, which a doorbell may read
-                doorbell.ring(end);
+                if constexpr (detail::has_ring_released<Doorbell>::value) doorbell.ring_released(end);
+                else doorbell.ring(end);
             }
             uint64_t open = state_at(end) | (int32_t(reserved - end) > 0 ? kContended : 0);
             if ((exchange(&raw_.publish_state, open) & kRequests) == 1) return;

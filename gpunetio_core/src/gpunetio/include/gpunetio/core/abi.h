@@ -38,7 +38,8 @@ enum gpunetio_cause {
     GPUNETIO_CAUSE_NOT_READABLE,
     GPUNETIO_CAUSE_NOT_WRITABLE,
     GPUNETIO_CAUSE_PEER_SILENT,
-    GPUNETIO_CAUSE_PEER_LOST
+    GPUNETIO_CAUSE_PEER_LOST,
+    GPUNETIO_CAUSE_EXCLUSIVE
 };
 
 /* What the kernel was doing when it failed. */

@@ -48,8 +48,9 @@ public:
         memcpy(&value, words, sizeof(T));
         return value;
     }
+    GPUNETIO_DEVICE bool is_whole_warp() const { return mask_ == ~0u; }
     GPUNETIO_DEVICE unsigned mask() const { return mask_; }
-    GPUNETIO_DEVICE bool all(bool holds) const { return __all_sync(mask_, holds); }
+    GPUNETIO_DEVICE bool all(bool holds) const { return is_alone() ? holds : __all_sync(mask_, holds); }
 
     // Also orders each lane's earlier writes before whatever the others do next.
     GPUNETIO_DEVICE void sync() const {

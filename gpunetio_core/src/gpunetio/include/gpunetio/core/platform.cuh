@@ -202,7 +202,7 @@ GPUNETIO_DEVICE void copy_to_register(uint64_t* at, const Word* from) {
 #endif
 
 // How often a waiter reads one word before it looks at anything else.
-constexpr int kSpinLooks = 8;
+constexpr int kSpinLooks = 16;
 
 // For a kernel that may start before the one ahead of it in its stream has ended: waits for that end.
 GPUNETIO_DEVICE void await_previous_kernel() {

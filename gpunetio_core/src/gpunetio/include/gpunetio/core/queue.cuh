@@ -151,7 +151,7 @@ protected:
     template <class Backend>
     static GPUNETIO_DEVICE Status await_ticket(Backend* backend, Control control, Ticket ticket, Timeout timeout) {
         auto done = [&] {
-            if constexpr (has_test_in_wait<Backend>::value) return backend->test_in_wait(control, ticket);
+            if constexpr (has_test_in_wait<Backend>::value) return backend->test_in_wait(control, ticket, timeout);
             else return backend->test(control, ticket);
         };
         auto longest_pause = [] {

@@ -18,6 +18,8 @@
 //             Ticket get_together(Control, Group, Local dst, Target src, uint64_t bytes, Post);
 //             template <class Fits>
 //             Ticket try_put_signal(Attempt<Fits>, Target dst, Local src, uint64_t bytes, Target word, uint64_t add);
+//             bool test_in_wait(Control, Ticket, Timeout);   as test, for a caller that waits: it may look several times
+//             bool can_be_owned();  Owner own(Control, Lanes);   for exclusively(); exclusive.cuh shows an Owner's calls
 //             void ring(Control);
 //             Self snapshot() const;              a copy for one post to use, whose loads overlap the core's own
 //             Status acquire_incoming(Control);   makes what came before a signal or message visible; may wait
@@ -86,6 +88,7 @@ GPUNETIO_DETECT(put_together)
 GPUNETIO_DETECT(put_signal_together)
 GPUNETIO_DETECT(get_together)
 GPUNETIO_DETECT(acquire_incoming)
+GPUNETIO_DETECT(own)
 
 template <class Backend, class = void>
 struct has_try_put_signal {

@@ -4,13 +4,6 @@
 #include <gpunetio/ring.cuh>
 #include <gpunetio_verbs_open/mlx5/layout.h>
 
-#ifndef TUNE_EARLY
-#define TUNE_EARLY 1
-#endif
-#ifndef TUNE_THIRD
-#define TUNE_THIRD 0
-#endif
-
 namespace gpunetio::mlx5 {
 
 // The doorbell record alone, which is all that a receive ring has.
@@ -38,39 +31,47 @@ struct RegisterDoorbell {
     uint64_t* doorbell;
     uint32_t number;
     uint32_t placement;  // a gpunetio_mlx5_placement
-    bool rings_early = false;
+    bool rings_next = false;  // this thread rings next too, or fences before another does
 
     GPUNETIO_DEVICE void ring(uint32_t end) const {
         release_wqes();
-        if (TUNE_EARLY == 2 || (TUNE_EARLY && rings_early)) platform::store_register(doorbell, doorbell_value(end, number));
+        ring_early(end);
         record_and_ring(end);
     }
 
     // The WQEs and their sources, before a doorbell or the record tells of them.
     GPUNETIO_DEVICE void release_wqes() const { release_to_nic(placement == GPUNETIO_MLX5_ALL_IN_GPU); }
 
+    GPUNETIO_DEVICE void ring_early(uint32_t end) const { platform::store_register(doorbell, doorbell_value(end, number)); }
+
     GPUNETIO_DEVICE void record_and_ring(uint32_t end) const {
         platform::store<platform::system>(record, platform::swap_bytes(end & 0xffff));
-        release_to_nic(placement != GPUNETIO_MLX5_RINGS_IN_HOST);  // the record, before this doorbell and the next record
+        release_to_nic(placement != GPUNETIO_MLX5_RINGS_IN_HOST);  // the record, before this doorbell
         platform::store_register(doorbell, doorbell_value(end, number));
-        if (TUNE_THIRD) platform::fence_release<platform::gpu>();  // the next ringer's doorbell must land after this one
+        if (!rings_next) platform::fence_release<platform::gpu>();  // the next ringer's doorbell must land after this one
     }
 };
 
+// A gpunetio_mlx5_placement.
+GPUNETIO_DEVICE uint32_t placement_of(const gpunetio_mlx5_constants& queue) {
+    return queue.placement ? platform::load<platform::gpu>(platform::pointer<uint32_t>(queue.placement)) : 0;
+}
+
 // What a post knows, and a call that only starts deferred WQEs does not. It is one word, since calls copy it.
-class PostFacts {
-public:
-    PostFacts() = default;
-    GPUNETIO_DEVICE PostFacts(uint32_t placement, const Claim& claim)
-        : bits_(placement | claim.is_only * kIdle | (claim.count == 1 && !claim.publish_state) * kLone | claim.end() << 16) {}
+struct PostFacts {
+    static constexpr uint32_t kOwner = 4, kLone = 8;
+    uint32_t bits = GPUNETIO_MLX5_RINGS_IN_HOST;
 
-    GPUNETIO_DEVICE uint32_t placement() const { return bits_ & 3; }
-    GPUNETIO_DEVICE bool queue_was_idle() const { return bits_ & kIdle; }
-    GPUNETIO_DEVICE bool is_one_wqe_ending_at(uint32_t end) const { return bits_ & kLone && bits_ >> 16 == (end & 0xffff); }
+    static GPUNETIO_DEVICE PostFacts of(uint32_t placement, uint32_t end, bool is_lone) {
+        return {placement | is_lone * kLone | end << 16};
+    }
+    static GPUNETIO_DEVICE PostFacts of_owner(uint32_t placement, uint32_t end, bool is_lone) {
+        return of(placement | kOwner, end, is_lone);
+    }
 
-private:
-    static constexpr uint32_t kIdle = 4, kLone = 8;
-    uint32_t bits_ = GPUNETIO_MLX5_RINGS_IN_HOST;
+    GPUNETIO_DEVICE uint32_t placement() const { return bits & 3; }
+    GPUNETIO_DEVICE bool is_of_owner() const { return bits & kOwner; }
+    GPUNETIO_DEVICE bool is_one_wqe_ending_at(uint32_t end) const { return bits & kLone && bits >> 16 == (end & 0xffff); }
 };
 
 // Whichever of them the queue was made with.
@@ -79,11 +80,9 @@ struct SendDoorbell {
     PostFacts post = {};
 
     GPUNETIO_DEVICE void ring(uint32_t end) const {
-        using platform::pointer;
         const uint32_t kind = queue->doorbell_kind;
-        if (kind == GPUNETIO_MLX5_DOORBELL_HOST) return HostDoorbell{pointer<uint32_t>(queue->doorbell)}.ring(end);
-        const RegisterDoorbell doorbell{pointer<uint32_t>(queue->send.record), pointer<uint64_t>(queue->doorbell),
-                                        queue->number, post.placement(), post.queue_was_idle()};
+        if (kind == GPUNETIO_MLX5_DOORBELL_HOST) return HostDoorbell{platform::pointer<uint32_t>(queue->doorbell)}.ring(end);
+        const RegisterDoorbell doorbell = of_register();
 #ifdef GPUNETIO_MLX5_BLUEFLAME  // its copy takes shared memory, which other kernels should not pay for
         if (kind == GPUNETIO_MLX5_DOORBELL_BLUEFLAME && post.is_one_wqe_ending_at(end) && !platform::lane())
             return blueflame(doorbell, end);
@@ -91,7 +90,19 @@ struct SendDoorbell {
         doorbell.ring(end);
     }
 
+    GPUNETIO_DEVICE void ring_released(uint32_t end) const {
+        if (post.placement() != GPUNETIO_MLX5_ALL_IN_GPU) return ring(end);
+        const RegisterDoorbell doorbell = of_register();
+        doorbell.ring_early(end);
+        doorbell.record_and_ring(end);
+    }
+
 private:
+    GPUNETIO_DEVICE RegisterDoorbell of_register() const {
+        return {platform::pointer<uint32_t>(queue->send.record), platform::pointer<uint64_t>(queue->doorbell), queue->number,
+                post.placement(), post.is_of_owner()};
+    }
+
 #ifdef GPUNETIO_MLX5_BLUEFLAME
     // The last WQE itself is the early doorbell, so that the NIC need not fetch it. Its slot cannot be reused yet: CQEs
     // count only once the ringer has moved publish_state.

@@ -3,6 +3,7 @@
 
 #include <gpunetio/rdma/backend.cuh>
 #include <gpunetio_verbs_open/mlx5/doorbells.cuh>
+#include <gpunetio_verbs_open/mlx5/owner.cuh>
 #include <gpunetio_verbs_open/mlx5/send_cq.cuh>
 #include <gpunetio_verbs_open/mlx5/wqes.cuh>
 #include <gpunetio_verbs_open/soft/copier.cuh>
@@ -27,17 +28,17 @@ public:
 
     // A reliable connection executes in order, so the add needs no fence flag to follow earlier writes.
     GPUNETIO_DEVICE Ticket signal(Control control, Target word, uint64_t add, Post when) {
-        return post(control, {signal_wqe(word, add)}, when);
+        return post(control, {signal_wqe(constants_, word.address, word.key, add)}, when);
     }
 
     GPUNETIO_DEVICE Ticket put_signal(Control control, Target dst, Local src, uint64_t bytes, Target word,
                                       uint64_t add, Post when) {
         // One WQE takes the tail; all before it goes as a put of its own.
-        uint64_t head = bytes - first_part(bytes);
+        uint64_t head = bytes - first_part(constants_, bytes);
         if (head && put(control, dst, src, head, Post::defer).was_refused()) return Ticket::refused();
         SendWqe data = transfer_wqe(GPUNETIO_MLX5_WRITE, dst.address + head, dst.key, src.address + head, src.key,
                                         bytes - head);
-        return post(control, {data, signal_wqe(word, add)}, when, is_long(bytes - head));
+        return post(control, {data, signal_wqe(constants_, word.address, word.key, add)}, when, is_long(bytes - head));
     }
 
     GPUNETIO_DEVICE Ticket put_value(Control control, Target dst, uint64_t bits, uint32_t bytes, Post when) {
@@ -66,7 +67,17 @@ public:
         return flush.was_refused() ? control.status() : control.wait_until([&] { return test(control, flush); });
     }
 
-    GPUNETIO_DEVICE Ticket last(Control) { return sends_.last(); }
+    GPUNETIO_DEVICE Ticket last(Control control) {
+        const Ticket last = sends_.last();
+        return sends_.refuse_if_owned(control, last.value) ? Ticket{} : last;
+    }
+
+    // A wait for a signal may have to post a flush, from any thread.
+    GPUNETIO_DEVICE bool can_be_owned() const { return !constants_.flush; }
+
+    GPUNETIO_DEVICE auto own(Control control, Lanes lanes) {
+        return Owner<Doorbell, HasCompleted>(control, lanes, constants_, sends_, {this, control});
+    }
 
     GPUNETIO_DEVICE uint64_t progress() const { return sends_.completed(); }
 
@@ -74,7 +85,9 @@ public:
 
     GPUNETIO_DEVICE bool test(Control control, Ticket ticket) { return reap(control, ticket, 1); }
 
-    GPUNETIO_DEVICE bool test_in_wait(Control control, Ticket ticket) { return reap(control, ticket, platform::kSpinLooks); }
+    GPUNETIO_DEVICE bool test_in_wait(Control control, Ticket ticket, Timeout timeout) {
+        return reap(control, ticket, timeout.is_explicit ? 1 : platform::kSpinLooks);
+    }
 
     // Lends the thread to soft's copies of GPU memory, should they have stalled.
     GPUNETIO_DEVICE void assist(Control) { assist_.run_if_due(); }
@@ -116,13 +129,6 @@ public:
     }
 
 private:
-    // As much as one WQE carries. A small transfer does not wait to read the limit.
-    GPUNETIO_DEVICE uint32_t first_part(uint64_t bytes) const {
-        return bytes <= GPUNETIO_MLX5_MIN_PAYLOAD_LIMIT || bytes < constants_.max_payload ? bytes : constants_.max_payload;
-    }
-
-    static GPUNETIO_DEVICE bool is_long(uint64_t bytes) { return bytes > GPUNETIO_MLX5_MIN_PAYLOAD_LIMIT; }
-
     GPUNETIO_DEVICE bool reap(Control control, Ticket ticket, int looks) {
         return SendCq(constants_.send.cqes, sends_.depth(), &send_cursor_).reap(sends_, control, ticket, Doorbell{&constants_}, looks);
     }
@@ -147,11 +153,6 @@ private:
         }
     };
 
-    GPUNETIO_DEVICE SendWqe signal_wqe(Target word, uint64_t add) const {
-        return atomic_wqe(GPUNETIO_MLX5_FETCH_ADD, word.address, word.key, add, 0, constants_.discard,
-                            constants_.discard_key);
-    }
-
     GPUNETIO_DEVICE RecordDoorbell receive_doorbell() const {
         return {platform::pointer<uint32_t>(constants_.receive.record)};
     }
@@ -163,7 +164,7 @@ private:
     GPUNETIO_DEVICE Ticket transfer(Control control, gpunetio_mlx5_opcode opcode, Target remote, Local local,
                                     uint64_t bytes, Post when) {
         for (uint64_t done = 0;;) {
-            uint32_t part = first_part(bytes - done);
+            uint32_t part = first_part(constants_, bytes - done);
             SendWqe wqe =
                 transfer_wqe(opcode, remote.address + done, remote.key, local.address + done, local.key, part);
             Ticket ticket = post(control, {wqe}, when, is_long(part));
@@ -176,21 +177,19 @@ private:
     // long transfer, or a send, which waits for its receive.
     template <unsigned count>
     GPUNETIO_DEVICE Ticket post(Control control, const SendWqe (&wqes)[count], Post when, bool may_be_slow = false) {
-        using namespace platform;
-        // Read before the reservation, so that they share its trip to memory.
-        Segment* ring = pointer<Segment>(constants_.send.wqes);
-        const uint32_t number = constants_.number, depth = sends_.depth();
-        const uint32_t placement = constants_.placement ? load<gpu>(pointer<uint32_t>(constants_.placement)) : 0;
+        const uint32_t placement = placement_of(constants_);  // before the reservation, to share its trip to memory
         Claim claim = sends_.reserve<count>(control, when, HasCompleted{this, control});
         if (!claim) return Ticket::refused();
 
-        const bool wants_cqe = (claim.count > count && !claim.lanes.all(!may_be_slow)) | claim.lanes.is_leader();
-#pragma unroll
-        for (unsigned i = 0; i < count; ++i) {
-            const uint64_t index = claim.mine() + i;
-            write_wqe(ring + (uint32_t(index) & (depth - 1)) * 4, wqes[i], index, number, wants_cqe && i == count - 1);
+        const bool wants_cqe = !claim.lanes.all(!may_be_slow) | claim.lanes.is_leader();
+        if constexpr (count == 1) {
+            write_wqes(constants_, placement, claim.lanes, claim.first, wqes[0], wants_cqe);
+        } else {
+            write_wqe(constants_, claim.mine(), wqes[0], false);
+            write_wqe(constants_, claim.mine() + 1, wqes[1], wants_cqe);
         }
-        sends_.publish(claim, Doorbell{&constants_, PostFacts(placement, claim)});
+        const bool is_lone = claim.count == 1 && !claim.publish_state;
+        sends_.publish(claim, Doorbell{&constants_, PostFacts::of(placement, claim.end(), is_lone)});
         return {claim.mine() + count};
     }
 

@@ -1,0 +1,55 @@
+"""Posts by a thread or warp that has a queue to itself. A backend need do nothing for them, but may make them quicker."""
+
+import pytest
+
+import gpunetio
+from gpunetio_conformance.fixtures import MakeLink
+from gpunetio_conformance.link import Link, promptly
+from gpunetio_conformance.script import PATIENCE, STATUSES, kernels
+
+MESSAGE, ROUNDS = 16, 120
+SCOPES = {"thread": (0, 1), "part of a warp": (1, 7), "warp": (1, 32), "block": (2, 34)}
+
+
+@pytest.mark.guarantee(2, 3)
+@pytest.mark.parametrize("fetches", [False, pytest.param(True, marks=pytest.mark.requires("get"))], ids=["put", "get"])
+@pytest.mark.parametrize(("scope", "threads"), SCOPES.values(), ids=SCOPES)
+def test_an_owners_posts_all_arrive_between_ordinary_ones(
+    make_link: MakeLink, scope: int, threads: int, fetches: bool
+) -> None:
+    link = make_link(depth=64)
+    near, far, nbytes = link.near, link.far, ROUNDS * threads * MESSAGE
+    statuses = near.dev.alloc(threads)
+    handles = near.queue, near.peer_memory, near.memory, near.peer_signals
+    kernels("exclusive", near.dev).move(1, threads, (*handles, scope, ROUNDS, fetches, statuses)).wait(3 * PATIENCE)
+    assert {STATUSES[code] for code in statuses.read()} == {"ok"}
+    source, target = (far, near) if fetches else (near, far)
+    target.expect((0, source.before[:nbytes]))
+    source.expect()
+    far.expect_signals(0, 0 if fetches else threads * sum(bool(round % 3) for round in range(1, ROUNDS - 1)))
+
+
+@pytest.mark.guarantee(6)
+def test_one_lanes_bad_post_fails_the_queue_and_later_ones_do_nothing(link: Link) -> None:
+    near, statuses = link.near, link.near.dev.alloc(32)
+    launch = kernels("exclusive", near.dev).overrun(1, 32, (near.queue, near.peer_memory, near.memory, statuses))
+    with promptly(), pytest.raises(gpunetio.QueueError, match="remote"):
+        launch.wait(PATIENCE)
+    assert {STATUSES[code] for code in statuses.read()} == {"error"}
+    link.far.expect((0, near.before[: 32 * MESSAGE]))
+
+
+@pytest.mark.guarantee(6)
+@pytest.mark.parametrize("how", range(3), ids=["post", "flush", "second owner"])
+def test_using_a_queue_beside_its_owner_works_or_fails_at_once_with_that_cause(link: Link, how: int) -> None:
+    near = link.near
+    launch = kernels("exclusive", near.dev).intrude(1, 1, (near.queue, near.peer_memory, near.memory, how))
+    with promptly():
+        try:
+            launch.wait(PATIENCE)
+        except gpunetio.QueueError as error:
+            cause = str(error)
+        else:
+            cause = ""
+            link.far.expect((0, near.before[: MESSAGE if how == 1 else 2 * MESSAGE]))
+    assert not cause or "exclusively()" in cause

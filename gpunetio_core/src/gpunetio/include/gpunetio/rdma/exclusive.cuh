@@ -1,0 +1,127 @@
+// A queue that one thread or warp has to itself for a while, so that its posts need no atomics.
+#pragma once
+
+#include <gpunetio/rdma/checks.cuh>
+
+namespace gpunetio::rdma::detail {
+
+// For a backend that has no quicker way.
+template <class Queue>
+class StillShared {
+public:
+    GPUNETIO_DEVICE explicit StillShared(Queue queue) : queue_(queue) {}
+
+    GPUNETIO_DEVICE Ticket put(Remote dst, Buffer src, size_t bytes, Post when = Post::now) { return queue_.put(dst, src, bytes, when); }
+    GPUNETIO_DEVICE Ticket get(Buffer dst, Remote src, size_t bytes, Post when = Post::now) { return queue_.get(dst, src, bytes, when); }
+    GPUNETIO_DEVICE Ticket signal(RemoteSignal word, uint64_t add = 1, Post when = Post::now) { return queue_.signal(word, add, when); }
+    GPUNETIO_DEVICE Ticket put_signal(Remote dst, Buffer src, size_t bytes, RemoteSignal word, uint64_t add = 1, Post when = Post::now) {
+        return queue_.put_signal(dst, src, bytes, word, add, when);
+    }
+    template <class T>
+    GPUNETIO_DEVICE Ticket put_value(Remote dst, T value, Post when = Post::now) { return queue_.put_value(dst, value, when); }
+
+    GPUNETIO_DEVICE void ring() { queue_.ring(); }
+    GPUNETIO_DEVICE Status wait(Ticket ticket, Timeout timeout = {}) { return queue_.wait(ticket, timeout); }
+    GPUNETIO_DEVICE Status flush(Timeout timeout = {}) { return queue_.flush(timeout); }
+    GPUNETIO_DEVICE Status wait_signal(Signal signal, uint64_t at_least, Timeout timeout = {}) {
+        return queue_.wait_signal(signal, at_least, timeout);
+    }
+
+private:
+    Queue queue_;
+};
+
+// The same calls on a backend's owner. All of it stays in registers.
+template <class Queue, class Owner>
+class Exclusive {
+public:
+    GPUNETIO_DEVICE Exclusive(Queue queue, Control control, Lanes lanes, Owner& owner)
+        : queue_(queue), control_(control), lanes_(lanes), owner_(owner),
+          ends_(platform::load_pair(&platform::pointer<gpunetio_state>(queue.raw.state)->device)), glance_(control.glance()) {}
+
+    GPUNETIO_DEVICE Ticket put(Remote dst, Buffer src, size_t bytes, Post when = Post::now) {
+        Target to;
+        Local from;
+        auto list = [&](Checks& checks) { ends_of(checks, dst, src, bytes, to, from); };
+        return post(GPUNETIO_CALL_PUT, list, [&](Control control) { return owner_.put(control, to, from, bytes, when); });
+    }
+
+    GPUNETIO_DEVICE Ticket get(Buffer dst, Remote src, size_t bytes, Post when = Post::now) {
+        Target from;
+        Local to;
+        auto list = [&](Checks& checks) { ends_of(checks, src, dst, bytes, from, to); };
+        return post(GPUNETIO_CALL_GET, list, [&](Control control) { return owner_.get(control, to, from, bytes, when); });
+    }
+
+    GPUNETIO_DEVICE Ticket signal(RemoteSignal signal, uint64_t add = 1, Post when = Post::now) {
+        Target word;
+        auto list = [&](Checks& checks) { word = checks.signal(signal); };
+        return post(GPUNETIO_CALL_SIGNAL, list, [&](Control control) { return owner_.signal(control, word, add, when); });
+    }
+
+    GPUNETIO_DEVICE Ticket put_signal(Remote dst, Buffer src, size_t bytes, RemoteSignal signal, uint64_t add = 1,
+                                      Post when = Post::now) {
+        Target to, word;
+        Local from;
+        auto list = [&](Checks& checks) { ends_of(checks, dst, src, bytes, to, from), word = checks.signal(signal); };
+        return post(GPUNETIO_CALL_PUT_SIGNAL, list, [&](Control control) {
+            const Ticket data = owner_.put(control, to, from, bytes, Post::defer);
+            return data.was_refused() ? data : owner_.signal(control, word, add, when);
+        });
+    }
+
+    template <class T>
+    GPUNETIO_DEVICE Ticket put_value(Remote dst, T value, Post when = Post::now) {
+        static_assert(sizeof(T) <= sizeof(uint64_t), "put_value carries at most 8 bytes: use put for more.");
+        uint64_t bits = 0;
+        memcpy(&bits, &value, sizeof(T));
+        Target to;
+        auto list = [&](Checks& checks) { to = checks.remote(dst, sizeof(T)); };
+        return post(GPUNETIO_CALL_PUT_VALUE, list, [&](Control control) { return owner_.put_value(control, to, bits, sizeof(T), when); });
+    }
+
+    GPUNETIO_DEVICE void ring() { owner_.ring(); }
+    GPUNETIO_DEVICE Status wait(Ticket ticket, Timeout timeout = {}) { return ring(), noted(queue_.wait(ticket, timeout)); }
+    GPUNETIO_DEVICE Status flush(Timeout timeout = {}) {
+        const Status waited = wait(owner_.last(), timeout);
+        return waited == Status::ok ? noted(queue_.status()) : waited;
+    }
+    GPUNETIO_DEVICE Status wait_signal(Signal signal, uint64_t at_least, Timeout timeout = {}) {
+        return ring(), noted(queue_.wait_signal(signal, at_least, timeout));
+    }
+
+private:
+    static GPUNETIO_DEVICE void ends_of(Checks& checks, Remote far, Buffer near, size_t bytes, Target& remote, Local& local) {
+        remote = checks.remote(far, bytes);
+        local = checks.local(near, bytes);
+        checks.require_apart(far, local, bytes);
+    }
+
+    // The look at the queue's failure was taken during the last post, so this one need not wait for it.
+    template <class List, class Act>
+    GPUNETIO_DEVICE Ticket post(gpunetio_call call, List list, Act act) {
+        const Control control = control_.during(call);
+        Checks checks(queue_.raw, control, ends_);
+        list(checks);
+        bool sound = checks.rest_holds() & checks.handles_belong() & bool(ends_.second) & glance_.is_clear();
+        if (!sound) sound = checks.pass([&] { list(checks); });
+        glance_ = control.glance();
+        const Ticket ticket = lanes_.all(sound) ? act(control) : Ticket::refused();
+        if (ticket.was_refused()) gpunetio::detail::fail_launch(queue_.raw), noted(Status::error);
+        return ticket;
+    }
+
+    GPUNETIO_DEVICE Status noted(Status status) {
+        glance_.failure_and_due.first |= status != Status::ok;  // the next post then looks afresh
+        return status;
+    }
+
+    Queue queue_;
+    Control control_;
+    Lanes lanes_;
+    Owner& owner_;
+    platform::Pair ends_;
+    Control::Glance glance_;
+};
+
+}  // namespace gpunetio::rdma::detail
