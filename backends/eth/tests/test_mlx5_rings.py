@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import os
 import time
 from unittest import mock
 
@@ -98,7 +99,8 @@ class UnreachableGpu(StandInGpu):
     def allocate(self, nbytes, kind):
         if kind != "gpu":
             return super().allocate(nbytes, kind)
-        assert not self._cuda.cuMemAlloc_v2(ctypes.byref(address := ctypes.c_uint64()), ctypes.c_size_t(nbytes))
+        address = ctypes.c_uint64()
+        assert not self._cuda.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(nbytes))
         return Memory(self, address.value, nbytes, kind, lambda: None)
 
     def copy(self, dst, src, nbytes):
@@ -147,6 +149,24 @@ def test_the_host_finds_a_failure_in_gpu_memory_and_copies_nothing_beside_a_kern
     copies, error = card.run(check_beside_a_kernel)
     assert copies == 0
     assert "local protection error" in error
+
+
+def check_after_a_failed_reset(end):
+    rx, tx = end.dev.receiver(ethertype=0xFFFE, depth=64), end.dev.sender(64)
+    os.environ["DOUBLE_FAIL"] = "CREATE_SQ:1"
+    with pytest.raises(gpunetio.Unavailable, match="CREATE_SQ"):
+        tx.reset()
+    waiting = end.kernels.count_in_order(1, 1, (rx, 1, end.dev.alloc(1, "uint64")), end.dev.stream())
+    code = tx._driver.check()
+    rx.stop()
+    waiting.wait()
+    return code
+
+
+def test_the_firmware_is_not_asked_about_a_queue_that_has_gone(card):
+    card.machine(having=[gpu], fail=0)
+    assert card.run(check_after_a_failed_reset) == 0
+    assert card.double.log("query_sq") == []
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.name)

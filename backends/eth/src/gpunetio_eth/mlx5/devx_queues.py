@@ -16,7 +16,7 @@ from gpunetio_verbs_open.mlx5 import Firmware, Nic, Object, Uar, library, record
 HAS_VPORT = 1  # among a mlx5dv_port's flags
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sq:
     native: Object
     number: int

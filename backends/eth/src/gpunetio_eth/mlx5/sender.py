@@ -60,7 +60,7 @@ class Mlx5Sender(eth.Sender):
             if host_rings:
                 poll = address_of(function("gpunetio_eth_mlx5_ring_due"))
                 undo.callback(Poller(device.thread, context=address_of(self._ringer), poll=poll).close)
-            self._close = undo.pop_all().close
+            self._close, self._is_open = undo.pop_all().close, True
 
     def state(self) -> bytes:
         return bytes(ffi.buffer(ffi.addressof(self._ringer, "queue")))
@@ -75,6 +75,8 @@ class Mlx5Sender(eth.Sender):
         return self._counts
 
     def check(self) -> int:
+        if not self._is_open:  # the core also asks after a reset that failed
+            return 0
         try:
             # A copy from GPU memory can be held up until a waiting kernel ends, and the caller may mean to end it.
             if self._rings.kind == "gpu" and self._executor.kernels() and not self._sq.may_have_failed():
@@ -87,6 +89,7 @@ class Mlx5Sender(eth.Sender):
         return describe(code)
 
     def close(self) -> None:
+        self._is_open = False
         self._close()
 
     def _read_tally(self) -> Any:

@@ -14,7 +14,7 @@ from gpunetio_eth.mlx5.verbs_flows import Steering
 from gpunetio_verbs_open.mlx5 import Nic, library, objects
 
 
-@dataclass(frozen=True)
+@dataclass
 class RawQp:
     native: Any
     number: int
