@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import gpunetio
-from gpunetio.backend import Candidate, Section, Tier
+from gpunetio.backend import Candidate, NicLink, Section, Tier
 
 pytestmark = [pytest.mark.usefixtures("no_config"), pytest.mark.filterwarnings("error::gpunetio.FallbackWarning")]
 
@@ -164,3 +164,26 @@ def test_a_warning_made_an_error_leaves_no_driver_open(stub):
     with warnings.catch_warnings(action="error"), pytest.raises(gpunetio.FallbackWarning):
         info()
     assert closed == [device]
+
+
+def test_a_plugins_links_are_ranked_and_only_the_best_untried_one_is_opened(stub):
+    opened = []
+
+    def open_port(self, candidate, request):
+        opened.append(candidate.nic)
+        if candidate.nic == "fastest":
+            raise gpunetio.Unavailable("Its fuse has blown. Replace it.")
+        device = super(type(self), self).open(candidate, request)
+        device.capabilities, device.fallback = {"get"}, "it has one lane"
+        return device
+
+    speeds = {"slow": 100, "fast": 200, "fastest": 400}
+    links = [NicLink(name, gbps=gbps) for name, gbps in speeds.items()]
+    stub(
+        "best", *(Candidate("card", Tier.DIRECT, nic=one.name, link=one, untried=True) for one in links), open=open_port
+    )
+    with pytest.warns(gpunetio.FallbackWarning, match="fast: it has one lane"):
+        chosen = info(require="get")
+    assert (opened, chosen.nic, chosen.capabilities) == (["fastest", "fast"], "fast", {"get"})
+    seen = [(one.reason, one.remedy, one.untried) for one in chosen.candidates if one.backend == "best"]
+    assert seen == [("Its fuse has blown", "Replace it.", False), ("", "", False), ("", "", True)]

@@ -12,6 +12,22 @@ OTHER_HOST_BRIDGE = "pci0000:3a/0000:3a:00.0/0000:3b:00.0"
 FAR_HOST_BRIDGE = "pci0000:d7/0000:d7:00.0/0000:d8:00.0"
 
 
+def below_switch(port, function=0):
+    """A slot on the GPU's own switch."""
+    return f"{SWITCH}/0000:02:{port:02x}.0/0000:{0x40 + port:02x}:00.{function}"
+
+
+def firmware_tool(folder, script, name="mlxconfig"):
+    """Gives a PATH on which a shell script stands in for NVIDIA's tool."""
+    Tree(folder).write(name, f"#!/bin/sh\n{script}").chmod(0o755)
+    return f"{folder}:{os.environ['PATH']}"
+
+
+def ordering_row(current, next_boot):
+    """What that tool prints, as a command."""
+    return f"echo '*        PCI_WR_ORDERING          per_mkey(0)     {current}     {next_boot}'"
+
+
 class Tree:
     def __init__(self, root):
         self.root = root
@@ -34,6 +50,10 @@ class Sysfs(Tree):
         for name, content in {"numa_node": node, **files}.items():
             self.write(f"devices/{slot}/{name}", content)
         self.link(f"bus/pci/devices/{slot.rpartition('/')[2]}", f"devices/{slot}")
+
+    def gpu(self, slot, node=0):
+        self.pci(slot, node)
+        self.link(f"bus/pci/drivers/nvidia/{slot.rpartition('/')[2]}", f"devices/{slot}")
 
     def nic(self, name, slot, node=0, **files):
         self.pci(slot, node, **files)

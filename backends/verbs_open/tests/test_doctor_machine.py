@@ -6,9 +6,20 @@ import struct
 
 import pytest
 
-from gpunetio_verbs_open.doctor import files, host, pcie
+from gpunetio_verbs_open.doctor import files, firmware, host, pcie
 
-from .machines import BESIDE_THE_GPU, FAR_HOST_BRIDGE, GPU, GPU_SLOT, OTHER_ROOT_PORT, SWITCH, Sysfs, Tree
+from .machines import (
+    BESIDE_THE_GPU,
+    FAR_HOST_BRIDGE,
+    GPU,
+    GPU_SLOT,
+    OTHER_ROOT_PORT,
+    SWITCH,
+    Sysfs,
+    Tree,
+    firmware_tool,
+    ordering_row,
+)
 
 UNLIMITED = resource.RLIM_INFINITY
 GPU_PORT, NIC_PORT = f"{SWITCH}/0000:02:10.0", f"{SWITCH}/0000:02:08.0"
@@ -152,3 +163,38 @@ def test_acs_warns_where_it_redirects_below_the_switch(sysfs, config, expected):
     sysfs.write(f"devices/{GPU_PORT}/config", bridge(0))
     sysfs.write(f"devices/{NIC_PORT}/config", config)
     expect(pcie.acs(GPU, "mlx5_0"), *expected)
+
+
+STRICT, RELAXED = "per_mkey(0)", "force_relax(1)"
+HOW_TO_CHECK = "Cannot tell", "-d 0000:04:00.0 -e query PCI_WR_ORDERING", "must show per_mkey"
+
+
+@pytest.mark.parametrize(
+    ("script", "level", "words"),
+    [
+        (ordering_row(STRICT, STRICT), "ok", ["mlx5_0 does not force"]),
+        (ordering_row(RELAXED, STRICT), "failure", ["overtake", "-d 0000:04:00.0 set PCI_WR_ORDERING=0", "reboot"]),
+        (ordering_row(STRICT, RELAXED), "warning", ["From the next boot"]),
+        ('echo "-E- The Device doesn\'t support PCI_WR_ORDERING parameter"; exit 3', "ok", []),
+        ("echo '-E- Failed to open the device'; exit 3", "warning", [*HOW_TO_CHECK, "without root"]),
+        (f"echo 'PCI_WR_ORDERING {STRICT}'; printf '\\377'", "warning", [*HOW_TO_CHECK, "no current value"]),
+        (None, "warning", [*HOW_TO_CHECK, "apt install mstflint"]),
+    ],
+    ids=["strict", "forced", "next boot", "no such setting", "not root", "unreadable", "no tool"],
+)
+def test_forced_relaxed_ordering_is_found_or_the_user_is_told_how(sysfs, tmp_path, monkeypatch, script, level, words):
+    if script:
+        firmware_tool(tmp_path, f'[ "$*" = "-d 0000:04:00.0 -e query PCI_WR_ORDERING" ] && {script}', "mstconfig")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    expect(*firmware.write_ordering(["mlx5_0"], "mlx5_0"), level, *words)
+
+
+def test_a_firmware_tool_that_hangs_is_given_up(sysfs, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", firmware_tool(tmp_path, "exec sleep 60"))
+    monkeypatch.setattr(firmware, "LONGEST_QUERY", 0.05)
+    expect(*firmware.write_ordering(["mlx5_0"], "mlx5_0"), "warning", *HOW_TO_CHECK, "no answer")
+
+
+def test_relaxed_firmware_on_a_card_that_would_not_be_used_only_warns(sysfs, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", firmware_tool(tmp_path, ordering_row(RELAXED, RELAXED)))
+    expect(*firmware.write_ordering(["mlx5_0"], "mlx5_1"), "warning", "overtake")

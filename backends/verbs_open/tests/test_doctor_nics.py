@@ -10,7 +10,7 @@ from gpunetio.cli import _doctor as doctor
 
 from .cards import gpu, without
 from .double import Port, roce
-from .machines import BESIDE_THE_GPU, FAR_HOST_BRIDGE, GPU_SLOT, SWITCH
+from .machines import BESIDE_THE_GPU, FAR_HOST_BRIDGE, GPU_SLOT, SWITCH, firmware_tool, ordering_row
 
 OTHER_BACKENDS = ("DOCA SDK", "eth ", "capture files", "peer access", "cuFile")
 SETTING = "GPUNETIO_BACKENDS__VERBS_OPEN__"
@@ -34,19 +34,25 @@ def test_a_machine_with_no_card_gets_one_line_and_is_healthy(lab):
     assert found["cards"].startswith("ok: There is no RDMA NIC")
 
 
-def test_a_sound_machine_passes_every_check(lab):
+def test_a_sound_machine_passes_every_check(lab, tmp_path):
     lab.machine(slots={"mlx5_0": (BESIDE_THE_GPU, 0)}, having=[gpu])
     lab.sysfs.pci(GPU_SLOT, resource="0x0000100000000000 0x0000101fffffffff 0x000000000014220c")
     for port in ("0000:02:08.0", "0000:02:10.0"):
         lab.sysfs.write(f"devices/{SWITCH}/{port}/config", bytes(4096))
-    found = examine(lab)
+    found = examine(lab, PATH=firmware_tool(tmp_path, ordering_row("per_mkey(0)", "per_mkey(0)")))
     assert found.pop("locked memory")  # this machine's own
     assert {text.partition(":")[0] for text in found.values()} == {"ok"}, found
-    checks = "executor,libraries,permissions,ports,GID,MTU,doorbell,GPU memory,topology,BAR1,IOMMU,ACS,transfer"
-    assert ",".join(found) == checks
+    checks = "executor,libraries,permissions,ports,GID,MTU,doorbell,GPU memory,write ordering,topology,BAR1,IOMMU,ACS"
+    assert ",".join(found) == f"{checks},transfer"
     assert "by dma-buf" in found["GPU memory"]
     assert "Kernels ring mlx5_0:1 themselves" in found["doorbell"]
     assert "1,048,576 bytes intact through verbs_open, driver mlx5" in found["transfer"]
+
+
+def test_firmware_that_relaxes_every_write_makes_the_machine_unhealthy(lab, tmp_path):
+    lab.machine(slots={"mlx5_0": (BESIDE_THE_GPU, 0)})
+    path = firmware_tool(tmp_path, ordering_row("force_relax(1)", "force_relax(1)"))
+    assert examine(lab, healthy=False, PATH=path)["write ordering"].startswith("failure: The firmware of mlx5_0")
 
 
 def test_a_missing_library_does_not_stop_the_other_checks(lab):

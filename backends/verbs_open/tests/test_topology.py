@@ -26,7 +26,7 @@ def sysfs(tmp_path, monkeypatch):
     ("slot", "node", "expected"),
     [
         (BESIDE_THE_GPU, 0, Path.SWITCH),
-        (f"{SWITCH}/0000:02:00.0/0000:06:00.0/0000:07:00.0/0000:08:00.1", 0, Path.SWITCH),
+        (f"{SWITCH}/0000:02:00.0/0000:06:00.0/0000:07:00.0/0000:08:00.1", 0, Path.SWITCHES),
         (OTHER_ROOT_PORT, 0, Path.HOST_BRIDGE),
         (OTHER_HOST_BRIDGE, 0, Path.SOCKET),
         (FAR_HOST_BRIDGE, 1, Path.CROSS_SOCKET),
@@ -42,7 +42,7 @@ def test_a_cards_slot_decides_its_path(sysfs, slot, node, expected):
 
 
 def test_nearer_paths_sort_first_and_only_crossing_sockets_is_slow():
-    assert Path.SWITCH < Path.HOST_BRIDGE < Path.SOCKET < Path.CROSS_SOCKET < Path.UNKNOWN
+    assert Path.SWITCH < Path.SWITCHES < Path.HOST_BRIDGE < Path.SOCKET < Path.CROSS_SOCKET < Path.UNKNOWN
     assert [one.words for one in Path if one.slow] == ["across sockets"]
 
 

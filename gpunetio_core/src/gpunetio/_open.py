@@ -3,7 +3,7 @@
 import contextlib
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Literal, TypedDict, Unpack, overload
 
@@ -12,13 +12,14 @@ from gpunetio._config import Settings
 from gpunetio._core.device import Device
 from gpunetio._core.device_state import DeviceInfo
 from gpunetio._core.families import FAMILIES
+from gpunetio._core.open_backend import OpenBackend
 from gpunetio._core.selection.backends import NoCandidate as NoCandidate
 from gpunetio._core.selection.backends import check_room, explain, open_beside, open_best
 from gpunetio._core.selection.ranking import check_names, rank_candidates
 from gpunetio._errors import ConfigError, FallbackWarning, suggest
 from gpunetio._runtime import choice
 from gpunetio._runtime.lifetimes import CONTROL
-from gpunetio.backend import Candidate
+from gpunetio.backend import Candidate, PciPath
 
 
 class Keywords(TypedDict, total=False):
@@ -79,7 +80,8 @@ def open(
     return open_family(family, Settings(keywords | {family: section}))
 
 
-def open_family(family: str, settings: Settings) -> Device:
+def open_family(family: str, settings: Settings, *, try_all: bool = False) -> Device:
+    """`try_all` also finds out about the candidates behind the chosen one."""
     if not settings.can_open(family):
         raise ConfigError(
             "The eth family needs a source: a capture file, a URL such as udp://239.1.2.3:4991, or an interface. "
@@ -91,7 +93,8 @@ def open_family(family: str, settings: Settings) -> Device:
 
     with CONTROL, contextlib.ExitStack() as undo:
         names = None if section.backend == ("auto",) else section.backend
-        first, candidates = open_best(family, rank_candidates(family, settings, chosen_executor, names), 0)
+        ranking = rank_candidates(family, settings, chosen_executor, names, try_all=try_all)
+        first = open_best(family, ranking, 0)
         undo.callback(first.driver.close)
         ports = [first]
         extras = [name for name in dict.fromkeys(settings.also(family)) if name != first.candidate.backend]
@@ -116,19 +119,25 @@ def open_family(family: str, settings: Settings) -> Device:
             executor_reason=executor_reason,
             hardware=chosen_executor.hardware,
             gpu=chosen_executor.gpu,
-            candidates=tuple(candidates),
+            candidates=ranking.shown(),
             also=tuple(port.candidate for port in ports[1:]),
         )
-        _warn_of_unused_hardware(first.candidate, candidates)
+        for words in _cautions(ports, info.candidates):
+            warnings.warn(words, FallbackWarning, stacklevel=3)
         device = _DEVICES[family](info, ports, chosen_executor, settings)
         undo.pop_all()
     return device
 
 
-def _warn_of_unused_hardware(chosen: Candidate, candidates: Sequence[Candidate]) -> None:
-    passed_over = [one for one in candidates[: candidates.index(chosen)] if one.hardware_present]
-    if passed_over:
+def _cautions(ports: Sequence[OpenBackend], candidates: Sequence[Candidate]) -> Iterator[str]:
+    """What will be slower than it could be."""
+    for port in ports:
+        name = port.candidate.nic or port.candidate.label
+        if port.candidate.link and (path := PciPath(port.candidate.distance)).slow:
+            yield f"The path from the GPU to {name} is slow: {path.words}. Use a GPU on that NIC's socket."
+        if port.driver.fallback:
+            yield f"{name}: {port.driver.fallback}"
+    chosen = ports[0].candidate
+    if passed_over := [one for one in candidates[: candidates.index(chosen)] if one.hardware_present]:
         reasons = "".join(f"\n  {explain(candidate)}" for candidate in passed_over)
-        warnings.warn(
-            f"Using {chosen.label}, though better hardware is present:{reasons}", FallbackWarning, stacklevel=4
-        )
+        yield f"Using {chosen.label}, though better hardware is present:{reasons}"

@@ -1,6 +1,5 @@
-"""The candidates of a machine that has the SDK. Each port is tried for real, as far as a queue and its doorbell."""
+"""The candidates of a machine that has the SDK. Listing them opens no NIC: the core tries the best first."""
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -26,32 +25,13 @@ def candidates(blank: Candidate, place: Place, request: Request) -> Iterator[Can
         yield _out(blank, error)
         return
     for name in names:
-        nic = replace(blank, nic=name, distance=int(topology.path(request.executor.pci_address, name)))
-        if (request.nic or name).partition(":")[0] != name:  # left unopened; the core gives the reason
-            yield nic
-            continue
-        try:
-            listed = ports.ports_of(name)
-        except Unavailable as error:
-            yield _out(nic, error)
-        else:
-            yield from (_try(replace(nic, nic=port.name, data=(place, port)), request) for port in listed)
+        for one in topology.on_ports(replace(blank, hardware_present=True), name):
+            yield replace(one, data=(place, *one.data))
 
 
 def open_nic(candidate: Candidate, request: Request) -> SdkDevice:
-    place, port = candidate.data  # not the loaded SDK: candidates travel in errors, which must pickle
-    return SdkDevice(loader.load(place), port, request.config, request.executor)
-
-
-def _try(candidate: Candidate, request: Request) -> Candidate:
-    _, port = candidate.data
-    if request.nic not in (None, port.device, port.name):
-        return candidate
-    try:
-        with contextlib.closing(open_nic(candidate, request)) as trial:
-            return replace(candidate, capabilities=frozenset(trial.capabilities))
-    except Unavailable as error:
-        return _out(candidate, error)
+    place, name, number = candidate.data  # not the loaded SDK: candidates travel in errors, which must pickle
+    return SdkDevice(loader.load(place), ports.ports_of(name)[number - 1], request.config, request.executor)
 
 
 def _out(candidate: Candidate, error: Unavailable) -> Candidate:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpunetio import Unavailable
-from gpunetio.backend import Candidate, Request, Tier
+from gpunetio.backend import Candidate, NicLink, PciPath, Request, Tier
 from gpunetio_libfabric import library
 from gpunetio_libfabric.config import Config
 from gpunetio_libfabric.library import Port
@@ -62,7 +62,8 @@ def _candidate(provider: str, port: Port, named: bool) -> Candidate:
         Tier.HOST_ONLY if stays_here else Tier.PROXY,
         capabilities=CAPABILITIES if stays_here else CAPABILITIES | {"network"},
         nic=port.domain,
-        distance=0 if is_nic else 1,
+        distance=PciPath.UNKNOWN + 1,  # behind every NIC, whose link gives its own
+        link=NicLink.of(port.domain.removesuffix("-rdm")) if is_nic else None,  # efa adds that to its device's name
         hardware_present=is_nic,
         software=not is_nic,
         data=port,

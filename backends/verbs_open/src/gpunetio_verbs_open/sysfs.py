@@ -9,6 +9,10 @@ def rdma_devices() -> list[str]:
     return sorted(path.name for path in _root().glob("class/infiniband/*"))
 
 
+def port_numbers(device: str) -> list[int]:
+    return sorted(int(path.name) for path in (_root() / "class/infiniband" / device).glob("ports/[1-9]*"))
+
+
 def is_mlx5(device: str) -> bool:
     """Whether its kernel driver is mlx5, whatever libraries are installed."""
     driver = _root() / "class/infiniband" / device / "device/driver"

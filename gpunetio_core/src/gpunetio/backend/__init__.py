@@ -13,6 +13,8 @@ from gpunetio.backend._library import Library, LibraryError, load_library
 from gpunetio.backend._permit import Permit
 from gpunetio.backend._rdma import Buffer, Device, Queue, Route, Wire
 from gpunetio.backend._ring import Doorbell, HostDoorbell, Ring
+from gpunetio.backend._spreading import NicRanking, rank_nics
+from gpunetio.backend._topology import NicLink, PciPath, pci_lineage
 
 __all__ = [
     "CONTRACT",
@@ -42,6 +44,9 @@ __all__ = [
     "LoadsCode",
     "Memory",
     "MemoryKind",
+    "NicLink",
+    "NicRanking",
+    "PciPath",
     "Permit",
     "Poller",
     "Queue",
@@ -57,6 +62,8 @@ __all__ = [
     "dma",
     "eth",
     "load_library",
+    "pci_lineage",
+    "rank_nics",
     "suggest",
 ]
 

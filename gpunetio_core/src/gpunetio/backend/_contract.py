@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from gpunetio._config import Section
+from gpunetio.backend._topology import NicLink
 
 if TYPE_CHECKING:
     from gpunetio._runtime.executor import Executor
@@ -37,6 +38,8 @@ class Candidate:
     capabilities: frozenset[str] = frozenset()  #: as `require` names them
     nic: str | None = None  #: the port's name
     distance: int = 0  #: to the GPU; less is nearer
+    link: NicLink | None = None  #: the core then sets `distance`, ranks by speed too, and spreads GPUs over equal NICs
+    untried: bool = False  #: only opening it shows whether it works, and adds its device's `capabilities`
     reason: str = ""  #: why it cannot be used
     remedy: str = ""  #: what the user can do about that
     hardware_present: bool = False  #: an automatic choice that passes it over then warns
@@ -103,11 +106,12 @@ class Backend(ABC):
 
     @abstractmethod
     def probe(self, request: Request) -> Iterable[Candidate]:
-        """Every driver and port, usable or not. Leaves nothing open."""
+        """Every driver and port, usable or not. Leaves nothing open. Where a trial is costly, yield them `untried`."""
 
     @abstractmethod
     def open(self, candidate: Candidate, request: Request) -> BaseDevice:
-        """The family's own kind of device. Raises Unavailable, having freed everything, if it does not work."""
+        """The family's own kind of device. Raises Unavailable, having freed everything, if it does not work: the
+        first sentence gives the cause, and the rest the remedy."""
 
     def named_driver(self, config: Any) -> str | None:
         """The driver that the user's config insists on, if any. No other backend may then stand in."""

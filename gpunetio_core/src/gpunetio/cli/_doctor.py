@@ -87,7 +87,7 @@ def _machine(settings: Settings) -> Iterator[Finding]:
         yield Finding("executor", "ok", f"{executor.name} ({executor.hardware}).")
     said = set()  # a backend that did not load is out in every family
     for family in FAMILIES:
-        ranking = rank_candidates(family, settings, executor, None)
+        ranking = rank_candidates(family, settings, executor, None, try_all=True)
         for one in ranking.candidates:
             if not one.available and (one.hardware_present or not one.driver) and (one.label, one.reason) not in said:
                 said.add((one.label, one.reason))
@@ -132,13 +132,13 @@ def _family(family: str, settings: Settings, executor: Executor) -> Iterator[Fin
                 yield Finding(family, "ok", f"A device opens on {output.backend_line(device.info)}.")
     elif section.model_fields_set:
         names = None if section.backend == ("auto",) else section.backend
-        yield from _none_usable(family, rank_candidates(family, settings, executor, names).candidates)
+        yield from _none_usable(family, rank_candidates(family, settings, executor, names, try_all=True).candidates)
 
 
 def _backend(check: str, name: str, settings: Settings, executor: Executor) -> Iterator[Finding]:
     loaded, _ = registry.load([name])
     families = loaded[name].families if loaded else ["rdma"]  # in any family, the reason is that it did not load
-    rankings = (rank_candidates(family, settings, executor, [name], extra=True) for family in families)
+    rankings = (rank_candidates(family, settings, executor, [name], extra=True, try_all=True) for family in families)
     yield from _none_usable(check, [one for ranking in rankings for one in ranking.candidates])
 
 

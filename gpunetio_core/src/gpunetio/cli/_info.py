@@ -40,20 +40,20 @@ def _look_at(family: str, settings: Settings) -> tuple[gpunetio.DeviceInfo | Non
     info = None
     if settings.can_open(family):
         try:
-            with open_family(family, settings) as device:
+            with open_family(family, settings, try_all=True) as device:
                 info, candidates = device.info, list(device.info.candidates)
         except NoCandidate as error:
             candidates = list(error.candidates)
     else:
         check_names(family, settings)
         candidates = rank_candidates(
-            family, settings, choice.choose(settings)[0], None if named == ("auto",) else named
+            family, settings, choice.choose(settings)[0], None if named == ("auto",) else named, try_all=True
         ).candidates
     if named != ("auto",):
         loaded, failures = registry.load()
         serving = [name for name, backend in loaded.items() if family in backend.families]
         if others := [name for name in (*serving, *failures) if name not in named]:
-            left_out = rank_candidates(family, settings, choice.choose(settings)[0], others).candidates
+            left_out = rank_candidates(family, settings, choice.choose(settings)[0], others, try_all=True).candidates
             reason = f"the config names {', '.join(named)}"
             candidates += [one.unavailable(reason) if one.available else one for one in left_out]
     return info, candidates

@@ -1,16 +1,15 @@
-"""Finds an interface's ConnectX, and tries it for real. No library is loaded unless Linux shows such a NIC."""
+"""Finds an interface's ConnectX, and opens it. No library is loaded unless Linux shows such a NIC."""
 
 from __future__ import annotations
 
 import contextlib
 import socket
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from gpunetio import FallbackWarning, Unavailable
-from gpunetio.backend import Candidate, Finding, Request, Tier
+from gpunetio import Unavailable
+from gpunetio.backend import Candidate, Finding, NicLink, Request, Tier
 from gpunetio_eth.sources import Interface
 from gpunetio_verbs_open.mlx5 import ports, ruled_out, sysfs, topology
 
@@ -21,28 +20,18 @@ if TYPE_CHECKING:
 def probe(blank: Candidate, source: Interface | None, request: Request) -> Candidate:
     found = _interfaces()
     if source is None:
-        tried = [probe(replace(blank, nic=each.name), each, request) for each in found]
+        near = sorted(found, key=lambda each: topology.path(request.executor.pci_address, found[each][0]))
+        tried = [_tried(probe(replace(blank, nic=each.name), each, request), each, request) for each in near]
         usable = [candidate for candidate in tried if candidate.available]
         return (usable or tried or [blank.unavailable("no interface is on a ConnectX")])[0]
     if source not in found:
         return blank.unavailable(f"{source.name} is not on a ConnectX", "The xdp driver serves any interface.")
-    blank = replace(blank, distance=int(topology.path(request.executor.pci_address, found[source][0])))
-    try:
-        with contextlib.closing(_open(source, request)) as trial:
-            return replace(blank, capabilities=frozenset(trial.capabilities))
-    except Unavailable as error:
-        return ruled_out(blank, error, hardware_present=True)
+    return replace(blank, link=NicLink.of("{}:{}".format(*found[source])), untried=True, hardware_present=True)
 
 
 def open(source: Interface, request: Request) -> Mlx5Device:
     device = _open(source, request)
     device.choices["path"] = topology.path(request.executor.pci_address, device.port.device).words
-    try:
-        if device.fallback:
-            warnings.warn(f"{source.name}: {device.fallback}", FallbackWarning, stacklevel=6)
-    except FallbackWarning:  # the user made warnings errors
-        device.close()
-        raise
     return device
 
 
@@ -53,13 +42,21 @@ def diagnose(request: Request) -> Iterator[Finding]:
         detail = f"{request.source} is not on a ConnectX" if request.source else "no interface is on a ConnectX"
         yield Finding("eth mlx5", "failure" if needed else "ok", detail, "Set driver to 'auto'." if needed else "")
     for interface in found:
-        tried = probe(Candidate("mlx5", Tier.DIRECT), interface, request)
+        tried = _tried(Candidate("mlx5", Tier.DIRECT), interface, request)
         if tried.available:
             yield Finding("eth mlx5", "ok", f"{interface.name}: {', '.join(sorted(tried.capabilities))}")
         elif needed or request.source:
             yield Finding("eth mlx5", "failure" if needed else "warning", tried.reason, tried.remedy)
         else:
             yield Finding("eth mlx5", "ok", f"{interface.name} cannot use it: {tried.reason}. {tried.remedy}")
+
+
+def _tried(candidate: Candidate, source: Interface, request: Request) -> Candidate:
+    try:
+        with contextlib.closing(_open(source, request)) as trial:
+            return replace(candidate, untried=False, capabilities=frozenset(trial.capabilities))
+    except Unavailable as error:
+        return ruled_out(candidate, error, hardware_present=True)
 
 
 def _interfaces() -> dict[Interface, tuple[str, int]]:

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpunetio.backend import Finding
+from gpunetio.backend import Finding, NicLink
 from gpunetio_verbs_open import topology
 from gpunetio_verbs_open.doctor import files
 
@@ -46,7 +46,7 @@ def bar1(gpu: str) -> Finding:
 
 def iommu(gpu: str, nic: str) -> Finding:
     """Both ends count: the NIC reaches into the GPU's memory, and the GPU writes the NIC's doorbell."""
-    modes = {"the GPU": _iommu_mode(topology.gpu_lineage(gpu)), nic: _iommu_mode(topology.nic_lineage(nic))}
+    modes = {"the GPU": _iommu_mode(topology.gpu_lineage(gpu)), nic: _iommu_mode(NicLink.of(nic).lineage)}
     if translated := [name for name, mode in modes.items() if mode and mode.startswith("DMA")]:
         detail = f"It translates addresses for {' and '.join(translated)}, which can break GPUDirect RDMA."
         remedy = "Boot with iommu=pt (on Arm, iommu.passthrough=1), unless the machine's maker says otherwise."
@@ -66,9 +66,9 @@ def _iommu_mode(lineage: Sequence[Path]) -> str | None:
 
 def acs(gpu: str, nic: str) -> Finding:
     """Access Control Services make a switch send traffic between its ports round by the CPU."""
-    if topology.path(gpu, nic) is not topology.Path.SWITCH:
+    if topology.path(gpu, nic) >= topology.Path.HOST_BRIDGE:
         return Finding("ACS", "ok", f"Not checked: no PCIe switch is seen to join the GPU and {nic}.")
-    bridges = sorted({*topology.gpu_lineage(gpu)[:-1]} ^ {*topology.nic_lineage(nic)[:-1]})  # below the fork
+    bridges = sorted({*topology.gpu_lineage(gpu)[:-1]} ^ {*NicLink.of(nic).lineage[:-1]})  # below the fork
     controls = {bridge.name: _acs_control(bridge) for bridge in bridges}
     if redirecting := [name for name, control in controls.items() if control and control & ACS_REDIRECTS]:
         detail = f"It is on at {', '.join(redirecting)}, so traffic between the GPU and {nic} detours by the CPU."

@@ -1,27 +1,16 @@
 """What a backend says of a NIC that it tried or opened."""
 
-import warnings
 from dataclasses import replace
 
-from gpunetio import FallbackWarning, Unavailable
+from gpunetio import Unavailable
 from gpunetio.backend import Candidate
 from gpunetio_verbs_open import topology
 from gpunetio_verbs_open.verbs.device import RcDevice
 
 
 def announce(device: RcDevice, candidate: Candidate) -> RcDevice:
-    """Warns the caller of `gpunetio.open` of what will be slower than it could be."""
-    path = topology.Path(candidate.distance)
-    device.choices["path"] = path.words
-    slow = f"The path from the GPU to {candidate.nic} is slow: {path.words}. Use a GPU on that NIC's socket."
-    try:
-        if path.slow:
-            warnings.warn(slow, FallbackWarning, stacklevel=6)
-        if device.fallback:
-            warnings.warn(f"{candidate.nic}: {device.fallback}", FallbackWarning, stacklevel=6)
-    except FallbackWarning:  # the user made warnings errors
-        device.close()
-        raise
+    """Adds its path to what `dev.info` shows."""
+    device.choices["path"] = topology.Path(candidate.distance).words
     return device
 
 

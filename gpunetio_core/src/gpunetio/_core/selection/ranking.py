@@ -1,15 +1,17 @@
 """Probes backends and puts their candidates in order, with a reason for each that will not do."""
 
+import collections
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpunetio import hooks
 from gpunetio._config import Settings
 from gpunetio._core.families import FAMILIES
-from gpunetio._core.selection import registry
+from gpunetio._core.selection import opening, registry
 from gpunetio._errors import ConfigError, Error
 from gpunetio._runtime.executor import Executor
-from gpunetio.backend import Backend, Candidate, Request, Section, Tier
+from gpunetio.backend import Backend, Candidate, NicLink, NicRanking, Request, Section, Tier, rank_nics
 
 
 def check_names(family: str, settings: Settings) -> None:
@@ -44,13 +46,26 @@ class Ranking:
     candidates: list[Candidate]  # in the order to try
     backends: dict[str, Backend]  # those that were probed, by name
     requests: dict[str, Request]
+    constraints: "Constraints"
+    nics: Mapping[tuple[str, str], NicRanking]  # by backend and driver
     needs_network: bool  # for rdma queues
+
+    def shown(self) -> tuple[Candidate, ...]:
+        """Users get these, and may pickle them. A probe's own data stays with the backend."""
+        return tuple(replace(candidate, data=None) for candidate in self.candidates)
 
 
 def rank_candidates(
-    family: str, settings: Settings, executor: Executor, names: Sequence[str] | None, *, extra: bool = False
+    family: str,
+    settings: Settings,
+    executor: Executor,
+    names: Sequence[str] | None,
+    *,
+    extra: bool = False,
+    try_all: bool = False,
 ) -> Ranking:
-    """`names` is None for every installed backend. `require` and `nic` do not bind an `extra` one, from also=."""
+    """`names` is None for every installed backend. `require` and `nic` do not bind an `extra` one, from also=.
+    `try_all` leaves none untried that the config allows."""
     section, tables = settings.family(family), settings.config.backends
     nic = getattr(section, "nic", "auto")
     nic = None if extra or nic.lower() == "auto" else nic
@@ -81,16 +96,33 @@ def rank_candidates(
         elif names is not None:
             found.append(_absent(name, f"it does not serve the {family} family", "Name another backend."))
 
-    def order(candidate: Candidate) -> tuple[int, ...]:
-        priority = backends[candidate.backend].priority if candidate.backend in backends else 0
-        listed = names.index(candidate.backend) if names else 0
-        return listed, not candidate.driver, list(Tier).index(candidate.tier), -priority, candidate.distance
+    nics = _rank_links(executor.pci_address, found)
+
+    def order(one: Candidate) -> tuple[int, ...]:
+        priority = backends[one.backend].priority if one.backend in backends else 0
+        listed = names.index(one.backend) if names else 0
+        among_equals = nics[one.backend, one.driver].order.index(one.link) if one.link else 0
+        return listed, not one.driver, list(Tier).index(one.tier), -priority, one.distance, among_equals
 
     # A backend from also= is opened by name anyway, so its driver does not bind the main choice.
     exclusive = [name for name in drivers if names is None and name not in settings.also(family)]
-    constraints = _Constraints(drivers, exclusive, nic, frozenset(() if extra else section.require))
-    candidates = _consult_add_ons(family, sorted(map(constraints.apply, found), key=order))
-    return Ranking(candidates, backends, requests, family == "rdma" and "network" in constraints.required)
+    constraints = Constraints(drivers, exclusive, nic, frozenset(() if extra else section.require))
+    found = sorted(map(constraints.apply, found), key=order)
+    if try_all or hooks.manager().hook.gpunetio_rank_candidates.get_hookimpls():  # an add-on may go by capabilities
+        for place, one in enumerate(found):
+            if one.available and one.untried:
+                found[place] = constraints.apply(opening.tried(backends[one.backend], one, requests[one.backend]))
+    needs_network = family == "rdma" and "network" in constraints.required
+    return Ranking(_consult_add_ons(family, found), backends, requests, constraints, nics, needs_network)
+
+
+def _rank_links(gpu: str | None, found: Sequence[Candidate]) -> dict[tuple[str, str], NicRanking]:
+    links = collections.defaultdict[tuple[str, str], dict[NicLink, None]](dict)
+    for one in found:
+        if one.link:
+            links[one.backend, one.driver][one.link] = None
+    once = functools.cache(rank_nics)  # most drivers have the same NICs
+    return {driver: once(gpu, tuple(theirs)) for driver, theirs in links.items()}
 
 
 def _validate_configs(
@@ -115,10 +147,10 @@ def _probe(name: str, backend: Backend, request: Request) -> tuple[str | None, l
     driver = None
     try:
         driver = backend.named_driver(request.config)
-        found = [
-            replace(one, backend=name, tier=Tier(one.tier), distance=int(one.distance))
-            for one in backend.probe(request)
-        ]
+        found = []
+        for one in backend.probe(request):
+            distance = one.link.path_from(request.executor.pci_address) if one.link else one.distance
+            found.append(replace(one, backend=name, tier=Tier(one.tier), distance=int(distance)))
     except ConfigError:
         raise
     except (Exception, SystemExit) as error:  # whatever a third party's code raises
@@ -127,7 +159,7 @@ def _probe(name: str, backend: Backend, request: Request) -> tuple[str | None, l
 
 
 @dataclass(frozen=True)
-class _Constraints:
+class Constraints:
     """What the config demands of a candidate."""
 
     drivers: Mapping[str, str]  # by backend, where one is named
@@ -150,7 +182,7 @@ class _Constraints:
             return unwanted.unavailable(
                 f"it is not the NIC named, '{self.nic}'", "Name one that `gpunetio info` lists."
             )
-        if missing := sorted(self.required - set(candidate.capabilities)):
+        if not candidate.untried and (missing := sorted(self.required - set(candidate.capabilities))):
             return unwanted.unavailable(f"it lacks the required {', '.join(missing)}", "Require less, or add hardware.")
         return candidate
 
