@@ -56,7 +56,7 @@ def test_tables_merge_key_by_key(monkeypatch):
     monkeypatch.setenv("GPUNETIO_RDMA__NIC", "b")
     config = Settings({"backends": {"verbs_open": {"driver": "soft"}}, "rdma": {"require": []}}).config
     assert config.backends == {"verbs_open": {"driver": "soft", "doorbell": "cpu"}}
-    assert (config.rdma.nic, config.rdma.require) == ("b", ())
+    assert (config.rdma.nic, config.rdma.require) == (("b",), ())
 
 
 def test_a_named_file_replaces_the_default_one(monkeypatch, tmp_path):

@@ -15,6 +15,7 @@ from gpunetio._core.families import FAMILIES
 from gpunetio._core.open_backend import OpenBackend
 from gpunetio._core.selection.backends import NoCandidate as NoCandidate
 from gpunetio._core.selection.backends import check_room, explain, open_beside, open_best
+from gpunetio._core.selection.further_nics import missed_nics, open_further_nics
 from gpunetio._core.selection.ranking import check_names, rank_candidates
 from gpunetio._errors import ConfigError, FallbackWarning, suggest
 from gpunetio._runtime import choice
@@ -41,7 +42,11 @@ _DEVICES: dict[str, type[Device]] = {"rdma": rdma.Device, "eth": eth.Device, "dm
 
 @overload
 def open(
-    family: Literal["rdma"], *, nic: str | None = ..., also: str | Sequence[str] | None = ..., **more: Unpack[Keywords]
+    family: Literal["rdma"],
+    *,
+    nic: str | Sequence[str] | None = ...,
+    also: str | Sequence[str] | None = ...,
+    **more: Unpack[Keywords],
 ) -> rdma.Device: ...
 
 
@@ -61,7 +66,7 @@ def open(
     timeout: float | None = None,
     executor: Literal["auto", "cuda", "cpu"] | None = None,
     gpu: int | None = None,
-    nic: str | None = None,
+    nic: str | Sequence[str] | None = None,
     backends: Mapping[str, Mapping[str, Any]] | None = None,
     also: str | Sequence[str] | None = None,
     seed: int | None = None,
@@ -96,9 +101,15 @@ def open_family(family: str, settings: Settings, *, try_all: bool = False) -> De
         ranking = rank_candidates(family, settings, chosen_executor, names, try_all=try_all)
         first = open_best(family, ranking, 0)
         undo.callback(first.driver.close)
-        ports = [first]
+        ports, missed = [first], []
         extras = [name for name in dict.fromkeys(settings.also(family)) if name != first.candidate.backend]
-        check_room(len(extras), family, settings)
+        check_room(len(getattr(section, "nic", ())[1:]) + len(extras), family, settings)
+        if family == "rdma":
+            for port in open_further_nics(first, ranking, settings, chosen_executor):
+                undo.callback(port.driver.close)
+                ports.append(port)
+            missed = missed_nics(ports, ranking, settings)
+        nics = [port.candidate.nic for port in ports]
         for name in extras:
             ports.append(open_beside(ports, name, family, settings, chosen_executor))
             undo.callback(ports[-1].driver.close)
@@ -110,6 +121,7 @@ def open_family(family: str, settings: Settings, *, try_all: bool = False) -> De
             tier=first.candidate.tier,
             software=first.candidate.software,
             nic=first.candidate.nic,
+            nics=tuple(filter(None, nics)),
             protocol=first.protocol,
             capabilities=frozenset(first.candidate.capabilities),
             limits=MappingProxyType(dict(first.driver.limits)),
@@ -120,16 +132,18 @@ def open_family(family: str, settings: Settings, *, try_all: bool = False) -> De
             hardware=chosen_executor.hardware,
             gpu=chosen_executor.gpu,
             candidates=ranking.shown(),
-            also=tuple(port.candidate for port in ports[1:]),
+            also=tuple(port.candidate for port in ports[len(nics) :]),
         )
-        for words in _cautions(ports, info.candidates):
+        for words in _cautions(ports, info.candidates, missed):
             warnings.warn(words, FallbackWarning, stacklevel=3)
         device = _DEVICES[family](info, ports, chosen_executor, settings)
         undo.pop_all()
     return device
 
 
-def _cautions(ports: Sequence[OpenBackend], candidates: Sequence[Candidate]) -> Iterator[str]:
+def _cautions(
+    ports: Sequence[OpenBackend], candidates: Sequence[Candidate], missed: Sequence[Candidate]
+) -> Iterator[str]:
     """What will be slower than it could be."""
     for port in ports:
         name = port.candidate.nic or port.candidate.label
@@ -141,3 +155,5 @@ def _cautions(ports: Sequence[OpenBackend], candidates: Sequence[Candidate]) -> 
     if passed_over := [one for one in candidates[: candidates.index(chosen)] if one.hardware_present]:
         reasons = "".join(f"\n  {explain(candidate)}" for candidate in passed_over)
         yield f"Using {chosen.label}, though better hardware is present:{reasons}"
+    if reasons := "".join(f"\n  {explain(one)}" for one in missed if one.nic not in {each.nic for each in passed_over}):
+        yield f"Using only {chosen.nic}, though the setting nic asks for several:{reasons}"

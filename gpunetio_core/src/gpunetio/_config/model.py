@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 LONGEST_TIMEOUT = 1e9  # seconds; its nanoseconds fit 64 bits
 
@@ -53,13 +53,29 @@ def _loads_code(annotation: Any) -> bool:
     return annotation is _LOADS_CODE or any(map(_loads_code, get_args(annotation)))
 
 
-def _names(value: Any) -> Any:
+def _list(value: Any) -> Any:
     """One name, a list, or a list as a variable spells it: `a,b` or `["a", "b"]`."""
     if isinstance(value, str):
         value = [name for name in value.strip("[] ").split(",") if name.strip()]
     if isinstance(value, list | tuple | set | frozenset):
-        return tuple(name.strip(" \"'").lower() if isinstance(name, str) else name for name in value)
+        return tuple(name.strip(" \"'") if isinstance(name, str) else name for name in value)
     return value
+
+
+def _names(value: Any) -> Any:
+    value = _list(value)
+    return tuple(name.lower() if isinstance(name, str) else name for name in value) if type(value) is tuple else value
+
+
+def _nics(names: tuple[str, ...]) -> tuple[str, ...]:
+    """A NIC's name keeps its case."""
+    if words := {"auto", "several"}.intersection(map(str.lower, names)):
+        if len(names) > 1:
+            raise ValueError(f"'{min(words)}' stands alone, not in a list of NICs")
+        return tuple(words)
+    if len(set(names)) < len(names) or "" in names:
+        raise ValueError("each name in it should be another NIC's")
+    return names
 
 
 def _folder(value: Any) -> Any:
@@ -87,7 +103,7 @@ class FamilyConfig(Section):
 
 class RdmaConfig(FamilyConfig):
     also: Names = ()
-    nic: str = Field(default="auto", min_length=1)
+    nic: Annotated[tuple[str, ...], Field(min_length=1), BeforeValidator(_list), AfterValidator(_nics)] = ("auto",)
 
 
 class EthConfig(FamilyConfig):

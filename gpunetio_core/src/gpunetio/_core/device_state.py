@@ -29,6 +29,7 @@ class DeviceInfo:
     tier: Tier  #: who drives the network
     software: bool  #: the driver says that no NIC is behind it
     nic: str | None  #: the port, such as "mlx5_0:1"
+    nics: tuple[str, ...] = ()  #: that port, and any further ones that the setting `nic` opened
     protocol: str  #: the wire protocol, which both ends must share
     capabilities: frozenset[str]  #: what it can do beyond its family's basics
     limits: Mapping[str, int]  #: such as "max_depth" and "max_send_bytes"

@@ -17,11 +17,14 @@ class OpenBackend:
     code: DeviceCode
     tag: int
     slot: int
+    nic_index: int = 0  # among the NICs on which the device has opened this backend
 
     @property
     def protocol(self) -> str:
-        """Empty in a family whose devices have no peers."""
-        return str(getattr(self.driver, "protocol", ""))
+        """Empty in a family whose devices have no peers. A further NIC's ends in its index, so that it has a route of
+        its own in descriptors, and meets only the peer's NIC of that index."""
+        protocol = str(getattr(self.driver, "protocol", ""))
+        return f"{protocol}.nic{self.nic_index}" if self.nic_index else protocol
 
     def check_ring(self, depth: int | None, default_depth: int, first_index: int, last_start: int) -> tuple[int, int]:
         """A new queue's depth and first index, as a user gave them."""

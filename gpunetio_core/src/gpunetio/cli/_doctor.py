@@ -2,10 +2,11 @@
 
 import argparse
 import functools
+import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import gpunetio
@@ -93,7 +94,10 @@ def _machine(settings: Settings) -> Iterator[Finding]:
                 said.add((one.label, one.reason))
                 yield Finding(one.label, "warning", f"Unusable: {one.reason}.", one.remedy)
         for name, backend in ranking.backends.items():
-            yield from _guarded(name, functools.partial(backend.diagnose, ranking.requests[name]))
+            first = ranking.requests[name]
+            further = [replace(first, nic=nic) for nic in getattr(settings.family(family), "nic", ())[1:]]
+            each = (_guarded(name, functools.partial(backend.diagnose, request)) for request in (first, *further))
+            yield from dict.fromkeys(itertools.chain(*each))
         if family == "rdma" and not any(one.available and "network" in one.capabilities for one in ranking.candidates):
             yield Finding("network", "ok", "No usable rdma driver reaches other hosts.", network_remedy())
 

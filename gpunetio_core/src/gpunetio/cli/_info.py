@@ -1,6 +1,7 @@
 """gpunetio info."""
 
 import argparse
+from dataclasses import replace
 from typing import Any
 
 import gpunetio
@@ -91,10 +92,12 @@ def _print(family: str, info: gpunetio.DeviceInfo | None, candidates: list[Candi
             f"{family}: no device can be opened" if tried else f"{family}: the source that you open decides the driver"
         )
     print()
-    chosen = next((candidate for candidate in candidates if candidate.available and info), None)
+    best = next((candidate for candidate in candidates if candidate.available and info), None)
+    further = [replace(best, nic=nic).label for nic in info.nics[1:]] if info and best else []
     rows = []
     for candidate in candidates:
-        state = "chosen" if candidate is chosen else "available" if candidate.available else "out"
+        is_chosen = candidate is best or candidate.label in further
+        state = "chosen" if is_chosen else "available" if candidate.available else "out"
         about = (
             f"{candidate.reason}. {candidate.remedy}" if candidate.reason else ", ".join(sorted(candidate.capabilities))
         )

@@ -60,7 +60,7 @@ def backend_line(info: DeviceInfo) -> str:
     assisted = info.tier == Tier.DIRECT and "gpu_doorbell" not in info.capabilities
     tiers = _ETH_TIERS if info.family == "eth" else _TIERS
     how = "kernels post to the card, and a host thread rings it" if assisted else tiers[info.tier]
-    return f"{info.backend}, driver {info.driver}{f' on {info.nic}' if info.nic else ''} ({how})"
+    return f"{info.backend}, driver {info.driver}{' on ' * bool(info.nics)}{' and '.join(info.nics)} ({how})"
 
 
 def executor_line(info: DeviceInfo) -> str:

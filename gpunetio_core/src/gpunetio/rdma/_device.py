@@ -19,22 +19,34 @@ from gpunetio.rdma._remote import WORD, Remote, RemoteSignals
 from gpunetio.rdma._signals import Signals
 
 
+class _SignalsOnNics(Signals):
+    """With a part for each NIC. Peers are told of the first, which the others follow."""
+
+    @property
+    def descriptor(self) -> bytes:
+        """For a peer's `dev.attach`."""
+        return self._registration.descriptor((0, len(self) * WORD))
+
+
 class Device(CallingDevice):
     """From `gpunetio.open("rdma")`."""
 
     _calls_source = Path(__file__).with_name("calls.cu")
 
-    def queue(self, depth: int | None = None, *, backend: str | None = None, first_index: int = 0) -> Queue:
+    def queue(
+        self, depth: int | None = None, *, backend: str | None = None, nic: int = 0, first_index: int = 0
+    ) -> Queue:
         """A queue with room for at least `depth` posts, and as many receives.
 
-        `backend` picks one from `also=`. `first_index` starts its counters there, to test their wraps; it
-        needs the capability "seeded_indices".
+        `backend` picks one from `also=`, and `nic` a place in `info.nics`, which must be the same at both ends.
+        `first_index` starts its counters there, to test their wraps; it needs the capability "seeded_indices".
         """
-        return Queue._make(self, backend or self.info.backend, depth, first_index)
+        return Queue._make(self, backend or self.info.backend, depth, first_index, nic)
 
     def signals(self, n: int = 1, *, memory: MemoryChoice = "auto") -> Signals:
         """`n` counters that start at 0."""
-        return Signals(self, self._allocate_signals(n, memory))
+        kind = _SignalsOnNics if self._nics > 1 else Signals
+        return kind(self, self._allocate_signals(n, memory, self._nics), self._nics)
 
     def attach(self, descriptor: bytes) -> Remote:
         """A peer's buffer or signals. It serves every queue that is connected to that peer's device, and raises
@@ -64,7 +76,11 @@ class Device(CallingDevice):
             with contextlib.suppress(CompileError):
                 self.preload()
 
-    def _allocate_signals(self, n: int, memory: MemoryChoice) -> Memory:
+    @property
+    def _nics(self) -> int:
+        return len(self.info.nics) or 1
+
+    def _allocate_signals(self, n: int, memory: MemoryChoice, parts: int = 1) -> Memory:
         if (count := whole_number(n, "n")) < 1:
             raise UsageError(f"signals() needs a count of 1 or more, not {count}.")
-        return self._allocate(count * WORD, memory)
+        return self._allocate(count * parts * WORD, memory)

@@ -6,6 +6,7 @@ from typing import Self
 
 from gpunetio import backend
 from gpunetio._core import wire
+from gpunetio._core.checks import whole_number
 from gpunetio._core.kernels.calls import THREADS, CallingDevice
 from gpunetio._core.outcomes import Failure
 from gpunetio._core.selection.ranking import network_remedy
@@ -40,7 +41,7 @@ class Queue(Calls):
                 gpunetio="address",
                 version=wire.VERSION,
                 device=f"{self.device._id:016x}",
-                protocol=self._port.driver.protocol,
+                protocol=self._port.protocol,
                 queue=self._driver.address().model_dump(mode="json"),
             )
         return wire.encode(address)
@@ -49,7 +50,12 @@ class Queue(Calls):
         """Both ends connect, in either order. Posts wait for the other end, until their deadline."""
         peer = wire.decode(address, wire.Address)
         driver = self._port.driver
-        if peer.protocol != driver.protocol:
+        if peer.protocol != self._port.protocol:
+            if peer.protocol.partition(".nic")[0] == driver.protocol:
+                raise WireError(
+                    f"The address is of a queue with another nic= than this one's, {self._port.nic_index}. A device's "
+                    "NIC meets the peer's at the same place in dev.info.nics, so give both queues the same."
+                )
             raise WireError(
                 f"The address is foreign: the peer speaks the wire protocol '{peer.protocol}', and this queue, on "
                 f"{self._port.candidate.label}, speaks '{driver.protocol}'. Name the same driver at both ends."
@@ -67,16 +73,23 @@ class Queue(Calls):
                     error.args = (f"{error} {network_remedy()}",)  # the driver does not know what else is installed
                 raise
             self._peer = int(peer.device, 16)
-            self._link = sys.intern(f"{self.device._id} {self.backend} {self._peer}")
+            self._link = sys.intern(f"{self.device._id} {self._port.slot} {self._peer}")
             self._write_state(self._peer)
 
     @classmethod
-    def _make(cls, device: CallingDevice, backend: str, depth: int | None = None, first_index: int = 0) -> Self:
-        ports = {port.candidate.backend: port for port in device._ports}
-        if backend not in ports:
-            raise UsageError(f"The device was not opened with also=['{backend}']. {suggest(str(backend), ports)}")
-        ring = ports[backend].check_ring(depth, DEFAULT_DEPTH, first_index, 2**63)
-        return device._new_queue(lambda: cls(device, ports[backend], *ring))
+    def _make(
+        cls, device: CallingDevice, backend: str, depth: int | None = None, first_index: int = 0, nic: int = 0
+    ) -> Self:
+        if not (ports := [port for port in device._ports if port.candidate.backend == backend]):
+            opened = {port.candidate.backend for port in device._ports}
+            raise UsageError(f"The device was not opened with also=['{backend}']. {suggest(str(backend), opened)}")
+        if not 0 <= (nic := whole_number(nic, "nic")) < len(ports):
+            raise UsageError(
+                f"nic is a place in dev.info.nics, and {backend} has only 0 to {len(ports) - 1} here, not {nic}. "
+                "Open the device with a list of NICs."
+            )
+        ring = ports[nic].check_ring(depth, DEFAULT_DEPTH, first_index, 2**63)
+        return device._new_queue(lambda: cls(device, ports[nic], *ring))
 
     def _start(self, request: backend.QueueRequest, undo: contextlib.ExitStack) -> None:
         driver: backend.Device = self._port.driver

@@ -40,7 +40,7 @@ class Remote(Handle):
             self._routes = _attach(device, descriptor, undo)
             device._scope.add(undo.pop_all().close).when_dropped(attachment)
         ports = [port for port, route in zip(device._ports, self._routes, strict=True) if route]
-        self.backends = tuple(port.candidate.backend for port in ports)
+        self.backends = tuple(dict.fromkeys(port.candidate.backend for port in ports))
         self._mapped = next((route.mapped for route in self._routes if route and route.mapped), 0)
         own = Registration.behind(descriptor)
         self._own = weakref.ref(own) if own else None
@@ -58,6 +58,10 @@ class Remote(Handle):
     def handle(self) -> bytes:
         """The kernel's argument, for launchers of your own. Its layout is private."""
         self._resources()
+        routes = [
+            ((route.base + self._start_for(port.nic_index)) % 2**64, route.key) if route else (0, 0)
+            for port, route in zip(self.device._ports, self._routes, strict=False)  # it may have gained a backend
+        ]
         return pack(
             "gpunetio_remote",
             bytes=self.nbytes,
@@ -66,7 +70,7 @@ class Remote(Handle):
             mapped=self._mapped and self._mapped + self._start,
             alias=self._alias,
             routed=sum(1 << slot for slot, route in enumerate(self._routes) if route),
-            routes=[((route.base + self._start) % 2**64, route.key) if route else (0, 0) for route in self._routes],
+            routes=routes,
         )
 
     def close(self) -> None:
@@ -74,6 +78,9 @@ class Remote(Handle):
         self._attachment = None
         self.device._forget_arguments([self])
         self.device._executor.tidy()
+
+    def _start_for(self, nic: int) -> int:
+        return self._start
 
     def _part(self, start: int, nbytes: int) -> Self:
         part = type(self).__new__(type(self))
@@ -102,13 +109,17 @@ class RemoteSignals(Remote):
     def __len__(self) -> int:
         return self.nbytes // WORD
 
+    def _start_for(self, nic: int) -> int:
+        """Two NICs' adds to one word can lose each other, so each NIC raises a part of its own."""
+        return self._start + nic * self.nbytes
+
 
 def _attach(device: DeviceState, descriptor: wire.Descriptor, undo: contextlib.ExitStack) -> list[Route | None]:
     """A route for each of the device's backends, and at least one."""
     routes: list[Route | None] = []
     reasons = []
     for port in device._ports:
-        fields = descriptor.routes.get(port.driver.protocol)
+        fields = descriptor.routes.get(port.protocol)
         own = None if fields is None else wire.decode_fields(fields, port.driver.descriptor_model, "descriptor")
         try:
             route = None if own is None else port.driver.attach(own, descriptor.nbytes)
@@ -123,7 +134,7 @@ def _attach(device: DeviceState, descriptor: wire.Descriptor, undo: contextlib.E
     if not any(routes):
         raise WireError(
             f"The descriptor is foreign: its memory is shared by the wire protocols {list(descriptor.routes)}, and "
-            f"this device, which speaks {[port.driver.protocol for port in device._ports]}, cannot reach it by any. "
+            f"this device, which speaks {[port.protocol for port in device._ports]}, cannot reach it by any. "
             "Name the same driver at both ends."
         )
     return routes

@@ -24,6 +24,7 @@ from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio._runtime.waiting import stop, wait_for
 from gpunetio._version import __version__
 from gpunetio.backend import Wire
+from gpunetio.rdma._queue import DEFAULT_DEPTH
 from gpunetio.team import _geometry, _kernels
 from gpunetio.team._exchange import Steps, all_gather, all_to_all
 from gpunetio.team._health import Health
@@ -42,6 +43,7 @@ class Hello(Wire):
     machine: str
     process: int
     gpu: str | None
+    nics: int = Field(ge=1, le=lib.GPUNETIO_MAX_BACKENDS)
 
 
 class Neighbours(Wire):
@@ -61,6 +63,7 @@ class Peer:
     gpu: str | None
     host: int  # the lowest of the ranks that all map each other's memory
     most_lanes: int
+    nics: int
 
 
 class Connections:
@@ -84,6 +87,11 @@ class Connections:
         self._off_p2p: set[int] = set()  # ranks on this host that have memory which p2p cannot map
         self._own_ends: Sequence[TeamQueue] = ()  # of the link to itself, which nothing else uses
 
+    @property
+    def queues_per_peer(self) -> int:
+        """The most that any has."""
+        return max(self.options.queues, self.device._nics)
+
     def is_near(self, rank: int) -> bool:
         return self.peers[rank].host == self.peers[self.rank].host
 
@@ -106,6 +114,7 @@ class Connections:
             machine=_machine(),
             process=os.getpid(),
             gpu=executor.pci_address,
+            nics=self.device._nics,
         )
         hellos = yield from all_gather(ranks, own, facts=self._facts(ranks))
         elsewhere = [rank for rank, hello in hellos.items() if hello.machine != own.machine]
@@ -124,21 +133,21 @@ class Connections:
         hosts = _hosts({rank: theirs.mapped for rank, theirs in heard.items()})
         on_p2p = {rank for rank in mapped if self.rank in set(heard[rank].mapped) - set(heard[rank].off_p2p)}
         on_p2p -= self._off_p2p
-        peers = {r: Peer(heartbeats[r], hellos[r].gpu, hosts[r], heard[r].most_lanes) for r in ranks}
+        peers = {r: Peer(heartbeats[r], hellos[r].gpu, hosts[r], heard[r].most_lanes, hellos[r].nics) for r in ranks}
         self._load_kernels(with_network=on_p2p != set(ranks) or len(set(hosts.values())) > 1)
 
         def commit() -> None:
             self.peers, self.has_own_sms = self.peers | peers, has_own_sms
             self.lanes = next(filter(None, (theirs.lanes for theirs in heard.values())), None)
 
-        yield from self._make_links({rank: rank for rank in ranks}, on_p2p, commit)
+        yield from self._make_links({rank: rank for rank in ranks}, peers, on_p2p, commit)
 
     def leave_p2p(self, ranks: Mapping[int, int], unmapped: Sequence[int]) -> Steps[None]:
         """Two rounds, in which `ranks` gives each number's rank. Links between them and `unmapped` take the network."""
         self._await_kernels()
         self._load_kernels(with_network=True)
         on_p2p = {rank for rank in ranks.values() if self.queues[rank][0].backend == NEARBY}.difference(unmapped)
-        yield from self._make_links(ranks, on_p2p, lambda: self._off_p2p.update(unmapped))
+        yield from self._make_links(ranks, self.peers, on_p2p, lambda: self._off_p2p.update(unmapped))
 
     def close(self) -> None:
         self.heartbeat.leave()
@@ -171,12 +180,18 @@ class Connections:
             "sum_order": self.options.sum_order,
         }
 
-    def _make_links(self, ranks: Mapping[int, int], on_p2p: set[int], commit: Callable[[], object]) -> Steps[None]:
+    def _make_links(
+        self, ranks: Mapping[int, int], peers: Mapping[int, Peer], on_p2p: set[int], commit: Callable[[], object]
+    ) -> Steps[None]:
+        """A link between hosts uses as many NICs as both ends have, with a queue or more on each."""
         with contextlib.ExitStack() as undo:
 
             def make(rank: int) -> list[TeamQueue]:
                 backend = NEARBY if rank in on_p2p else self.device.info.backend
-                return [self._make_queue(rank, backend, undo) for _ in range(self.options.queues)]
+                is_local = rank in on_p2p or peers[rank].host == peers[self.rank].host
+                nics = 1 if is_local else min(self.device._nics, peers[rank].nics)
+                count = max(self.options.queues, nics)
+                return [self._make_queue(rank, backend, index % nics, undo) for index in range(count)]
 
             queues = {rank: make(rank) for rank in ranks.values()}
             ends = queues | {self.rank: make(self.rank)}
@@ -201,9 +216,16 @@ class Connections:
                 refresh()
             self.device._forget_arguments()
 
-    def _make_queue(self, rank: int, backend: str, undo: contextlib.ExitStack) -> TeamQueue:
+    def _depth_on(self, backend: str) -> int | None:
+        """A rank's rings grow with its peers, so a large team takes small ones. p2p has none."""
+        if self.options.depth is not None or backend == NEARBY:
+            return self.options.depth
+        deepest = min(DEFAULT_DEPTH, self.device.info.limits["max_depth"])
+        return min(deepest, _geometry.ring_depth(self.size * self.queues_per_peer))
+
+    def _make_queue(self, rank: int, backend: str, nic: int, undo: contextlib.ExitStack) -> TeamQueue:
         with CONTROL:
-            queue = TeamQueue._make(self.device, backend, self.options.depth)
+            queue = TeamQueue._make(self.device, backend, self._depth_on(backend), nic=nic)
             queue.peer, queue._team_failure_for = rank, self._failure_for
             undo.callback(queue._shut)
         return queue

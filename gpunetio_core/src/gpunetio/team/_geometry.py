@@ -1,4 +1,4 @@
-"""How a team divides its calls among blocks, and its staging memory among lanes and members."""
+"""How a team divides its calls among blocks, and its memory among queues, lanes and members."""
 
 import os
 from collections.abc import Sequence
@@ -19,6 +19,10 @@ UNIT, PACKET = 8, 16  # as in team/packets.cuh
 SLOTS_BYTES = 16 << 20  # across hosts, of all lanes' slots, until each is down to the smallest
 PAIRS_BYTES = 2 << 20  # likewise, of the slots for sends
 SMALLEST_SLOT, USEFUL_SLOT, LARGEST_SLOT = 1 * KIB, 16 * KIB, 256 * KIB
+SLOTS_AND_RINGS_BYTES = 26 << 20  # in the largest teams, the slots give way to the queues' rings
+SMALLEST_RINGS = 16 * KIB  # of one queue
+RING_SLOTS = 1 << 15  # of all a rank's queues, until each is down to the smallest
+SMALLEST_DEPTH = 64
 NETWORK_LANES, NETWORK_LANE_BYTES = 4, 64 * KIB
 
 
@@ -50,11 +54,13 @@ class Lanes(Wire):
     two_shot_bytes: int = Field(default=0, ge=0, le=1 << 24)
 
     @classmethod
-    def choose(cls, executor: Executor, wishes: Sequence[int], *, spans_hosts: bool) -> Self:
-        """`wishes` has each rank's `most_lanes`."""
+    def choose(cls, executor: Executor, wishes: Sequence[int], *, spans_hosts: bool, nics: int = 1) -> Self:
+        """`wishes` has each rank's `most_lanes`, and `nics` is the most that two ranks on different hosts both have."""
         size, tuning = len(wishes), TUNINGS[executor.name]
         affordable = SLOTS_BYTES // (_slots_in_lane(size, spans_hosts) * USEFUL_SLOT)
         count = max(1, min(*wishes, affordable, NETWORK_LANES if spans_hosts else lib.GPUNETIO_TEAM_MOST_LANES))
+        if nics > 1 and (min(wishes) >= nics or not executor.multiprocessors):  # each NIC carries as many lanes
+            count = max(count // nics, 1) * nics
         if spans_hosts or size > lib.GPUNETIO_TEAM_FEW_RANKS:
             return cls(count=count, lane_bytes=NETWORK_LANE_BYTES if spans_hosts else tuning.lane_bytes)
         packets = {"one_shot_bytes": tuning.one_shot_bytes, "two_shot_bytes": tuning.two_shot_bytes}
@@ -84,14 +90,22 @@ def most_lanes(executor: Executor, ranks_sharing: int) -> int:
     return max(1, min(fair, int(lib.GPUNETIO_TEAM_MOST_LANES)))
 
 
-def staging_layout(executor: Executor, lanes: Lanes, members: int, *, spans_hosts: bool) -> tuple[dict[str, int], int]:
+def ring_depth(queues: int) -> int:
+    """The most for each of so many queues: a power of two."""
+    return max(SMALLEST_DEPTH, RING_SLOTS >> (queues - 1).bit_length())
+
+
+def staging_layout(
+    executor: Executor, lanes: Lanes, members: int, *, spans_hosts: bool, sums_by_host: bool = True
+) -> tuple[dict[str, int], int]:
     """Fields of a gpunetio_team_layout, and the bytes that they take: packets, slots for sends, and lanes' slots."""
     has_packets = bool(lanes.two_shot_bytes) and not spans_hosts
     longest = (lanes.one_shot_bytes, lanes.two_shot_bytes) if has_packets else (0, 0)
     columns = _round_up(max(lanes.columns_for(nbytes, members) for nbytes in longest), GRAIN // PACKET)
-    pair_slots, lane_slots = (4 if spans_hosts else 2) * members, _slots_in_lane(members, spans_hosts)
+    pair_slots, lane_slots = (4 if spans_hosts else 2) * members, _slots_in_lane(members, spans_hosts, sums_by_host)
     tuning = TUNINGS[executor.name]
-    largest, budget = (LARGEST_SLOT, SLOTS_BYTES) if spans_hosts else (tuning.slot_bytes, tuning.slots_bytes)
+    across_hosts = min(SLOTS_BYTES, SLOTS_AND_RINGS_BYTES - members * SMALLEST_RINGS)
+    largest, budget = (LARGEST_SLOT, across_hosts) if spans_hosts else (tuning.slot_bytes, tuning.slots_bytes)
     fields = {
         "lanes": lanes.count,
         "lane_bytes": lanes.lane_bytes,
@@ -113,9 +127,9 @@ def threads_for(executor: Executor, items: int) -> int:
     return min(TUNINGS[executor.name].threads, _round_up(items, WARP))
 
 
-def _slots_in_lane(members: int, spans_hosts: bool) -> int:
+def _slots_in_lane(members: int, spans_hosts: bool, sums_by_host: bool = True) -> int:
     """As Chunk in team/pipeline.cuh numbers them."""
-    return 3 + (9 if spans_hosts else 2) * members
+    return 3 + (7 + 2 * sums_by_host if spans_hosts else 2) * members
 
 
 def _slot_bytes(share: int, largest: int) -> int:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Self
 
 from gpunetio._core.buffer import Buffer
-from gpunetio._core.checks import whole_number
 from gpunetio._core.device import MemoryChoice
 from gpunetio._core.handle import Handle, pack, unpack
 from gpunetio._core.registration import Registration
@@ -77,7 +76,7 @@ class Symmetric(Handle):
         offer = Offer(descriptor=self.descriptor.decode(), number=self._number)
         offers = yield from all_gather(workspace.members, offer, facts=self._facts(), dead=dead)
         remotes = {rank: workspace.device.attach(offer.descriptor.encode()) for rank, offer in offers.items()}
-        if odd := [rank for rank, remote in remotes.items() if not self._fits(remote)]:
+        if odd := [rank for rank, remote in remotes.items() if not self._fits(rank, remote)]:
             # A reduction loads mapped memory with no check of its own.
             raise TeamError(f"The memory of {name_ranks(odd)} is not of the size stated. Make a new team.", ranks=odd)
         unmapped = tuple(rank for rank, remote in remotes.items() if workspace.backend_to(rank) not in remote.backends)
@@ -94,7 +93,7 @@ class Symmetric(Handle):
         self._attached = remotes
         self._fill_table()
 
-    def _fits(self, remote: Remote) -> bool:
+    def _fits(self, rank: int, remote: Remote) -> bool:
         return remote.nbytes == self._registration.memory.nbytes
 
     def _target_on(self, rank: int) -> Remote:
@@ -182,11 +181,12 @@ class SharedSignals(Symmetric, Signals):
 
     @classmethod
     def _make(cls, workspace: Workspace, count: int, memory: MemoryChoice) -> Self:
-        """The network raises one part of each, and GPUs another. In host memory, two GPUs' adds could lose each other
+        """Each NIC raises one part of each, and GPUs another. In host memory, two GPUs' adds could lose each other
         too, so each gets its own."""
-        device, count = workspace.device, whole_number(count, "n")
-        parts = 1 + (len(workspace.connections.gpus_on_host()) if device._memory_kind(memory) == "host" else 1)
-        return cls(device, device._allocate_signals(count * parts if count > 0 else count, memory), parts)
+        device = workspace.device
+        gpus = len(workspace.connections.gpus_on_host()) if device._memory_kind(memory) == "host" else 1
+        parts = device._nics + gpus
+        return cls(device, device._allocate_signals(count, memory, parts), parts)
 
     @property
     def handle(self) -> bytes:
@@ -200,18 +200,21 @@ class SharedSignals(Symmetric, Signals):
     def _facts(self) -> Mapping[str, object]:
         return {"the number of signals": len(self)}
 
-    def _fits(self, remote: Remote) -> bool:
+    def _fits(self, rank: int, remote: Remote) -> bool:
         parts, rest = divmod(remote.nbytes, len(self) * WORD)
-        return parts >= 2 and not rest
+        return parts > self._nics_of(rank) and not rest
 
     def _target_on(self, rank: int) -> Remote:
-        """The part that this rank raises. The network has the first, and GPUs the rest."""
+        """The part that this rank raises. The NICs have the first, and GPUs the rest."""
         workspace, nbytes, part = self._workspace, len(self) * WORD, 0
         remote, connections = self._attached[rank], workspace.connections
         if rank in workspace.queues and workspace.backend_to(rank) == NEARBY:
             gpu = connections.gpus_on_host().index(connections.peers[connections.rank].gpu or "")
-            part = 1 + gpu % (remote.nbytes // nbytes - 1)
+            part = self._nics_of(rank) + gpu % (remote.nbytes // nbytes - self._nics_of(rank))
         return remote._part(part * nbytes, nbytes)
+
+    def _nics_of(self, rank: int) -> int:
+        return self._workspace.peers[rank].nics
 
     def _refresh(self) -> None:
         if self._remotes is not None:

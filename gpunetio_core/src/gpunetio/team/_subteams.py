@@ -136,6 +136,6 @@ class Subteams(Membership):
 
     def _free_retired(self) -> None:
         for workspace in list(self._retired):
-            if not workspace.spans_hosts or workspace.living() == [workspace.rank]:
+            if not workspace.spans_hosts or not workspace.may_get_posts():
                 self._retired.remove(workspace)
                 workspace.staging.close()

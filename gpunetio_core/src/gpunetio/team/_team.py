@@ -51,8 +51,9 @@ class Team(Closing, Collectives, Transfers, Subteams):
         """`peers` is a torch process group, an mpi4py communicator, or a torch store with `rank` and `size`.
 
         `timeout` is how long the host waits for other ranks; kernels have `deadline`. Each peer gets `queues` queues
-        of `depth`. Without `p2p`, peers on this host go through the device's own backend too; with lists of ranks,
-        only those in one list use p2p with each other. `sum_order="host"` reduces within each host first.
+        of `depth`, which by default falls from 1,024 to 64 as the team grows. Without `p2p`, peers on this host go
+        through the device's own backend too; with lists of ranks, only those in one list use p2p with each other.
+        `sum_order="host"` reduces within each host first.
         """
         if not isinstance(dev, rdma.Device):
             raise TypeError(f'A team needs a device from gpunetio.open("rdma"), not {dev!r:.60}.')

@@ -22,9 +22,9 @@ from gpunetio._runtime.waiting import wait_for
 from gpunetio.backend import Wire
 from gpunetio.rdma._signals import SignalWords
 from gpunetio.team import _geometry
-from gpunetio.team._connections import NEARBY, Connections, Made
+from gpunetio.team._connections import NEARBY, Connections, Made, Peer
 from gpunetio.team._exchange import Steps, all_gather
-from gpunetio.team._queue import TeamQueue
+from gpunetio.team._queue import LastingHandle, TeamQueue
 from gpunetio.team._reports import Reports
 from gpunetio.team._wording import name_ranks
 
@@ -51,11 +51,14 @@ class Staging:
     local: Mapping[str, Memory]  # by the field of the state that points to it
     on_one_gpu: bool
 
-    def closed_members(self) -> list[int]:
-        return [rank for rank, words in self._read_words() if words[lib.GPUNETIO_TEAM_WORD_CLOSED]]
+    def closed_members(self, nic: int = 0) -> list[int]:
+        """Those that have said so through that NIC."""
+        copies = lib.GPUNETIO_TEAM_WORD_NICS + (nic - 1) * lib.GPUNETIO_TEAM_NIC_WORDS
+        word = copies + lib.GPUNETIO_TEAM_NIC_CLOSED if nic else lib.GPUNETIO_TEAM_WORD_CLOSED
+        return [rank for rank, words in self._read_words() if words[word]]
 
     def offering_members(self, tag: int) -> list[int]:
-        offers = slice(lib.GPUNETIO_TEAM_WORD_OFFERS, lib.GPUNETIO_TEAM_WORD_LANES)
+        offers = slice(lib.GPUNETIO_TEAM_WORD_OFFERS, lib.GPUNETIO_TEAM_WORD_NICS)
         return [rank for rank, words in self._read_words() if tag + 1 in words[offers]]
 
     def close(self) -> None:
@@ -80,11 +83,11 @@ class Workspace:
         self.members: tuple[int, ...] = ()
         self.shared: dict[Any, None] = {}  # buffers and signals, in the order made
         self.queues: Mapping[int, Sequence[TeamQueue]] = {}  # to each member
+        self.peers: dict[int, Peer] = {}  # each member, as it was when it became one
         self.handle = b""
         self.is_subteam = is_subteam
         self._numbers = 0
         self._hosts: list[int] = []  # of each place
-        self._heartbeats: dict[int, rdma.Remote] = {}
         self._links_kept: object = None
         self._table: Table | None = None
         executor = self.device._executor
@@ -119,6 +122,20 @@ class Workspace:
         dead = self.dead()
         return [rank for rank in self.members if rank not in dead]
 
+    def may_get_posts(self) -> bool:
+        """Whether a member has yet to say that it has closed, through any NIC by which it reaches this rank."""
+        if self.living() != [self.rank]:
+            return True
+        lost = self.lost()
+        there = [
+            rank for rank in self.members if rank != self.rank and rank not in lost and self._is_same_process(rank)
+        ]
+        for nic in range(1, self.device._nics):
+            closed = self.staging.closed_members(nic)
+            if any(self._nics_to(rank) > nic and rank not in closed for rank in there):
+                return True
+        return False
+
     def in_best_memory(self, make: Callable[[MemoryChoice], Made]) -> Made:
         return self.connections.in_best_memory(make, [self.ranks[rank] for rank in self.members])
 
@@ -138,18 +155,25 @@ class Workspace:
         spans_hosts = not all(map(connections.is_near, whole))
         if not hasattr(self, "lanes"):
             wishes = [connections.peers[rank].most_lanes for rank in whole]
-            chosen = _geometry.Lanes.choose(executor, wishes, spans_hosts=spans_hosts)
+            chosen = _geometry.Lanes.choose(executor, wishes, spans_hosts=spans_hosts, nics=self._most_nics(whole))
             self.lanes = chosen if self.is_subteam else connections.lanes or chosen
-        layout, nbytes = _geometry.staging_layout(executor, self.lanes, len(members), spans_hosts=spans_hosts)
+        layout, nbytes = _geometry.staging_layout(
+            executor,
+            self.lanes,
+            len(members),
+            spans_hosts=spans_hosts,
+            sums_by_host=connections.options.sum_order == "host",
+        )
 
         with contextlib.ExitStack() as undo:
 
             def allocate(memory: MemoryChoice) -> list[Buffer]:
-                sizes = len(members) * layout["stride"] * WORD, nbytes, len(members) * WORD
-                return [
-                    undo.enter_context(self.device._alloc(kind, size, "uint8", memory, "write"))
-                    for kind, size in zip((SignalWords, Buffer, Buffer), sizes, strict=True)
-                ]
+                words = self.device._alloc(
+                    SignalWords, len(members) * layout["stride"] * WORD, "uint8", memory, "write"
+                )
+                undo.enter_context(words)
+                sizes = nbytes, len(members) * WORD
+                return [words, *(undo.enter_context(self.device.alloc(size, memory=memory)) for size in sizes)]
 
             words, slots, readings = connections.in_best_memory(allocate, whole)
             gpu = executor.pci_address if words.memory == "gpu" else None
@@ -170,7 +194,7 @@ class Workspace:
             if self.members:
                 self.staging.close()
             self.staging, self.members = staging, staging.members
-            self._heartbeats = {rank: connections.peers[self.ranks[rank]].heartbeat for rank in members}
+            self.peers = {rank: connections.peers[self.ranks[rank]] for rank in members}
             if not self.is_subteam:
                 connections.lanes = self.lanes
             self.reports.start_anew()
@@ -204,9 +228,17 @@ class Workspace:
         self._table = self._links_kept = None
         self.device._forget_arguments()
 
+    def _nics_to(self, rank: int) -> int:
+        return 1 + max(queue._port.nic_index for queue in self.queues[rank])
+
+    def _most_nics(self, whole: Sequence[int]) -> int:
+        """Of any link between two hosts. Every member finds the same."""
+        peers = sorted((self.connections.peers[rank] for rank in whole), key=lambda peer: -peer.nics)
+        return next((peer.nics for peer in peers if peer.host != peers[0].host), 1)
+
     def _is_same_process(self, rank: int) -> bool:
         now = self.connections.peers.get(self.ranks[rank])
-        return now is None or now.heartbeat._peer == self._heartbeats[rank]._peer
+        return now is None or now.heartbeat._peer == self.peers[rank].heartbeat._peer
 
     def _attach(self, rank: int, offer: Offer, words: Buffer, slots: Buffer) -> tuple[rdma.Remote, rdma.Remote]:
         remotes = self.device.attach(offer.words.encode()), self.device.attach(offer.staging.encode())
@@ -222,7 +254,7 @@ class Workspace:
         words = {
             "shadow": count * layout["stride"],
             "scratch": count * layout["lanes"] * lib.GPUNETIO_TEAM_SCRATCH_WORDS,
-            "flushes": count * self.connections.options.queues,
+            "flushes": count * self.connections.queues_per_peer,
             "hosts": count + 1,
         }
         local = {name: executor.allocate(size * WORD, executor.own_memory) for name, size in words.items()}
@@ -284,13 +316,20 @@ class Workspace:
         self.state.write(cached, ffi.offsetof("gpunetio_team_layout", "routes"))
         must_flush = self.spans_hosts or any(queues[0].backend != NEARBY for queues in self.queues.values())
         self.state.write(bytes([must_flush]), ffi.offsetof("gpunetio_team_layout", "must_flush"))
+        nics = max(map(self._nics_to, self.members))
+        self.state.write(nics.to_bytes(2, "little"), ffi.offsetof("gpunetio_team_layout", "nics"))
+        staging.local["flushes"].write(bytes(staging.local["flushes"].nbytes))  # tickets of the old queues
         buffers = [buffer._memory for buffer in (staging.words, staging.slots, staging.readings)]
-        self._links_kept = staging, buffers, self._heartbeats, self._table and self._table._resources()
+        self._links_kept = staging, buffers, self.peers, self._table and self._table._resources()
 
     def _write_table(self) -> None:
-        per_peer = self.connections.options.queues
-        in_order = [queue for rank in range(self.size) for queue in self.queues.get(rank, [None] * per_peer)]
-        items = [queue and queue._lasting for queue in in_order]
+        per_peer = self.connections.queues_per_peer
+        items: list[LastingHandle | None] = []
+        for rank in range(self.size):
+            queues = self.queues.get(rank, ())
+            # A link with fewer NICs repeats its queues, so that a table's rows are equal.
+            repeats = (queues[index % self._nics_to(rank)] for index in range(len(queues), per_peer))
+            items += [queue._lasting for queue in (*queues, *repeats)] if queues else [None] * per_peer
         if self._table is None:
             self._table = Table(self.device, items)
         else:
@@ -303,6 +342,7 @@ class Workspace:
             rank=self.rank,
             size=self.size,
             queues_per_peer=per_peer,
+            user_queues=self.connections.options.queues,
         )
 
     def _route(self, place: int, rank: int) -> dict[str, int]:
@@ -317,6 +357,7 @@ class Workspace:
     def _link(self, rank: int, route: Mapping[str, int]) -> bytes:
         remotes = dict(zip(("words", "staging"), self.staging.remotes[rank], strict=True))
         if "words" in route or "get" in self.queues[rank][0]._port.candidate.capabilities:
-            remotes["heartbeat"] = self._heartbeats[rank]
+            remotes["heartbeat"] = self.peers[rank].heartbeat
         handles = {name: unpack("gpunetio_remote", remote.handle) for name, remote in remotes.items()}
-        return pack("gpunetio_team_link", route=route, is_p2p=self.backend_to(rank) == NEARBY, **handles)
+        is_p2p = self.backend_to(rank) == NEARBY
+        return pack("gpunetio_team_link", route=route, is_p2p=is_p2p, nics=self._nics_to(rank), **handles)

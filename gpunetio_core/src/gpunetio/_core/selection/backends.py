@@ -33,8 +33,16 @@ def open_beside(
 
 
 def check_room(extras: int, family: str, settings: Settings) -> None:
-    if extras >= lib.GPUNETIO_MAX_BACKENDS:
-        raise settings.error((family, "also"), f"can add at most {lib.GPUNETIO_MAX_BACKENDS - 1} backends.")
+    """`extras` counts further NICs and further backends."""
+    most = lib.GPUNETIO_MAX_BACKENDS
+    if extras >= most and family == "rdma" and len(settings.config.rdma.nic) > 1:
+        raise settings.error(
+            (family, "nic"),
+            f"names too many. A device has room for {most} NICs and further backends in all, and a team takes one "
+            "place for p2p unless it is made with p2p=False.",
+        )
+    if extras >= most:
+        raise settings.error((family, "also"), f"can add at most {most - 1} backends, less one for each further NIC.")
 
 
 def open_best(family: str, ranking: Ranking, slot: int) -> OpenBackend:

@@ -61,14 +61,15 @@ def rank_candidates(
     executor: Executor,
     names: Sequence[str] | None,
     *,
+    nic: str | None = None,
     extra: bool = False,
     try_all: bool = False,
 ) -> Ranking:
-    """`names` is None for every installed backend. `require` and `nic` do not bind an `extra` one, from also=.
-    `try_all` leaves none untried that the config allows."""
+    """`names` is None for every installed backend. `nic` stands in for the first that the config names. Neither that
+    nor `require` binds an `extra` backend, from also=. `try_all` leaves none untried that the config allows."""
     section, tables = settings.family(family), settings.config.backends
-    nic = getattr(section, "nic", "auto")
-    nic = None if extra or nic.lower() == "auto" else nic
+    nic = nic or getattr(section, "nic", ("auto",))[0]
+    nic = None if extra or nic in ("auto", "several") else nic
     places = section.model_dump(include={"source", "sink"})
 
     loaded, failures = registry.load(None if names is None else {*names, *tables})

@@ -16,12 +16,12 @@ public:
 
     GPUNETIO_DEVICE int rank() const { return raw.rank; }
     GPUNETIO_DEVICE int size() const { return raw.size; }
-    GPUNETIO_DEVICE int queues() const { return raw.queues_per_peer; }  // to each rank
+    GPUNETIO_DEVICE int queues() const { return raw.user_queues; }  // to each rank
 
     GPUNETIO_DEVICE bool alive(int rank) const {
         bool is_alive = unsigned(rank) < raw.size;
 #pragma unroll 1
-        for (int index = 0; is_alive && index < queues(); ++index) is_alive = teams::queue_to(raw, rank, index).status() != Status::error;
+        for (int index = 0; is_alive && index < raw.queues_per_peer; ++index) is_alive = teams::queue_to(raw, rank, index).status() != Status::error;
         return is_alive;
     }
 
@@ -29,7 +29,7 @@ public:
 
     // To any rank, this one included. One that is out of range gives an empty queue, and the launch raises.
     GPUNETIO_DEVICE rdma::Queue queue(int rank, int index = 0) const {
-        if (unsigned(rank) < raw.size && unsigned(index) < raw.queues_per_peer) return Span<rdma::Queue>{raw.queues}[rank * queues() + index];
+        if (unsigned(rank) < raw.size && unsigned(index) < raw.user_queues) return Span<rdma::Queue>{raw.queues}[rank * raw.queues_per_peer + index];
         teams::fail_launch(raw.state, raw.queues.stamp, GPUNETIO_TEAM_POST, 0, teams::Fault::of(GPUNETIO_TEAM_FAULT_NO_SUCH_RANK, raw.rank));
         return {};
     }

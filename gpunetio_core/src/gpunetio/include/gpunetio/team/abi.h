@@ -31,7 +31,17 @@ enum gpunetio_team_word {
     GPUNETIO_TEAM_WORD_CLOSED = 12, /* a subteam's last word; its parent's queues stay open */
     GPUNETIO_TEAM_WORD_REQUESTS = 16, /* a note for each open receive */
     GPUNETIO_TEAM_WORD_OFFERS = 80,   /* as many words: 1 + the tag of a send that has waited for its receive, or 0 */
-    GPUNETIO_TEAM_WORD_LANES = 96     /* for each lane and parity: a note of the call, whose last word is the step */
+    GPUNETIO_TEAM_WORD_NICS = 96,     /* for each NIC but the first: those of gpunetio_team_nic_word */
+    GPUNETIO_TEAM_WORD_LANES = 112    /* for each lane and parity: a note of the call, whose last word is the step */
+};
+
+/* Two NICs keep no order between them, and their adds to one word can lose each other. So each word goes through one
+ * NIC only, and one that must be ordered with a further NIC's puts has a copy for that NIC. */
+enum gpunetio_team_nic_word {
+    GPUNETIO_TEAM_NIC_FAILED = 0, /* two */
+    GPUNETIO_TEAM_NIC_SENT = 2,   /* the last chunk of which this NIC carried a stripe */
+    GPUNETIO_TEAM_NIC_CLOSED = 3,
+    GPUNETIO_TEAM_NIC_WORDS = 4
 };
 
 /* Why a call failed. Of several, the greatest is kept. Kernels pack one above the rank to blame. */
@@ -135,7 +145,8 @@ typedef struct gpunetio_team_link {
     gpunetio_team_route route;
     gpunetio_remote words, staging;
     gpunetio_remote heartbeat; /* empty if the queue cannot read it */
-    uint64_t is_p2p;           /* its queues */
+    uint32_t is_p2p;           /* its queues */
+    uint32_t nics;             /* which both ends have; queue `i` is on NIC `i % nics` */
 
     uint64_t beat, beats;            /* its last heartbeat, and how many have differed */
     uint64_t heard, looked;          /* by this rank's own heartbeat */
@@ -145,6 +156,7 @@ typedef struct gpunetio_team_link {
 
     uint64_t sending; /* a lock */
     uint64_t sent, taken, requests, open_requests, open_offers, is_broken;
+    uint64_t unflushed;  /* a bit for each further NIC that has had posts since the last barrier */
     uint32_t served[16]; /* the last request that was granted from each note */
 } gpunetio_team_link;
 
@@ -161,7 +173,8 @@ typedef struct gpunetio_team_layout {
     uint32_t columns;                        /* packets from each member in each shot */
     uint32_t slot_bytes, lane_slots, first_slot;
     uint32_t pair_slot_bytes, first_pair_slot;
-    uint32_t hosts;
+    uint16_t hosts;
+    uint16_t nics;       /* the most of any link */
     uint8_t on_one_gpu;  /* and in its memory */
     uint8_t must_flush;  /* some queue is not p2p */
     uint8_t sums_by_host;
@@ -197,7 +210,8 @@ typedef struct gpunetio_team {
     gpunetio_span queues;
     uint32_t rank;
     uint32_t size;
-    uint32_t queues_per_peer;
+    uint16_t queues_per_peer; /* in the table: enough for each NIC to have one */
+    uint16_t user_queues;     /* the first of those, which team.queue() gives */
 } gpunetio_team;
 
 typedef struct gpunetio_shared {

@@ -48,19 +48,39 @@ GPUNETIO_DEVICE Seen await_link(unsigned place) {
     return {true, fault};
 }
 
+// By one thread for each queue.
+GPUNETIO_DEVICE void take_last_ticket(unsigned place, unsigned index, uint64_t& ticket) {
+    const uint64_t last = network::last(place, index).value;
+    if (const unsigned nic = nic_of_lane(place, index); nic && last != ticket) platform::fetch_or(&context().link(place).unflushed, uint64_t(1) << nic);
+    ticket = last;
+}
+
+// Likewise, once those tickets are done. That says only that the member's NIC has the bytes. The barrier's word pushes
+// the first NIC's on to memory, and an add does so for each other, since its read cannot pass that NIC's writes.
+GPUNETIO_DEVICE void push_to_memory(unsigned place, unsigned index, uint64_t& ticket) {
+    uint64_t* const unflushed = &context().link(place).unflushed;
+    if (!(platform::load<platform::gpu>(unflushed) >> index & 1)) return;
+    platform::keep_bits(unflushed, ~(uint64_t(1) << index));
+    ticket = network::add(place, index, nic_word(index, GPUNETIO_TEAM_NIC_SENT), 0).value;
+}
+
 // Flushes every queue, and then tells the first round.
 inline GPUNETIO_OUTLINED Fault flush_and_tell() {
     const Context& c = context();
     if (const Fault fault = standing_fault(true)) return fault;
     const unsigned queues = c.team.queues_per_peer;
     uint64_t* const tickets = platform::pointer<uint64_t>(c.state().flushes);
-    if (c.must_flush())
-        each_index(c.layout.count * queues, [&](unsigned each) { tickets[each] = network::last(each / queues, each % queues).value; });
-    const Fault fault = await_each(c.layout.count * queues, [&](unsigned each) {
-        if (c.must_flush() && !network::is_done(each / queues, each % queues, tickets[each])) return await_link(each / queues);
-        return Seen{false, check_link(each / queues)};  // a queue that has failed may have dropped puts
-    });
-    if (fault) return fault;
+    if (c.must_flush()) each_index(c.layout.count * queues, [&](unsigned each) { take_last_ticket(each / queues, each % queues, tickets[each]); });
+#pragma unroll 1
+    for (bool is_pushed = !c.has_further_nics();; is_pushed = true) {
+        const Fault fault = await_each(c.layout.count * queues, [&](unsigned each) {
+            if (c.must_flush() && !network::is_done(each / queues, each % queues, tickets[each])) return await_link(each / queues);
+            return Seen{false, check_link(each / queues)};  // a queue that has failed may have dropped puts
+        });
+        if (fault) return fault;
+        if (is_pushed) break;
+        each_index(c.layout.count * queues, [&](unsigned each) { push_to_memory(each / queues, each % queues, tickets[each]); });
+    }
     Round{1}.tell();
     // So that a later wait() can take the quick way, which looks at every member alike.
     if (leads_block()) write_word(c.layout.place, GPUNETIO_TEAM_WORD_BARRIER + number() % 2, number() << 16 | c.state().withdrawal, kBarrierTicket);
@@ -128,7 +148,7 @@ public:
         route_ = layout.routes[place % GPUNETIO_TEAM_CACHED_ROUTES], barriers_ = barriers;
         serves_ = place < layout.count, is_own_ = place == layout.place, on_one_gpu_ = layout.on_one_gpu;
         from_ = platform::pointer<const uint64_t>(layout.words) + (place * layout.stride + GPUNETIO_TEAM_WORD_BARRIER);
-        applies_ = !halted & !layout.must_flush & (team.queues_per_peer == 1) &
+        applies_ = !halted & !layout.must_flush & (team.user_queues == 1) &
                    (layout.count <= least<unsigned>(GPUNETIO_TEAM_CACHED_ROUTES, block_share().members));
     }
 

@@ -51,6 +51,8 @@ struct alignas(16) Context {
     GPUNETIO_DEVICE bool is_near(unsigned place) const { return !GPUNETIO_TEAM_NETWORK || route(place).words; }
     GPUNETIO_DEVICE bool spans_hosts() const { return GPUNETIO_TEAM_NETWORK && layout.hosts > 1; }
     GPUNETIO_DEVICE bool must_flush() const { return GPUNETIO_TEAM_NETWORK && layout.must_flush; }
+    GPUNETIO_DEVICE bool has_further_nics() const { return GPUNETIO_TEAM_NETWORK && layout.nics > 1; }
+    GPUNETIO_DEVICE unsigned nics_to(unsigned place) const { return has_further_nics() ? link(place).nics : 1; }
 
     // The number of members, for a rank that is none.
     GPUNETIO_DEVICE unsigned place_of(unsigned rank) const {

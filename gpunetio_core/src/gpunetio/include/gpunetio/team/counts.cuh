@@ -20,7 +20,7 @@ GPUNETIO_DEVICE bool tell_each(uint64_t round, unsigned step, Word word_for) {
     each_counterpart([&](unsigned place, unsigned lane) {
         const pipeline::Chunk chunk{lane, round};
         *platform::pointer<uint64_t>(c.layout.staging + chunk.outbox(place)) = word_for(place);
-        if (!c.is_near(place)) network::put(place, chunk.inbox(c.layout.place), chunk.outbox(place), sizeof(uint64_t));
+        if (!c.is_near(place)) network::put(place, lane, chunk.inbox(c.layout.place), chunk.outbox(place), sizeof(uint64_t));
     });
     return sync(step);
 }

@@ -1,4 +1,5 @@
-// How a rank reaches a member: by stores if it is on this host, and else through the first queue to it.
+// How a rank reaches a member: by stores if it is on this host, and else through the queue on one of the NICs
+// that both have. A lane keeps to one NIC, so its control words follow its puts. All else takes the first.
 #pragma once
 
 #include <gpunetio/rdma.cuh>
@@ -60,6 +61,14 @@ GPUNETIO_DEVICE Control first_control(unsigned place) {
 // Which of a link's tickets stands for a control word. A lane's is its number.
 constexpr unsigned kBarrierTicket = GPUNETIO_TEAM_MOST_LANES, kTransferTicket = kBarrierTicket + 1;
 
+// Which is also the index of its queue.
+GPUNETIO_DEVICE unsigned nic_of_lane(unsigned place, unsigned lane) { return context().has_further_nics() ? lane % context().link(place).nics : 0; }
+GPUNETIO_DEVICE unsigned nic_of_ticket(unsigned place, unsigned ticket) { return ticket < kBarrierTicket ? nic_of_lane(place, ticket) : 0; }
+
+// `nic` is 1 or more.
+GPUNETIO_DEVICE unsigned nic_word(unsigned nic, unsigned word) { return GPUNETIO_TEAM_WORD_NICS + (nic - 1) * GPUNETIO_TEAM_NIC_WORDS + word; }
+static_assert(GPUNETIO_TEAM_WORD_NICS + (GPUNETIO_MAX_BACKENDS - 1) * GPUNETIO_TEAM_NIC_WORDS <= GPUNETIO_TEAM_WORD_LANES, "room for each NIC's words");
+
 // The one copy of each backend call that a kernel holds.
 namespace network {
 #if GPUNETIO_TEAM_NETWORK
@@ -67,20 +76,20 @@ namespace network {
 using rdma::detail::offers;
 
 // Only a signal is sure to follow the puts before it, so a word is set by adding the difference.
-inline GPUNETIO_OUTLINED Ticket add(unsigned place, unsigned word, uint64_t amount) {
+inline GPUNETIO_OUTLINED Ticket add(unsigned place, unsigned index, unsigned word, uint64_t amount) {
     const Context& c = context();
     const gpunetio_team_link& link = c.link(place);
-    const PeerQueue queue = queue_to(place);
+    const PeerQueue queue = queue_to(place, index);
     const rdma::Target target = queue.target(link.words, (c.layout.place * c.layout.stride + word) * sizeof(uint64_t));
     if (!link.is_p2p) return {queue.ask(GPUNETIO_CALL_SIGNAL, [&](auto* backend, Control control) { return backend->signal(control, target, amount, Post::now).value; })};
     platform::fence<platform::system>();  // the block's puts come first
     return platform::add_system(reinterpret_cast<uint64_t*>(target.mapped), amount), Ticket{};
 }
 
-// Between slots of staging memory. The next control word starts it.
-inline GPUNETIO_OUTLINED void put(unsigned place, uint64_t to, uint64_t from, uint64_t bytes) {
+// Between slots of staging memory. That lane's next control word starts it.
+inline GPUNETIO_OUTLINED void put(unsigned place, unsigned lane, uint64_t to, uint64_t from, uint64_t bytes) {
     const Context& c = context();
-    const PeerQueue queue = queue_to(place);
+    const PeerQueue queue = queue_to(place, nic_of_lane(place, lane));
     const rdma::Target target = queue.target(c.link(place).staging, to);
     const Local source = queue.local(c.state().staging, from);
     if (!c.link(place).is_p2p) {
@@ -114,14 +123,14 @@ GPUNETIO_DEVICE Ticket last(unsigned place, unsigned index) {
     return {queue_to(place, index).ask(GPUNETIO_CALL_NONE, [](auto* backend, Control control) { return backend->last(control).value; })};
 }
 
-GPUNETIO_DEVICE void lend_thread(unsigned place) {
-    queue_to(place).ask(GPUNETIO_CALL_NONE, [](auto* backend, Control control) -> uint64_t {
+GPUNETIO_DEVICE void lend_thread(unsigned place, unsigned index) {
+    queue_to(place, index).ask(GPUNETIO_CALL_NONE, [](auto* backend, Control control) -> uint64_t {
         if constexpr (offers<detail::has_assist, decltype(backend)>) backend->assist(control);
         return 0;
     });
 }
 
-// By one thread, after control words have been seen. A device has one NIC, so any working queue of it serves.
+// By one thread, after control words have been seen. Any one working queue on each NIC serves.
 inline GPUNETIO_OUTLINED void acquire() {
     const Context& c = context();
     const auto acquire_incoming = [](auto* backend, Control control) -> uint64_t {
@@ -129,27 +138,38 @@ inline GPUNETIO_OUTLINED void acquire() {
         else return 0;
     };
 #pragma unroll 1
-    for (unsigned step = 1; step < c.layout.count; ++step)
-        if (!queue_to((c.layout.place + c.layout.count - step) % c.layout.count).ask(GPUNETIO_CALL_NONE, acquire_incoming)) return;
+    for (unsigned nic = 0; nic < c.layout.nics; ++nic)
+#pragma unroll 1
+        for (unsigned step = 1; step < c.layout.count; ++step) {
+            const unsigned place = (c.layout.place + c.layout.count - step) % c.layout.count;
+            if (nic < c.nics_to(place) && !queue_to(place, nic).ask(GPUNETIO_CALL_NONE, acquire_incoming)) break;
+        }
 }
 
 #else
 
-GPUNETIO_DEVICE Ticket add(unsigned, unsigned, uint64_t) { return Ticket::refused(); }
-GPUNETIO_DEVICE void put(unsigned, uint64_t, uint64_t, uint64_t) {}
+GPUNETIO_DEVICE Ticket add(unsigned, unsigned, unsigned, uint64_t) { return Ticket::refused(); }
+GPUNETIO_DEVICE void put(unsigned, unsigned, uint64_t, uint64_t, uint64_t) {}
 GPUNETIO_DEVICE Ticket read_heartbeat(unsigned) { return Ticket::refused(); }
 GPUNETIO_DEVICE bool is_done(unsigned, unsigned, uint64_t) { return true; }
 GPUNETIO_DEVICE Ticket last(unsigned, unsigned) { return {}; }
-GPUNETIO_DEVICE void lend_thread(unsigned) {}
+GPUNETIO_DEVICE void lend_thread(unsigned, unsigned) {}
 GPUNETIO_DEVICE void acquire() {}
 
 #endif
 
+GPUNETIO_DEVICE uint64_t* shadow_of(unsigned place, unsigned word) {
+    return platform::pointer<uint64_t>(context().state().shadow) + place * context().layout.stride + word;
+}
+
 inline GPUNETIO_OUTLINED void set(unsigned place, unsigned word, uint64_t value, unsigned ticket) {
-    const Context& c = context();
-    uint64_t* const shadow = platform::pointer<uint64_t>(c.state().shadow) + place * c.layout.stride + word;
-    if (const uint64_t old = platform::exchange(shadow, value); old != value)
-        platform::store<platform::gpu>(&c.link(place).tickets[ticket], add(place, word, value - old).value);
+    if (const uint64_t old = platform::exchange(shadow_of(place, word), value); old != value)
+        platform::store<platform::gpu>(&context().link(place).tickets[ticket], add(place, nic_of_ticket(place, ticket), word, value - old).value);
+}
+
+// `word` is a gpunetio_team_nic_word. Nobody waits for its delivery.
+inline GPUNETIO_OUTLINED void set_copy(unsigned place, unsigned nic, unsigned word, uint64_t value) {
+    if (const uint64_t old = platform::exchange(shadow_of(place, nic_word(nic, word)), value); old != value) add(place, nic, nic_word(nic, word), value - old);
 }
 }  // namespace network
 
@@ -163,9 +183,25 @@ GPUNETIO_DEVICE void write_word(unsigned place, unsigned word, uint64_t value, u
     platform::store<platform::system>(platform::pointer<uint64_t>(context().route(place).words) + word, value);
 }
 
+// A word that is ordered with this rank's puts on every NIC. `copy` is its gpunetio_team_nic_word.
+GPUNETIO_DEVICE void write_with_copies(unsigned place, unsigned word, unsigned copy, uint64_t value) {
+    write_word(place, word, value, 0);
+#pragma unroll 1
+    for (unsigned nic = 1; nic < context().nics_to(place); ++nic) network::set_copy(place, nic, copy, value);
+}
+
+// The latest that the member has said of a failed call of this one's parity, through any NIC.
+GPUNETIO_DEVICE uint64_t read_failed(unsigned place, uint64_t call) {
+    uint64_t latest = read_word(place, GPUNETIO_TEAM_WORD_FAILED + call % 2);
+#pragma unroll 1
+    for (unsigned nic = 1; nic < context().nics_to(place); ++nic)
+        if (const uint64_t copy = read_word(place, nic_word(nic, GPUNETIO_TEAM_NIC_FAILED + call % 2)); copy > latest) latest = copy;
+    return latest;
+}
+
 // Whether the last word written under that ticket will arrive even if this rank now exits.
 GPUNETIO_DEVICE bool is_delivered(unsigned place, unsigned ticket) {
-    return context().is_near(place) || network::is_done(place, 0, platform::load<platform::gpu>(&context().link(place).tickets[ticket]));
+    return context().is_near(place) || network::is_done(place, nic_of_ticket(place, ticket), platform::load<platform::gpu>(&context().link(place).tickets[ticket]));
 }
 
 // Two words and their hash, so that a reader knows a whole one without any order among the three.

@@ -98,6 +98,7 @@ struct Chunk {
     // Only teams that span hosts have these.
     GPUNETIO_DEVICE uint64_t inbox(unsigned place) const { return outbox(context().layout.count + place); }
     GPUNETIO_DEVICE uint64_t relayed(unsigned place) const { return slot(3 + 4 * context().layout.count + 3 * place + unsigned(round % 3)); }
+    // And only those that sum by host have this.
     GPUNETIO_DEVICE uint64_t partial(unsigned place) const { return slot(3 + 7 * context().layout.count + 2 * place + unsigned(round % 2)); }
 
     // Of a range that every chunk takes the next bytes of.
@@ -161,7 +162,7 @@ inline GPUNETIO_OUTLINED void scatter(Chunk chunk) {
     });
     if (c.spans_hosts() && plan().partial < 0)
         each_index(c.layout.count, [&](unsigned place) {
-            if (!c.is_near(place)) network::put(place, chunk.inbox(c.layout.place), chunk.outbox(place), piece(place).bytes);
+            if (!c.is_near(place)) network::put(place, chunk.lane, chunk.inbox(c.layout.place), chunk.outbox(place), piece(place).bytes);
         });
 }
 
@@ -173,7 +174,7 @@ inline GPUNETIO_OUTLINED void reduce_within_host(Chunk chunk) {
         if (relay_for(place, own_host()) != c.layout.place) continue;
         const uint64_t bytes = chunk.piece(place).bytes;
         reduce(chunk.partial(place), bytes, host.count, false, [&](unsigned index) { return c.route(host.places[index]).staging + chunk.outbox(place); });
-        if (place != c.layout.place && leads_block()) network::put(place, chunk.inbox(c.layout.place), chunk.partial(place), bytes);
+        if (place != c.layout.place && leads_block()) network::put(place, chunk.lane, chunk.inbox(c.layout.place), chunk.partial(place), bytes);
     }
 }
 
@@ -182,7 +183,7 @@ GPUNETIO_DEVICE void put_to_relays(Chunk chunk, uint64_t bytes) {
     const Context& c = context();
     const unsigned own = own_host(), origin = kind() == GPUNETIO_TEAM_BROADCAST ? c.route(plan().root).host : own;
     each_index(c.layout.hosts, [&](unsigned host) {
-        if (host != own && host != origin) network::put(relay_for(c.layout.place, host), chunk.relayed(c.layout.place), chunk.result(), bytes);
+        if (host != own && host != origin) network::put(relay_for(c.layout.place, host), chunk.lane, chunk.relayed(c.layout.place), chunk.result(), bytes);
     });
     if (kind() == GPUNETIO_TEAM_BROADCAST && origin == own)
         copy_ranges(c.layout.count, [&](unsigned place) {

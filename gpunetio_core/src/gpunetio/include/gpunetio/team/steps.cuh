@@ -89,7 +89,7 @@ GPUNETIO_DEVICE bool links_are_up() {
 
 // Why a member has failed this call. It says so before it reuses any memory that others read.
 GPUNETIO_DEVICE Fault failure_of(unsigned place) {
-    const uint64_t number = call().number, word = read_word(place, GPUNETIO_TEAM_WORD_FAILED + number % 2);
+    const uint64_t number = call().number, word = read_failed(place, number);
     if (const Fault halted = halted_by(place, number)) return halted;
     if (word >> 16 < number) return {};
     const Fault fault = Fault::in_word(word);
@@ -198,7 +198,7 @@ GPUNETIO_DEVICE bool reads_were_sound(unsigned step) {
     __syncthreads();
     each_index(context().layout.count, [&](unsigned place) {
         context().acquire();  // those reads come before these
-        is_quiet &= (read_word(place, GPUNETIO_TEAM_WORD_FAILED + number % 2) >> 16 < number) & !read_word(place, GPUNETIO_TEAM_WORD_HALTED);
+        is_quiet &= (read_failed(place, number) >> 16 < number) & !read_word(place, GPUNETIO_TEAM_WORD_HALTED);
     });
     return __syncthreads_and(is_quiet) || await_slowly(step);
 }

@@ -3,6 +3,7 @@
 // A receiver posts a request with its tag. The sender that has that tag grants it, and streams the bytes through two
 // slots that the pair has for each direction. One block serves all of a launch's transfers by turns and waits for none
 // of them alone, so a ring cannot deadlock. A send that finds no request shows its tag in an offer, for probe().
+// A long chunk is cut into a stripe for each NIC.
 #pragma once
 
 #include <gpunetio/team/moving.cuh>
@@ -85,6 +86,26 @@ GPUNETIO_DEVICE uint64_t next_bytes(const Progress& one) {
     return least(most, detail::remaining(one.done * most, one.given.bytes));
 }
 
+GPUNETIO_DEVICE unsigned stripes_of_next(const Progress& one) {
+    constexpr uint64_t kShortestStriped = 32 << 10;  // below it, a second post costs more than the wire saves
+    return next_bytes(one) >= kShortestStriped ? context().nics_to(one.place) : 1;
+}
+
+// The first NIC's stripe is left for the control word that follows to start.
+GPUNETIO_DEVICE void put_stripes(const Progress& one, uint64_t chunk) {
+    const Context& c = context();
+    const uint64_t to = slot(c.layout.count + c.layout.place, chunk), from = slot(one.place, chunk);
+    uint64_t end = next_bytes(one);
+#pragma unroll 1
+    for (unsigned nic = stripes_of_next(one) - 1; nic; --nic) {
+        const uint64_t begin = unsigned(end) / (nic + 1) * nic / kGrain * kGrain;
+        network::put(one.place, nic, to + begin, from + begin, end - begin);
+        network::set_copy(one.place, nic, GPUNETIO_TEAM_NIC_SENT, chunk + 1);
+        end = begin;
+    }
+    network::put(one.place, 0, to, from, end);
+}
+
 // By one thread. True if a chunk can move now, and then `copy` is that chunk.
 GPUNETIO_DEVICE bool find_chunk(Progress& one, Transfer& copy) {
     using namespace platform;
@@ -112,6 +133,9 @@ GPUNETIO_DEVICE bool find_chunk(Progress& one, Transfer& copy) {
         const bool is_near = c.is_near(one.place);
         copy = {address, is_near ? c.route(one.place).staging + slot(c.layout.place, chunk) : c.layout.staging + slot(c.layout.count + one.place, chunk), next_bytes(one)};
         if (read_word(one.place, GPUNETIO_TEAM_WORD_SENT) <= chunk) return false;
+#pragma unroll 1
+        for (unsigned nic = 1; nic < stripes_of_next(one); ++nic)
+            if (read_word(one.place, nic_word(nic, GPUNETIO_TEAM_NIC_SENT)) <= chunk) return false;
         if (!is_near) network::acquire();
     }
     c.acquire();
@@ -123,8 +147,7 @@ GPUNETIO_DEVICE void pass_on(Progress& one) {
     const Context& c = context();
     gpunetio_team_link& link = c.link(one.place);
     const uint64_t chunk = platform::fetch_add(one.given.is_send ? &link.sent : &link.taken, 1);
-    if (one.given.is_send && !c.is_near(one.place))
-        network::put(one.place, slot(c.layout.count + c.layout.place, chunk), slot(one.place, chunk), next_bytes(one));
+    if (one.given.is_send && !c.is_near(one.place)) put_stripes(one, chunk);
     c.release();  // the copy, and this rank's count
     write_word(one.place, one.given.is_send ? GPUNETIO_TEAM_WORD_SENT : GPUNETIO_TEAM_WORD_TAKEN, chunk + 1, kTransferTicket);
     if (++one.done < one.chunks) return;

@@ -165,7 +165,7 @@ inline GPUNETIO_OUTLINED Status fail(Fault fault) {
         halt(number, fault);
     } else if (!standing_fault()) {
         each_index(c.layout.count, [&](unsigned place) {
-            write_word(place, GPUNETIO_TEAM_WORD_FAILED + number % 2, fault.word(number), 0);
+            write_with_copies(place, GPUNETIO_TEAM_WORD_FAILED + number % 2, GPUNETIO_TEAM_NIC_FAILED + number % 2, fault.word(number));
             c.release();  // a member that sees this rank's memory change also sees why
         });
         if (!fault.is_timeout()) fault = await_entries(fault);

@@ -85,10 +85,12 @@ GPUNETIO_DEVICE uint64_t far_heartbeat(unsigned place) {
     const uint64_t beat = load<gpu>(&link.beat), ask = load<gpu>(&link.ask);
     const uint64_t posted = load<gpu>(&queue_to(place).header().progress);
     const bool has_posted = exchange(&link.posted, posted) != posted;
+#pragma unroll 1
+    for (unsigned nic = 1; nic < c.nics_to(place); ++nic) network::is_done(place, nic, network::last(place, nic).value);  // reaps an error
     if (!network::is_done(place, 0, ask)) return beat + has_posted;  // the read may be behind a long put
     const bool can_read = link.heartbeat.device;  // with no `get`, a completion is the only sign
     const uint64_t read = can_read ? load<platform::system>(Buffer{c.state().readings}.ptr<uint64_t>() + place) : beat + 1;
-    store<gpu>(&link.ask, (can_read ? network::read_heartbeat(place) : network::add(place, 0, 0)).value);
+    store<gpu>(&link.ask, (can_read ? network::read_heartbeat(place) : network::add(place, 0, 0, 0)).value);
     return read;
 }
 
@@ -147,10 +149,14 @@ inline GPUNETIO_OUTLINED bool is_late(unsigned place) {
     const Context& c = context();
     Wait& wait = wait_state();
     gpunetio_team_link& link = c.link(place);
-    if (c.must_flush()) network::lend_thread(place);
+    const unsigned nics = c.must_flush() ? c.nics_to(place) : 0;
+#pragma unroll 1
+    for (unsigned nic = 0; nic < nics; ++nic) network::lend_thread(place, nic);
     if (c.has_explicit_timeout) return wait.has_expired;
     if (wait.is_due && c.must_flush()) {  // its word may be behind a long put
-        const uint64_t incoming = load<gpu>(&queue_to(place).header().incoming);
+        uint64_t incoming = 0;
+#pragma unroll 1
+        for (unsigned nic = 0; nic < nics; ++nic) incoming += load<gpu>(&queue_to(place, nic).header().incoming);
         if (exchange(&link.incoming, incoming) != incoming) wait.has_moved = true;
     }
     const uint64_t given_up = load<gpu>(&link.given_up);
@@ -217,13 +223,13 @@ GPUNETIO_DEVICE void halt_if_any_is_dead() {
     halt(next_call(), fault);
     await_delivery();
     each_index(context().layout.count, [](unsigned place) {  // nothing more goes to a member that has closed a subteam
-        if (read_word(place, GPUNETIO_TEAM_WORD_CLOSED)) write_word(place, GPUNETIO_TEAM_WORD_CLOSED, 1, 0);
+        if (read_word(place, GPUNETIO_TEAM_WORD_CLOSED)) write_with_copies(place, GPUNETIO_TEAM_WORD_CLOSED, GPUNETIO_TEAM_NIC_CLOSED, 1);
     });
 }
 
 // By the whole block, as a subteam closes: the members may then free the memory that this rank posts to.
 GPUNETIO_DEVICE void announce_closing() {
-    each_index(context().layout.count, [](unsigned place) { write_word(place, GPUNETIO_TEAM_WORD_CLOSED, 1, 0); });
+    each_index(context().layout.count, [](unsigned place) { write_with_copies(place, GPUNETIO_TEAM_WORD_CLOSED, GPUNETIO_TEAM_NIC_CLOSED, 1); });
 }
 
 }  // namespace gpunetio::teams
