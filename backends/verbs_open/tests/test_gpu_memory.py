@@ -91,7 +91,7 @@ def one_of_each(dev):
 
 def test_each_buffer_is_registered_once_and_with_only_its_rights(lab):
     lab.machine(having=[gpu])
-    lab.open(one_of_each, ordering="strict")
+    lab.open(one_of_each, pcie_ordering="strict")
     lines = [line for line in lab.double.log("reg_mr", "reg_dmabuf_mr") if 1000 < line["length"] < 1010]
     every = LOCAL_WRITE | REMOTE_WRITE | REMOTE_READ | REMOTE_ATOMIC
     expected = [(1001, LOCAL_WRITE), (1002, LOCAL_WRITE | REMOTE_READ), (1003, every), (1008, every)]

@@ -74,7 +74,7 @@ def one_of_each(dev):
 @pytest.mark.parametrize(("ordering", "relaxed"), [("auto", [1001, 1002]), ("strict", [])])
 def test_only_data_has_relaxed_ordering(lab, driver, ordering, relaxed):
     lab.machine(having=[platform])
-    lab.open(one_of_each, driver=driver, ordering=ordering)
+    lab.open(one_of_each, driver=driver, pcie_ordering=ordering)
     lines = lab.double.log("reg_mr", "reg_dmabuf_mr")
     assert {1001, 1002, 1008} <= {line["length"] for line in lines}
     assert [line["length"] for line in lines if line["relaxed_ordering"]] == relaxed

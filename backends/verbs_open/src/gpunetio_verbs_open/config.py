@@ -32,7 +32,7 @@ class NicConfig(Section):
     doorbell: str = "auto"
     rings: Literal["auto", "gpu", "host"] = "auto"
     flush: Literal["auto", "always"] = "auto"
-    ordering: Literal["auto", "strict"] = "auto"
+    pcie_ordering: Literal["auto", "strict"] = "auto"
     atomics: Literal["auto", "never"] = "auto"
     data_direct: Literal["auto", "never"] = "auto"
     gid_index: Automatic = Field(default=None, ge=0, le=255)

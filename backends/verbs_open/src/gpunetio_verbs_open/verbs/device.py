@@ -34,11 +34,11 @@ class RcDevice(Nic, Device):
             "max_send_bytes": min(lib.GPUNETIO_MLX5_MAX_WQE_PAYLOAD, port.max_message),
         }
         capabilities = {"network", "get", "send", *["atomics"] * has_atomics}
-        ordering = "strict" if config.ordering == "strict" else "relaxed for data"
-        super().__init__(port, executor, capabilities, self.fabric.details() | {"ordering": ordering})
+        ordering = "strict" if config.pcie_ordering == "strict" else "relaxed for data"
+        super().__init__(port, executor, capabilities, self.fabric.details() | {"pcie_ordering": ordering})
 
     def register(self, memory: Memory, access: Access) -> Mr:
-        return self.reg_mr(memory, access, relaxed=self.config.ordering != "strict" and not memory.holds_signals)
+        return self.reg_mr(memory, access, relaxed=self.config.pcie_ordering != "strict" and not memory.holds_signals)
 
     def attach(self, descriptor: wire.Descriptor, nbytes: int) -> Route:
         return Route(descriptor.address, descriptor.key)
@@ -47,8 +47,11 @@ class RcDevice(Nic, Device):
         """A flush covers the ordinary link too, since its CQE takes that one."""
         if self.uses_data_direct and memory.kind == "gpu":
             with contextlib.suppress(Unavailable):
-                return data_direct.register(self.domain, memory, rights, self.executor), "Data Direct"
+                return self._register_directly(memory, rights)
         return super()._register(memory, rights)
+
+    def _register_directly(self, memory: Memory, rights: int) -> tuple[Any, str]:
+        return data_direct.register(self.domain, memory, rights, self.executor), "Data Direct"
 
     def _try_gpu_memory(self) -> None:
         is_wanted = self.executor.own_memory == "gpu" and self.port.is_mlx5 and self.config.data_direct != "never"
@@ -56,7 +59,7 @@ class RcDevice(Nic, Device):
             try:
                 data_direct.check_place(function, self.executor.pci_address)
                 page = self.executor.allocate(mmap.PAGESIZE, "gpu")
-                Mr(page, 0, lambda *given: (data_direct.register(self.domain, *given, self.executor), "")).close()
+                Mr(page, 0, self._register_directly).close()
             except Unavailable as error:
                 self.choices["data_direct"] = f"not used. {error}"
             else:
