@@ -4,15 +4,18 @@
 
 #include "posting.cuh"
 
+#ifndef TUNE_PASS
+#define TUNE_PASS 1024
+#endif
 namespace platform = gpunetio::platform;
 
 class Card {
 public:
-    static constexpr unsigned kDeepest = 4096;
+    static constexpr unsigned kMostAtOnce = TUNE_PASS;  // a card completes WQEs as it goes
 
     __device__ Card(QueueMemory queue, uint32_t depth, uint32_t number) : queue_(queue), depth_(depth), number_(number) {}
 
-    // How many WQEs are new; 0 at the deadline. A card starts at the doorbell, but polling that crosses the bus.
+    // How many WQEs are new; 0 at the deadline. A card starts at the doorbell, which is slow to poll in host memory.
     __device__ uint16_t await(bool by_doorbell, uint64_t deadline) const {
         using namespace platform;
         uint16_t count;
@@ -66,13 +69,15 @@ private:
 extern "C" __global__ void card(const QueueMemory* queues, uint32_t depth, uint32_t number, uint64_t total,
                                 uint64_t timeout_ns, bool by_doorbell, Tally* tally) {
     using namespace platform;
-    __shared__ uint32_t announced, asking[Card::kDeepest / 32], before[Card::kDeepest / 32 + 1];
+    __shared__ uint32_t announced, asking[Card::kMostAtOnce / 32], before[Card::kMostAtOnce / 32 + 1];
     Card card(queues[blockIdx.x], depth, number);
+    uint32_t backlog = 0;
     for (const uint64_t deadline = now_ns() + timeout_ns; card.wqes < total;) {
-        if (threadIdx.x == 0) announced = card.await(by_doorbell, deadline);
+        if (threadIdx.x == 0) announced = backlog ? backlog : card.await(by_doorbell, deadline);
         __syncthreads();
-        const uint32_t count = announced, words = (count + 31) / 32;
-        if (!count || count > depth) break;
+        const uint32_t count = announced < Card::kMostAtOnce ? announced : Card::kMostAtOnce, words = (count + 31) / 32;
+        if (!count || announced > depth) break;
+        backlog = announced - count;
         for (uint32_t ahead = threadIdx.x; ahead < words * 32; ahead += blockDim.x) {
             const bool asks = ahead < count && card.check(ahead);
             const uint32_t bits = blockDim.x > 1 ? __ballot_sync(~0u, asks) : (ahead % 32 ? asking[ahead / 32] : 0) | asks << ahead % 32;

@@ -18,24 +18,26 @@ extern "C" __global__ void shared_waiting(Span<rdma::Queue> queues, rdma::Remote
     for (unsigned round = 0; round < rounds && q.wait(q.put(dst + at, src + at, kMessageBytes)) == Status::ok;) ++round;
 }
 
-template <Scope scope, bool waits>
+template <bool by_warp, bool waits>
 __device__ void post_exclusively(rdma::Queue q, rdma::Remote dst, Buffer src, unsigned rounds, Tally* tally) {
     size_t at = begin_posting(tally);
-    q.exclusively(scope, [&](auto& own) {
+    auto body = [&](auto& own) {
         for (unsigned round = 0; round < rounds; ++round) {
             const Ticket ticket = own.put(dst + at, src + at, kMessageBytes);
             if (waits && own.wait(ticket) != Status::ok) return;
         }
-    });
+    };
+    if constexpr (by_warp) q.exclusively_by_warp(body);
+    else q.exclusively(body);
 }
 
-#define EXCLUSIVE(name, scope, waits)                                                                                  \
+#define EXCLUSIVE(name, by_warp, waits)                                                                                \
     extern "C" __global__ void name(Span<rdma::Queue> queues, rdma::Remote dst, Buffer src, unsigned rounds, Tally* tally) { \
-        post_exclusively<scope, waits>(queues[blockIdx.x], dst, src, rounds, tally);                                   \
+        post_exclusively<by_warp, waits>(queues[blockIdx.x], dst, src, rounds, tally);                                 \
     }
-EXCLUSIVE(exclusive_thread, Scope::thread, false)
-EXCLUSIVE(exclusive_warp, Scope::warp, false)
-EXCLUSIVE(exclusive_waiting, Scope::thread, true)
+EXCLUSIVE(exclusive_thread, false, false)
+EXCLUSIVE(exclusive_warp, true, false)
+EXCLUSIVE(exclusive_waiting, false, true)
 
 extern "C" __global__ void post_and_flush(rdma::Queue q, rdma::Remote dst, Buffer src, unsigned rounds, Tally* tally) {
     size_t at = begin_posting(tally);

@@ -155,9 +155,14 @@ def _inverse(side: Callable[[], float]) -> Callable[[], float]:
 
 def run(session: Session) -> Iterator[Row]:
     own = [case for case in OWN if case.blocks <= (128 if session.on_gpu and not session.quick else 1)]
-    programme: dict[MemoryKind, list[Case]] = {"host": SHARED, session.own_memory: [*SHARED, *own, LATENCY]}
-    for kind, cases in reversed(programme.items()):
-        driver = StandInDevice(kind)
+    best = session.own_memory
+    programme: list[tuple[MemoryKind, MemoryKind, list[Case]]] = [(best, "host", [*SHARED, *own])]
+    # The stand-in starts a lone put at its doorbell. Polling that over the bus would round the time up to whole trips.
+    programme.append((best, best, [LATENCY]))
+    if best != "host":
+        programme.append(("host", "host", SHARED))
+    for kind, register, cases in programme:
+        driver = StandInDevice(kind, register)
         with open_stand_in(session, driver) as device:
             nvidia, note = _nvidia_module(session, device)
             rig = Rig(session, device, driver, cases)

@@ -30,12 +30,12 @@ REMOTE_BASE = 1 << 40
 
 
 class StandInRegister(Doorbell):
-    """Host memory where a card's register would be."""
+    """Memory where a card's register would be."""
 
     name = "regular"
 
-    def __init__(self, request: QueueRequest) -> None:
-        self.word = request.allocate(4096, "host")  # a page, as a card's is
+    def __init__(self, request: QueueRequest, kind: MemoryKind) -> None:
+        self.word = request.allocate(4096, kind)  # a page, as a card's is
         self.address = self.word.address
 
     def reset(self) -> None:
@@ -43,9 +43,9 @@ class StandInRegister(Doorbell):
 
 
 class StandInQueue(Queue):
-    def __init__(self, request: QueueRequest, kind: MemoryKind) -> None:
+    def __init__(self, request: QueueRequest, kind: MemoryKind, register: MemoryKind = "host") -> None:
         self.rings = Rings(request, kind)
-        self.doorbell = StandInRegister(request)
+        self.doorbell = StandInRegister(request, register)
         self.depth = self.rings.depth
         self._placement = request.allocate(4)
         self._placement.write(lib.GPUNETIO_MLX5_ALL_IN_GPU.to_bytes(4, "little"))
@@ -84,8 +84,8 @@ class StandInDevice(Device):
     has_put_value = True
     limits = MappingProxyType({"max_depth": lib.GPUNETIO_MLX5_MAX_DEPTH})
 
-    def __init__(self, ring_memory: MemoryKind) -> None:
-        self._ring_memory = ring_memory
+    def __init__(self, ring_memory: MemoryKind, register: MemoryKind = "host") -> None:
+        self._memories = ring_memory, register
         self.queues: list[StandInQueue] = []
 
     def register(self, memory: Memory, access: Access) -> Buffer:
@@ -95,7 +95,7 @@ class StandInDevice(Device):
         return Route(REMOTE_BASE, 1)
 
     def queue(self, request: QueueRequest) -> Queue:
-        self.queues.append(StandInQueue(request, self._ring_memory))
+        self.queues.append(StandInQueue(request, *self._memories))
         return self.queues[-1]
 
     def close(self) -> None:

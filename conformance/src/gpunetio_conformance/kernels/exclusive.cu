@@ -6,7 +6,7 @@ constexpr size_t kMessage = 16;
 
 // Each thread moves `rounds` messages of its own: the first and last by the queue itself, and those between in turn by
 // each of an owner's calls. Every call that signals adds 1 to signal 1.
-extern "C" __global__ void move(rdma::Queue q, rdma::Remote remote, Buffer local, rdma::RemoteSignal signals, int scope,
+extern "C" __global__ void move(rdma::Queue q, rdma::Remote remote, Buffer local, rdma::RemoteSignal signals, bool by_warp,
                                 unsigned rounds, bool fetches, uint8_t* statuses) {
     auto at = [&](unsigned round) { return (size_t(round) * blockDim.x + threadIdx.x) * kMessage; };
     auto shared = [&](unsigned round, Post when) {
@@ -15,7 +15,7 @@ extern "C" __global__ void move(rdma::Queue q, rdma::Remote remote, Buffer local
     };
     Status status = Status::ok;
     shared(0, Post::defer);
-    q.exclusively(Scope(scope), [&](auto& own) {
+    auto body = [&](auto& own) {
         for (unsigned round = 1; round + 1 < rounds; ++round) {
             const rdma::Remote there = remote + at(round);
             const Buffer here = local + at(round);
@@ -35,14 +35,16 @@ extern "C" __global__ void move(rdma::Queue q, rdma::Remote remote, Buffer local
             if (round % 50 == 0 && status == Status::ok) status = own.wait(ticket);
             if (round % 90 == 0 && status == Status::ok) status = own.flush();
         }
-    });
+    };
+    if (by_warp) q.exclusively_by_warp(body);
+    else q.exclusively(body);
     shared(rounds - 1, Post::now);
     statuses[threadIdx.x] = uint8_t(status == Status::ok ? q.flush() : status) + 1;
 }
 
 // One lane's second put is out of bounds, and its third would be good.
 extern "C" __global__ void overrun(rdma::Queue q, rdma::Remote remote, Buffer local, uint8_t* statuses) {
-    q.exclusively(Scope::warp, [&](auto& own) {
+    q.exclusively_by_warp([&](auto& own) {
         const size_t at = threadIdx.x * kMessage;
         own.wait(own.put(remote + at, local + at, kMessage));
         __syncwarp();

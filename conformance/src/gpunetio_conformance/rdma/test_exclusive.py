@@ -1,4 +1,4 @@
-"""Posts by a thread or warp that has a queue to itself. A backend need do nothing for them, but may make them quicker."""
+"""Posts by a thread or warp that has a queue to itself. A backend need do nothing for them."""
 
 import pytest
 
@@ -8,20 +8,19 @@ from gpunetio_conformance.link import Link, promptly
 from gpunetio_conformance.script import PATIENCE, STATUSES, kernels
 
 MESSAGE, ROUNDS = 16, 120
-SCOPES = {"thread": (0, 1), "part of a warp": (1, 7), "warp": (1, 32), "block": (2, 34)}
 
 
 @pytest.mark.guarantee(2, 3)
 @pytest.mark.parametrize("fetches", [False, pytest.param(True, marks=pytest.mark.requires("get"))], ids=["put", "get"])
-@pytest.mark.parametrize(("scope", "threads"), SCOPES.values(), ids=SCOPES)
-def test_an_owners_posts_all_arrive_between_ordinary_ones(
-    make_link: MakeLink, scope: int, threads: int, fetches: bool
-) -> None:
+@pytest.mark.parametrize("threads", [1, 7, 32])
+def test_an_owners_posts_all_arrive_between_ordinary_ones(make_link: MakeLink, threads: int, fetches: bool) -> None:
     link = make_link(depth=64)
     near, far, nbytes = link.near, link.far, ROUNDS * threads * MESSAGE
     statuses = near.dev.alloc(threads)
     handles = near.queue, near.peer_memory, near.memory, near.peer_signals
-    kernels("exclusive", near.dev).move(1, threads, (*handles, scope, ROUNDS, fetches, statuses)).wait(3 * PATIENCE)
+    kernels("exclusive", near.dev).move(1, threads, (*handles, threads > 1, ROUNDS, fetches, statuses)).wait(
+        3 * PATIENCE
+    )
     assert {STATUSES[code] for code in statuses.read()} == {"ok"}
     source, target = (far, near) if fetches else (near, far)
     target.expect((0, source.before[:nbytes]))

@@ -256,19 +256,25 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
         });
     }
 
-    // Calls `body(own)`, during which only the scope's threads may post, and only through `own`. They make each of its
-    // calls together, each with arguments of its own.
+    // Calls `body(own)`, during which only this thread may post, and only through `own`.
     template <class Body>
-    GPUNETIO_DEVICE void exclusively(Scope scope, Body body) const {
+    GPUNETIO_DEVICE void exclusively(Body body) const { run_as_owner(OneLane{}, body); }
+
+    // The same for a whole warp. Its lanes make each call of `own` together, each with arguments of its own.
+    template <class Body>
+    GPUNETIO_DEVICE void exclusively_by_warp(Body body) const { run_as_owner(Lanes::warp(), body); }
+
+private:
+    template <class Members, class Body>
+    GPUNETIO_DEVICE void run_as_owner(Members lanes, Body& body) const {
         bool has_run = false;
         visit(GPUNETIO_CALL_NONE, [&](auto* backend, Control control) {
-            if constexpr (detail::offers<detail::has_own, decltype(backend)>) {
-                if (scope == Scope::block || !backend->can_be_owned()) return;
-                const Lanes lanes = scope == Scope::warp ? Lanes::warp() : Lanes::alone();
+            if constexpr (detail::offers<detail::has_can_be_owned, decltype(backend)>) {
+                if (!backend->can_be_owned()) return;
                 lanes.sync();  // every lane's earlier posts have returned
                 auto owner = backend->own(control, lanes);
                 if (!owner) return gpunetio::detail::fail_launch(raw);
-                detail::Exclusive<Queue, decltype(owner)> own(*this, control, lanes, owner);
+                detail::Exclusive<Queue, decltype(owner), Members> own(*this, control, lanes, owner);
                 body(own);
                 owner.hand_back();
                 has_run = true;
@@ -276,10 +282,7 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
         });
         if (detail::StillShared<Queue> own(*this); !has_run) body(own);
     }
-    template <class Body>
-    GPUNETIO_DEVICE void exclusively(Body body) const { exclusively(Scope::thread, body); }
 
-private:
     template <class Backend>
     static GPUNETIO_DEVICE Ticket put_then_signal(Backend* backend, Control control, Target dst, Local src,
                                                   uint64_t bytes, Target word, uint64_t add, Post when) {

@@ -48,7 +48,6 @@ public:
         memcpy(&value, words, sizeof(T));
         return value;
     }
-    GPUNETIO_DEVICE bool is_whole_warp() const { return mask_ == ~0u; }
     GPUNETIO_DEVICE unsigned mask() const { return mask_; }
     GPUNETIO_DEVICE bool all(bool holds) const { return is_alone() ? holds : __all_sync(mask_, holds); }
 
@@ -62,6 +61,17 @@ private:
     GPUNETIO_DEVICE bool is_alone() const { return !(mask_ & (mask_ - 1)); }
 
     unsigned mask_;
+};
+
+// As Lanes::alone(), but known to the compiler.
+struct OneLane {
+    GPUNETIO_DEVICE unsigned count() const { return 1; }
+    GPUNETIO_DEVICE unsigned rank() const { return 0; }
+    GPUNETIO_DEVICE bool is_leader() const { return true; }
+    template <class T>
+    GPUNETIO_DEVICE T from_leader(T value) const { return value; }
+    GPUNETIO_DEVICE bool all(bool holds) const { return holds; }
+    GPUNETIO_DEVICE void sync() const {}
 };
 
 }  // namespace gpunetio

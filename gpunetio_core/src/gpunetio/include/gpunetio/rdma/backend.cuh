@@ -19,7 +19,7 @@
 //             template <class Fits>
 //             Ticket try_put_signal(Attempt<Fits>, Target dst, Local src, uint64_t bytes, Target word, uint64_t add);
 //             bool test_in_wait(Control, Ticket, Timeout);   as test, for a caller that waits: it may look several times
-//             bool can_be_owned();  Owner own(Control, Lanes);   for exclusively(); exclusive.cuh shows an Owner's calls
+//             bool can_be_owned();  Owner own(Control, auto lanes);   for exclusively(); exclusive.cuh shows an Owner's calls
 //             void ring(Control);
 //             Self snapshot() const;              a copy for one post to use, whose loads overlap the core's own
 //             Status acquire_incoming(Control);   makes what came before a signal or message visible; may wait
@@ -88,7 +88,7 @@ GPUNETIO_DETECT(put_together)
 GPUNETIO_DETECT(put_signal_together)
 GPUNETIO_DETECT(get_together)
 GPUNETIO_DETECT(acquire_incoming)
-GPUNETIO_DETECT(own)
+GPUNETIO_DETECT(can_be_owned)
 
 template <class Backend, class = void>
 struct has_try_put_signal {

@@ -32,12 +32,12 @@ private:
 };
 
 // The same calls on a backend's owner. All of it stays in registers.
-template <class Queue, class Owner>
+template <class Queue, class Owner, class Members>
 class Exclusive {
 public:
-    GPUNETIO_DEVICE Exclusive(Queue queue, Control control, Lanes lanes, Owner& owner)
+    GPUNETIO_DEVICE Exclusive(Queue queue, Control control, Members lanes, Owner& owner)
         : queue_(queue), control_(control), lanes_(lanes), owner_(owner),
-          ends_(platform::load_pair(&platform::pointer<gpunetio_state>(queue.raw.state)->device)), glance_(control.glance()) {}
+          ends_(platform::load_pair(&platform::pointer<gpunetio_state>(queue.raw.state)->device)) {}
 
     GPUNETIO_DEVICE Ticket put(Remote dst, Buffer src, size_t bytes, Post when = Post::now) {
         Target to;
@@ -91,37 +91,39 @@ public:
     }
 
 private:
+    static constexpr uint64_t kLookIntervalNs = 100000, kLongAgo = 1ull << 63;
+
     static GPUNETIO_DEVICE void ends_of(Checks& checks, Remote far, Buffer near, size_t bytes, Target& remote, Local& local) {
         remote = checks.remote(far, bytes);
         local = checks.local(near, bytes);
         checks.require_apart(far, local, bytes);
     }
 
-    // The look at the queue's failure was taken during the last post, so this one need not wait for it.
+    // A look at the queue's failure is a trip to memory, so it is taken only now and then, and after a call that failed.
     template <class List, class Act>
     GPUNETIO_DEVICE Ticket post(gpunetio_call call, List list, Act act) {
         const Control control = control_.during(call);
         Checks checks(queue_.raw, control, ends_);
         list(checks);
-        bool sound = checks.rest_holds() & checks.handles_belong() & bool(ends_.second) & glance_.is_clear();
-        if (!sound) sound = checks.pass([&] { list(checks); });
-        glance_ = control.glance();
+        const uint64_t now = platform::now_ns();
+        bool sound = checks.rest_holds() & checks.handles_belong() & (now - last_look_ < kLookIntervalNs);
+        if (!sound) sound = checks.pass([&] { list(checks); }), last_look_ = now;
         const Ticket ticket = lanes_.all(sound) ? act(control) : Ticket::refused();
         if (ticket.was_refused()) gpunetio::detail::fail_launch(queue_.raw), noted(Status::error);
         return ticket;
     }
 
     GPUNETIO_DEVICE Status noted(Status status) {
-        glance_.failure_and_due.first |= status != Status::ok;  // the next post then looks afresh
+        if (status != Status::ok) last_look_ = kLongAgo;
         return status;
     }
 
     Queue queue_;
     Control control_;
-    Lanes lanes_;
+    Members lanes_;
     Owner& owner_;
     platform::Pair ends_;
-    Control::Glance glance_;
+    uint64_t last_look_ = kLongAgo;
 };
 
 }  // namespace gpunetio::rdma::detail

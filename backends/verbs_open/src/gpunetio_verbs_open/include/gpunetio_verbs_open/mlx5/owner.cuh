@@ -7,11 +7,11 @@
 
 namespace gpunetio::mlx5 {
 
-// `Test` is the queue's own, for a Ticket.
-template <class Doorbell, class Test>
+// `Test` is the queue's own, for a Ticket. `Members` is Lanes or OneLane.
+template <class Doorbell, class Test, class Members>
 class Owner {
 public:
-    GPUNETIO_DEVICE Owner(Control control, Lanes lanes, const gpunetio_mlx5_constants& constants, Ring& ring, Test test)
+    GPUNETIO_DEVICE Owner(Control control, Members lanes, const gpunetio_mlx5_constants& constants, Ring& ring, Test test)
         : constants_(constants), placement_(placement_of(constants)), ring_(ring), lanes_(lanes), test_(test) {
         uint64_t first = 0;
         if (lanes.is_leader()) first = ring.take_over(control, Doorbell{&constants});
@@ -75,7 +75,7 @@ private:
             if (!room) return Ticket::refused();
             room_ = room;
         }
-        write_wqes(constants_, placement_, lanes_, next_, wqe, may_be_slow | lanes_.is_leader());
+        write_wqe(constants_, index, wqe, may_be_slow | lanes_.is_leader());
         next_ = end;
         if (when != Post::defer) ring();
         return {index + 1};
@@ -84,7 +84,7 @@ private:
     const gpunetio_mlx5_constants constants_;
     const uint32_t placement_;
     Ring& ring_;
-    const Lanes lanes_;
+    const Members lanes_;
     const Test test_;
     uint64_t next_, rung_, room_;
 };

@@ -75,8 +75,9 @@ public:
     // A wait for a signal may have to post a flush, from any thread.
     GPUNETIO_DEVICE bool can_be_owned() const { return !constants_.flush; }
 
-    GPUNETIO_DEVICE auto own(Control control, Lanes lanes) {
-        return Owner<Doorbell, HasCompleted>(control, lanes, constants_, sends_, {this, control});
+    template <class Members>
+    GPUNETIO_DEVICE auto own(Control control, Members lanes) {
+        return Owner<Doorbell, HasCompleted, Members>(control, lanes, constants_, sends_, {this, control});
     }
 
     GPUNETIO_DEVICE uint64_t progress() const { return sends_.completed(); }
@@ -182,12 +183,8 @@ private:
         if (!claim) return Ticket::refused();
 
         const bool wants_cqe = !claim.lanes.all(!may_be_slow) | claim.lanes.is_leader();
-        if constexpr (count == 1) {
-            write_wqes(constants_, placement, claim.lanes, claim.first, wqes[0], wants_cqe);
-        } else {
-            write_wqe(constants_, claim.mine(), wqes[0], false);
-            write_wqe(constants_, claim.mine() + 1, wqes[1], wants_cqe);
-        }
+#pragma unroll
+        for (unsigned i = 0; i < count; ++i) write_wqe(constants_, claim.mine() + i, wqes[i], wants_cqe && i == count - 1);
         const bool is_lone = claim.count == 1 && !claim.publish_state;
         sends_.publish(claim, Doorbell{&constants_, PostFacts::of(placement, claim.end(), is_lone)});
         return {claim.mine() + count};

@@ -1,7 +1,7 @@
 // Builds send and receive WQEs, segment by segment, as libmlx5 does.
 #pragma once
 
-#include <gpunetio/core/lanes.cuh>
+#include <gpunetio/core/platform.cuh>
 #include <gpunetio_verbs_open/mlx5/layout.h>
 
 namespace gpunetio::mlx5 {
@@ -79,48 +79,12 @@ GPUNETIO_DEVICE Segment receive_wqe(uint64_t local, uint32_t local_key, uint32_t
     return capacity ? segment::data(local, local_key, capacity) : segment::data(0, GPUNETIO_MLX5_END_OF_LIST_KEY, 0);
 }
 
-GPUNETIO_DEVICE Segment* send_slot(const gpunetio_mlx5_constants& queue, uint64_t index) {
-    return platform::pointer<Segment>(queue.send.wqes) + (uint32_t(index) & (queue.depth - 1)) * 4;
-}
-
 GPUNETIO_DEVICE void write_wqe(const gpunetio_mlx5_constants& queue, uint64_t index, const SendWqe& wqe, bool wants_cqe) {
-    Segment* slot = send_slot(queue, index);
+    Segment* slot = platform::pointer<Segment>(queue.send.wqes) + (uint32_t(index) & (queue.depth - 1)) * 4;
     platform::store_words(slot, segment::control(wqe, index, queue.number, wants_cqe));
 #pragma unroll
     for (int i = 0; i < 2; ++i) platform::store_words(slot + 1 + i, wqe.body[i]);
     if (wqe.segments > 3) platform::store_words(slot + 3, wqe.body[2]);
-}
-
-#ifndef TUNE_TRANSPOSE
-#define TUNE_TRANSPOSE 1
-#endif
-
-// Each lane keeps one of the two, and gets the other from the lane whose number differs in `bit`.
-GPUNETIO_DEVICE void trade(Segment& low, Segment& high, unsigned bit) {
-    const bool is_upper = platform::lane() & bit;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        const uint32_t got = __shfl_xor_sync(~0u, is_upper ? low.word[i] : high.word[i], bit);
-        low.word[i] = is_upper ? got : low.word[i], high.word[i] = is_upper ? high.word[i] : got;
-    }
-}
-
-// One from each lane, from `first` on. Each store crosses the bus by itself, so for a ring in host memory, four lanes
-// trade segments and store each WQE whole.
-GPUNETIO_DEVICE void write_wqes(const gpunetio_mlx5_constants& queue, uint32_t placement, Lanes lanes, uint64_t first,
-                                const SendWqe& wqe, bool wants_cqe) {
-    const uint64_t index = first + lanes.rank();
-#ifndef GPUNETIO_CPU
-    if (TUNE_TRANSPOSE && (TUNE_TRANSPOSE == 2 || placement == GPUNETIO_MLX5_RINGS_IN_HOST) && lanes.is_whole_warp()) {
-        Segment own[4] = {segment::control(wqe, index, queue.number, wants_cqe), wqe.body[0], wqe.body[1], wqe.body[2]};
-        trade(own[0], own[1], 1), trade(own[2], own[3], 1), trade(own[0], own[2], 2), trade(own[1], own[3], 2);
-        const unsigned place = platform::lane() % 4;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) platform::store_words(send_slot(queue, index - place + i) + place, own[i]);
-        return;
-    }
-#endif
-    write_wqe(queue, index, wqe, wants_cqe);
 }
 
 }  // namespace gpunetio::mlx5
