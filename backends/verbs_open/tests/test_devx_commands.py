@@ -36,7 +36,11 @@ def test_every_field_is_where_mlx5_ifc_has_it(command):
     assert command.opcode == ifc.OPCODES[name]
     assert (command.nbytes, command.answer_nbytes) == (ifc.size(f"{name}_in"), ifc.size(f"{name}_out"))
     assert command.fields.items() <= (ifc.leaves(f"{name}_in") | WIDER).items()
-    assert (commands.OUTCOME | command.answer_fields).items() <= ifc.leaves(f"{name}_out").items()
+    answer = ifc.leaves(f"{name}_out")
+    if name == "query_hca_cap":
+        kind = "roce_cap" if command is commands.QUERY_ROCE_CAPS else "cmd_hca_cap"
+        answer |= commands.within(answer["capability"][0], ifc.leaves(kind))
+    assert (commands.OUTCOME | command.answer_fields).items() <= answer.items()
 
 
 def connect(dev):
@@ -57,3 +61,15 @@ def test_our_commands_differ_from_nvidias_only_as_listed(lab, link):
         if ours[command].get(field) != theirs[command].get(field)
     }
     assert found == {tuple(difference) for links, *difference, _ in DIFFERENCES if link in links}
+
+
+@pytest.mark.parametrize(
+    ("knobs", "ece", "ts_format"),
+    [({}, 0, 0), ({"ece": 0x10000003, "real_time": True}, 0x10000000, 0), ({"free_running": False}, 0, 1)],
+    ids=str,
+)
+def test_a_qp_asks_for_ece_and_for_other_stamps_only_where_linux_would(lab, knobs, ece, ts_format):
+    lab.machine({"mlx5_0": [roce(nvidia.ADDRESS)]}, **knobs)
+    lab.open(connect, driver="mlx5", queues="devx")
+    sent = nvidia.last_commands(lab.double.log())["CREATE_QP"]
+    assert (sent.get("ece", 0), sent.get("ts_format", 0)) == (ece, ts_format)

@@ -64,6 +64,7 @@ QP_CONTEXT = {
     "log_rq_size": (0x49, 4),
     "log_rq_stride": (0x4D, 3),
     "log_sq_size": (0x51, 4),
+    "ts_format": (0x58, 2),
     "uar_page": (0x68, 24),
     "remote_qpn": (0xA8, 24),
     **within(0xC0, ADDRESS_PATH),
@@ -99,11 +100,19 @@ _QPN, _ECE = {"qpn": (0x48, 24)}, {"ece": (0x60, 32)}
 _QP = within(0xC0, QP_CONTEXT)
 _MOVE = _QPN | _QP | {"opt_param_mask": (0x80, 32), "ece": (0xA0, 32)}
 _CQ = within(0x80, CQ_CONTEXT) | {"cq_umem_id": (0x2C0, 32), "cq_umem_valid": (0x2E0, 1)}
+_RING = {"wq_umem_id": (0x840, 32), "wq_umem_valid": (0x860, 1)}
+
+
+def _capabilities(fields: Layout) -> Command:
+    return Command("QUERY_HCA_CAP", 0x100, 16, {"op_mod": (0x30, 16)}, within(0x80, fields), 16 + 4096)
+
+
+GENERAL, ROCE = 0 << 1 | 1, 4 << 1 | 1  # an op_mod: the type of capabilities, and that the current ones are wanted
+QUERY_GENERAL_CAPS = _capabilities({"ece_support": (0xA3, 1), "roce": (0x21D, 1)})
+QUERY_ROCE_CAPS = _capabilities({"qp_ts_format": (0x1E, 2)})
 
 CREATE_CQ = Command("CREATE_CQ", 0x400, 272, _CQ, {"cqn": (0x48, 24)})
-CREATE_QP = Command(
-    "CREATE_QP", 0x500, 272, _QP | {"wq_umem_id": (0x840, 32), "wq_umem_valid": (0x860, 1)}, _QPN | _ECE
-)
+CREATE_QP = Command("CREATE_QP", 0x500, 272, _QP | _RING | {"ece": (0xA0, 32)}, _QPN | _ECE)
 RST2INIT_QP = Command("RST2INIT_QP", 0x502, 272, _MOVE)
 INIT2RTR_QP = Command("INIT2RTR_QP", 0x503, 272, _MOVE)
 RTR2RTS_QP = Command("RTR2RTS_QP", 0x504, 272, _MOVE)

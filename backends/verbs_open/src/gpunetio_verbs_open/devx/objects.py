@@ -64,6 +64,10 @@ class Firmware:
         eqn = ffi.new("uint32_t*")
         library.check(mlx5.mlx5dv_devx_query_eqn(nic.context, 0, eqn), "Finding the NIC's event queue")
         self._eqn = eqn[0]
+        general = self.run(commands.QUERY_GENERAL_CAPS, op_mod=commands.GENERAL)
+        self.has_ece = bool(general["ece_support"])
+        roce = self.run(commands.QUERY_ROCE_CAPS, op_mod=commands.ROCE) if general["roce"] else {}
+        self.qp_stamps = roce.get("qp_ts_format", 0)
         self._shared_uars: list[Uar] = []
         self._turns = itertools.cycle(range(SHARED_UARS))
         self._spare_uars: list[Uar] = []

@@ -13,6 +13,8 @@ MELLANOX = 0x15B3
 MIGRATED, ERROR_STATE = 3, 6
 LOG_LONGEST_MESSAGE = 30
 RIGHTS = {"rre": 1, "rwe": 1, "rae": 1, "atomic_mode": 1}  # atomics are of 8 bytes, as InfiniBand has them
+ECE_VERSION_1 = 1 << 28  # with no option: it asks the firmware for its offer
+ONLY_REAL_TIME_STAMPS, DEFAULT_STAMPS = 1, 1  # a qp_ts_format and a ts_format, in which 0 is free-running
 SETS_RIGHTS = 0b1110  # in opt_param_mask
 
 
@@ -34,9 +36,11 @@ class DevxQp:
         log_depth = rings.depth.bit_length() - 1
         values = {"pd": firmware.pd, "uar_page": uar.id, "cqn_snd": send_cq, "cqn_rcv": receive_cq}
         values |= {"log_sq_size": log_depth, "log_rq_size": log_depth, "wq_umem_id": umems["wqes"], "wq_umem_valid": 1}
+        values |= {"ece": ECE_VERSION_1 * firmware.has_ece}
+        values |= {"ts_format": DEFAULT_STAMPS * (firmware.qp_stamps == ONLY_REAL_TIME_STAMPS)}
         self._object = firmware.create(commands.CREATE_QP, undo, **values, **record_fields(*record("record")))
         self.number = self._object.answer["qpn"]
-        self.ece: wire.Ece | None = wire.Ece(vendor=MELLANOX, options=self._object.answer["ece"])
+        self.ece = wire.Ece(vendor=MELLANOX, options=self._object.answer["ece"]) if firmware.has_ece else None
         firmware.nic.events.watch_devx(self._object.native, report, undo)
         joining = {"vhca_port_num": fabric.port.number, "pkey_index": fabric.pkey_index, "pm_state": MIGRATED}
         self._object.modify(commands.RST2INIT_QP, qpn=self.number, **joining, **RIGHTS)
