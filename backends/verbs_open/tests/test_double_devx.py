@@ -265,7 +265,8 @@ def test_the_capabilities_are_where_mlx5_ifc_has_them(bench):
 
 
 def offer_ece(nic):
-    end = End(nic, init2rtr_qp={"ece": 0x10000006})
+    end = End(nic, create_qp={"ece": 0x10000000}, init2rtr_qp={"ece": 0x10000006})
+    assert "ece" not in End(nic).created
     return end.created["ece"], end.connect(end)["ece"]
 
 
@@ -383,3 +384,23 @@ def ring_with_no_record(nic):
 
 def test_a_qp_with_no_send_record_goes_by_its_doorbell(bench):
     assert bench(ring_with_no_record) == [(SENT, 0, 0)]
+
+
+def post_a_batch(nic):
+    """Twelve WQEs that wrap round the ring, on a page of their own."""
+    near, far = End(nic, "dma-buf", nic.uar(blueflame=True)), End(nic, "dma-buf")
+    near.connect(far), far.connect(near)
+    for _ in range(2):
+        copies, waits = library("cuda").mock_copies(), library("cuda").mock_waits()
+        near.data.write(0, data := os.urandom(PAGE))
+        for _ in range(11):
+            near.write_wqe(WRITE, far, PAGE, flags=0)
+        near.post(WRITE, far, PAGE)
+        cqes = near.settle()
+        assert far.data.read(0, PAGE) == data
+    return cqes, library("cuda").mock_copies() - copies, library("cuda").mock_waits() - waits
+
+
+def test_a_batch_waits_for_the_gpu_once_each_for_its_record_wqes_sources_and_writes(bench):
+    record, wqes, payloads, cqe = 1, 2, 2 * 12, 1
+    assert bench(post_a_batch) == ([(SENT, 11, 0), (SENT, 23, 0)], record + wqes + payloads + cqe, 4)

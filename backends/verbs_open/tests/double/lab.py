@@ -22,7 +22,7 @@ as it runs:
     dmabuf_umem=False  only the umem does, as before Linux 6.1
     peer_memory=False  registering a GPU pointer, as an MR or a umem, fails with EFAULT
     atomics=False      the device reports no atomics, and fails those that it is asked to send or serve
-    ece=OPTIONS        the card has ECE. A new QP reports these options, and accepts those of them that it is given
+    ece=OPTIONS        the card has ECE. A new QP reports these options if asked, and accepts those of them that it is given
     data_direct=PATH   mlx5dv_get_data_direct_sysfs_path gives this, and mlx5dv_reg_dmabuf_mr may ask for Data Direct.
                        Only dlsym finds these two
     permitted=False    opening the device fails with EACCES
@@ -38,6 +38,7 @@ as it runs:
     wait_on_time=True  raw packet queues take WAIT entries, in the format of their completion queue's stamps
     clock_offset=N     the card's clock is N nanoseconds ahead of CLOCK_REALTIME
     real_time_offset=N  its real-time clock is N nanoseconds ahead of Linux's counter
+    free_running=False  on RoCE, CREATE_QP refuses the timestamp format 0, and the capabilities say so
     raw_clock=False    the raw clock's page is withheld, as by a kernel with 64 KiB pages
     ptp=False          there is no /dev/ptp7
     refused_wait=N     a WAIT entry with that condition fails; with ignored_wait=N, it does not wait
@@ -78,7 +79,7 @@ HERE = Path(__file__).resolve().parent
 KNOBS = {"doorbell_pages", "memory_limit", "fail", "trace", "real_time", "wait_on_time", "clock_offset", "ece"}
 KNOBS |= {"real_time_offset", "refused_wait", "ignored_wait", "data_direct"}
 SWITCHES = {"blueflame", "dmabuf", "peer_memory", "atomics", "permitted"}
-SWITCHES |= {"net_raw", "inline_header", "flow_counters", "devx", "dmabuf_umem", "raw_clock", "ptp"}
+SWITCHES |= {"net_raw", "inline_header", "flow_counters", "devx", "dmabuf_umem", "free_running", "raw_clock", "ptp"}
 KNOBS |= {"switchdev"}
 STATES = {"down": 1, "init": 2, "armed": 3, "active": 4}
 SIOCGIFMTU, SIOCGIFHWADDR = 0x8921, 0x8927

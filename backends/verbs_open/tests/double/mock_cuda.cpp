@@ -1,5 +1,5 @@
 // A libcuda.so.1 with no GPU: the calls that the double and NVIDIA's GPUNetIO make. Its memory faults when the CPU
-// touches it, as a GPU's does, and only its copies reach it. mock_copies counts them.
+// touches it, as a GPU's does, and only its copies reach it. A stream's copies happen as late as they may.
 #include <dlfcn.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -7,6 +7,8 @@
 #include <atomic>
 #include <cstdint>
 #include <cstring>
+#include <tuple>
+#include <vector>
 
 constexpr size_t POOL_BYTES = size_t(1) << 30, GPU_PAGE = 1 << 16;
 constexpr int INVALID_VALUE = 1, NO_MEMORY = 2, NOT_FOUND = 500;
@@ -19,7 +21,8 @@ static char* const pool = [] {
     mprotect(start + POOL_BYTES, POOL_BYTES, PROT_READ | PROT_WRITE);
     return start;
 }();
-static std::atomic<size_t> used, copies;
+static std::atomic<size_t> used, copies, waits;
+static auto& queued = *new std::vector<std::tuple<void*, const void*, size_t>>;  // only the double uses a stream
 
 static bool is_device(const void* address) { return size_t(static_cast<const char*>(address) - pool) < POOL_BYTES; }
 static char* behind(const void* address) { return (char*)address + (is_device(address) ? POOL_BYTES : 0); }
@@ -27,6 +30,7 @@ static char* behind(const void* address) { return (char*)address + (is_device(ad
 extern "C" {
 
 size_t mock_copies() { return copies; }
+size_t mock_waits() { return waits; }
 
 // Loaded by itself, this library is in sight only of a lookup that it makes.
 int mock_finds_itself() { return dlsym(RTLD_DEFAULT, "mock_copies") != nullptr; }
@@ -39,11 +43,15 @@ int cuMemAlloc_v2(void** address, size_t length) {
 
 int cuMemcpy(void* to, const void* from, size_t length) { return memcpy(behind(to), behind(from), length), 0; }
 int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t length, void*) {
-    return copies++, cuMemcpy(to, from, length);
+    return copies++, queued.emplace_back(to, from, length), 0;
 }
-int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t length, void*) {
-    return copies++, cuMemcpy(to, from, length);
+int cuMemcpyHtoDAsync_v2(void*, const void*, size_t, void*) __attribute__((alias("cuMemcpyDtoHAsync_v2")));
+
+int cuStreamSynchronize(void*) {
+    for (auto [to, from, length] : queued) cuMemcpy(to, from, length);
+    return waits++, queued.clear(), 0;
 }
+
 int cuMemHostAlloc(void** address, size_t length, unsigned) { return *address = new char[length], 0; }
 
 int cuPointerGetAttribute(int* value, int attribute, const void* address) {
@@ -95,7 +103,6 @@ SUCCEEDS(cuDevicePrimaryCtxRelease);
 SUCCEEDS(cuDevicePrimaryCtxRelease_v2);
 SUCCEEDS(cuPointerSetAttribute);
 SUCCEEDS(cuStreamCreate);
-SUCCEEDS(cuStreamSynchronize);
 SUCCEEDS(cudaDeviceSynchronize);
 SUCCEEDS(cudaFree);
 SUCCEEDS(cudaGetLastError);

@@ -149,7 +149,8 @@ def connect(link, route="dma-buf"):
 
 def move_data(link, handler, route, collapsed):
     """On the first GPU. Returns whether the puts and the gets arrived, and how many signals did."""
-    threads, rounds, nbytes = 64, 4, 1000
+    # With a collapsed CQ, NVIDIA's wait for a slot ends one WQE early, so a full ring would be overrun.
+    threads, rounds, nbytes = (32, 8, 1000) if collapsed else (64, 4, 1000)
     total = threads * rounds * nbytes
     devx_client.CUDA = "libcuda.so.1"
     call("cuInit", 0)

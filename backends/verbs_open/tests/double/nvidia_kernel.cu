@@ -14,4 +14,8 @@ extern "C" __global__ void there_and_back(doca_gpu_dev_verbs_qp* qp, uint64_t so
         doca_gpu_dev_verbs_get(qp, at(far + offset), at(back + offset), bytes, at(fetched), &ticket);
         doca_gpu_dev_verbs_wait(qp, ticket);
     }
+    // With a collapsed CQ a wait ends once the WQE before its own has completed, so one more follows the last get.
+    doca_gpu_dev_verbs_ticket_t last;
+    doca_gpu_dev_verbs_get(qp, at(signal), at(fetched), 8, at(fetched), &last);
+    doca_gpu_dev_verbs_wait(qp, last);
 }

@@ -33,7 +33,7 @@ static bool describe(Mailbox& box, uint32_t type) {
         give(0x90, 16, 3), give(0xb0, 16, 8);                // atomic_operations, atomic_size_qp
     } else if (type == ROCE && ethernet) {
         give(0x04, 1, 1), give(0x98, 8, 5);                  // sw_r_roce_src_udp_port, roce_version: 1 and 2
-        give(0x1e, 2, stamps);                               // qp_ts_format
+        give(0x1e, 2, stamp_formats());                      // qp_ts_format
         give(0xc0, 16, 0xffff), give(0xd0, 16, FIRST_UDP_PORT);  // r_roce_max_src_udp_port, and min
         give(0xf0, 16, 256);                                 // roce_address_table_size
     }

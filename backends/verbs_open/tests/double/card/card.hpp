@@ -178,6 +178,12 @@ struct Work {
     std::vector<Segment> segments;
 };
 
+// Posted entries that have been read ahead from GPU memory.
+struct Fetched {
+    uint32_t first;
+    Bytes entries;
+};
+
 // All that a move to RESET clears.
 struct Progress {
     ib_uverbs_modify_qp attributes{};
@@ -187,6 +193,8 @@ struct Progress {
     uint32_t announced = 0;                          // the furthest that a doorbell has reached
     bool maybe_rung = false;                         // by a doorbell that another hid
     uint32_t rung = 0, completed = 0, received = 0;  // blocks, blocks and receive entries
+    uint32_t receives_recorded = 0;                  // as last read from the record
+    mutable Fetched sends, receives;
     uint32_t offset = 0;                             // acknowledged bytes of the oldest entry
     uint32_t timeouts = 0, refusals = 0;
     uint64_t resume_at = 0, awaited = 0;  // a time, and the serial of the request in flight
@@ -313,16 +321,20 @@ void pin(uint64_t address, uint64_t length, bool writable);
 void pin_region(Region&, bool dmabuf, Line&);
 uint32_t add_region(Region, bool dmabuf, Line&);
 const Region* permitted(const QueuePair&, uint32_t key, uint64_t iova, uint64_t length, uint32_t access);
-void read_region(const Region&, uint64_t iova, void* to, size_t length);
+void read_region(const Region&, uint64_t iova, void* to, size_t length);  // like gather, it needs finish_reads
 void write_region(const Region&, uint64_t iova, const void* from, size_t length);
 bool permitted(const QueuePair&, const std::vector<Segment>&, uint32_t access);
 bool gather(const QueuePair&, const std::vector<Segment>&, uint32_t offset, uint8_t* to, uint32_t length);
 bool scatter(const QueuePair&, const std::vector<Segment>&, uint32_t offset, const uint8_t* from, uint32_t length);
-void read_entries(const QueuePair&, const uint8_t* from, void* to, size_t length);
+void read_send_block(const QueuePair&, uint32_t index, uint8_t* to);
+void read_receive(const QueuePair&, uint8_t* to);  // the oldest
+uint16_t posted_receives(QueuePair&);
 bool is_gpu_memory(uint64_t address);
 void prepare_gpu(uint64_t address);
-void copy_from_gpu(void* to, uint64_t from, size_t length);
-void copy_to_gpu(uint64_t to, const void* from, size_t length);
+void start_read(void* to, uint64_t from, size_t length);  // `to` is filled by either of the last two
+void start_write(uint64_t to, const void* from, size_t length);
+void finish_reads();
+void finish_copies();  // before anything that could show that a write has happened
 
 // exports.cpp
 std::optional<uint64_t> exported_address(int fd);

@@ -44,6 +44,7 @@ uint32_t Events::withdraw(uint64_t object) {
 
 void fail(QueuePair& qp, const char* why, std::optional<Event> event) {
     if (qp.state == ERROR) return;
+    finish_copies();
     enter(qp, ERROR);
     Line("queue_error")("qpn", qp.number).text("why", why).write();
     if (event) qp.context->events.post(qp.user_handle, *event), post_devx_event(&qp, nullptr, *event);
@@ -67,8 +68,13 @@ static void push(QueuePair& qp, CompletionQueue& cq, uint8_t* entry, Kind kind, 
     uint8_t* slot = cq.entries + size_t((cq.collapsed ? 0 : cq.produced % cq.count) + 1) * cq.entry_bytes - BLOCK;
     // Whole words, and last the one that hands the entry over.
     entry[63] |= kind << 4 | (cq.produced++ / cq.count & 1);
-    if (uint64_t address = reinterpret_cast<uint64_t>(slot); cq.entries_on_gpu)
-        return copy_to_gpu(address, entry, BLOCK - 8), copy_to_gpu(address + BLOCK - 8, entry + BLOCK - 8, 8);
+    if (uint64_t address = reinterpret_cast<uint64_t>(slot); cq.entries_on_gpu) {
+        // All that a plain requester's CQE has to say is in its last word, so one copy serves.
+        uint32_t body = kind == REQUESTER && !qp.raw && !(entry[63] & SCATTERED_32) ? 0 : BLOCK - 8;
+        if (body) start_write(address, entry, body);
+        return start_write(address + body, entry + body, BLOCK - body);
+    }
+    finish_copies();
     for (uint32_t at = 0; at < BLOCK; at += 8) {
         uint64_t word;
         memcpy(&word, entry + at, 8);
@@ -90,7 +96,7 @@ void complete_send(QueuePair& qp, const Work& work, Syndrome syndrome, const uin
         line("qpn", qp.number)("index", index)("opcode", message.opcode)("length", message.total);
         line("inline", !work.inlined.empty())("flags", work.flags)("rkey", message.key)("syndrome", syndrome);
         uint8_t block[BLOCK];
-        read_entries(qp, qp.send_ring + index % qp.send_blocks * BLOCK, block, BLOCK);
+        read_send_block(qp, index, block);
         line.hex("bytes", block, BLOCK).write();
     }
     if (!syndrome && !(work.flags & WANTS_COMPLETION)) return;

@@ -55,7 +55,9 @@ static void create(Mailbox& box) {
     check(box[SEND_DBR_MODE] <= NO_SEND_RECORD, BAD_PARAMETER, "no such mode of the send record");
     check(box[CS_RES] <= 2 && box[CS_REQ] % 0x11 == 0 && box[CS_REQ] <= 0x22, BAD_PARAMETER,
           "a bad mode of scattering");
-    check(box[TS_FORMAT] < (knob("REAL_TIME") == "1" ? 3 : 2), BAD_PARAMETER, "the card lacks that timestamp format");
+    uint32_t stamps = stamp_formats();
+    bool has_stamps = box[TS_FORMAT] == 1 || (box[TS_FORMAT] == 0 && stamps != 1) || (box[TS_FORMAT] == 2 && stamps);
+    check(has_stamps || (!box.context.ethernet && !box[TS_FORMAT]), BAD_PARAMETER, "no such timestamp format");
     check(has(the().domains, qp.domain, box.context), BAD_RESOURCE, "no such PD");
     check(has(the().pages, qp.page, box.context), BAD_RESOURCE, "no such UAR");
     if (box[SEND_DBR_MODE]) qp.own_register = unused_register(the().pages[qp.page]);
@@ -68,7 +70,7 @@ static void create(Mailbox& box) {
     qp.record = box.use_record(box[DBR_UMEM_ID], box[DBR_ADDR]);
     box.line("umem", box[WQ_UMEM_ID])("record_umem", box[DBR_UMEM_ID]);
     take_ece(box);
-    box.give(ECE_OUT, ece_options());
+    box.give(ECE_OUT, box[ECE] ? ece_options() : 0);  // libmlx5 asks with the version alone
     qp.created = box.in;
 
     QueuePair& made = add_queue(qp);

@@ -54,6 +54,7 @@ static bool work() {
     if (clock_descriptor() >= 0) read_clock();
     for (auto& [number, qp] : the().qps) moved |= qp.raw && qp.state != ERROR ? advance_raw(qp) : advance(qp);
     moved |= take_frames();
+    finish_copies();
     for (auto& [handle, cq] : the().cqs)
         if (cq.channel) notify(cq);
     return moved;

@@ -65,9 +65,7 @@ static Syndrome parse_frame(const QueuePair& qp, const uint8_t* at, const uint8_
 
 Work parse_send(const QueuePair& qp, uint32_t index) {
     uint8_t entry[64 * UNIT];
-    auto fetch = [&](uint32_t block) {
-        read_entries(qp, qp.send_ring + (index + block) % qp.send_blocks * BLOCK, entry + block * BLOCK, BLOCK);
-    };
+    auto fetch = [&](uint32_t block) { read_send_block(qp, index + block, entry + block * BLOCK); };
     fetch(0);
     Work work;
     work.message.opcode = entry[3];
@@ -88,7 +86,7 @@ Work parse_send(const QueuePair& qp, uint32_t index) {
 
 std::vector<Segment> parse_receive(const QueuePair& qp) {
     Bytes entry(size_t(1) << qp.receive_shift);
-    read_entries(qp, qp.receive_ring + qp.received % qp.receive_count * entry.size(), entry.data(), entry.size());
+    read_receive(qp, entry.data());
     const uint8_t* at = entry.data();
     std::vector<Segment> segments;
     for (const uint8_t* end = at + entry.size(); at < end && big32(at + 4) != END_OF_LIST; at += UNIT)

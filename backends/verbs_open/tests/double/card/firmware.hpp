@@ -75,6 +75,9 @@ void remove_object(const Context&, uint32_t handle);
 std::optional<FirmwareCommand> firmware_command(Method&, Role);
 bool describe_capabilities(Mailbox&, uint32_t type);
 
+// A QP's qp_ts_format: 0 is free-running stamps only, 1 real-time only, and 2 both.
+inline uint32_t stamp_formats() { return knob("FREE_RUNNING") == "0" ? 1 : knob("REAL_TIME") == "1" ? 2 : 0; }
+
 // umem.cpp
 void reg_umem(Method&);
 void dereg_umem(Method&);

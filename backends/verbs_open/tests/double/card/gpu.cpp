@@ -14,7 +14,8 @@ constexpr int MEMORY_TYPE = 2, DEVICE_ORDINAL = 9, TYPE_DEVICE = 2, STREAM_NON_B
 constexpr size_t STAGING_BYTES = 1 << 20;
 
 // Kept for the life of the process, since freeing pinned memory waits for every kernel.
-static void *libcuda, *cuda_context, *stream, *staging;
+static void *libcuda, *cuda_context, *stream;
+static uint8_t* staging;
 
 template <class... Arguments>
 static int cuda(const char* name, Arguments... arguments) {
@@ -57,23 +58,61 @@ struct InContext {
     }
 };
 
-void copy_from_gpu(void* to, uint64_t from, size_t length) {
-    InContext pushed;
-    for (size_t done = 0; done < length; done += STAGING_BYTES) {
-        size_t count = std::min(STAGING_BYTES, length - done);
-        must("cuMemcpyDtoHAsync_v2", staging, from + done, count, stream);
-        must("cuStreamSynchronize", stream);
-        memcpy(static_cast<uint8_t*>(to) + done, staging, count);
+// Waiting for the GPU is what takes time, so copies are queued on the one stream, which keeps their order.
+struct Read {
+    void* to;
+    uint64_t from;
+    size_t length, staged_at;
+};
+static auto& reads = *new std::vector<Read>;
+static size_t reads_queued, staged;
+
+// Neighbours in GPU memory are read by one copy.
+static void queue_reads() {
+    while (reads_queued < reads.size()) {
+        const Read& first = reads[reads_queued];
+        size_t length = 0;
+        while (reads_queued < reads.size() && reads[reads_queued].from == first.from + length)
+            length += reads[reads_queued++].length;
+        must("cuMemcpyDtoHAsync_v2", staging + first.staged_at, first.from, length, stream);
     }
 }
 
-void copy_to_gpu(uint64_t to, const void* from, size_t length) {
+void finish_copies() {
+    if (!staged) return;
     InContext pushed;
+    queue_reads();
+    must("cuStreamSynchronize", stream);
+    for (const Read& read : reads) memcpy(read.to, staging + read.staged_at, read.length);
+    reads.clear();
+    reads_queued = staged = 0;
+}
+
+void finish_reads() {
+    if (!reads.empty()) finish_copies();
+}
+
+static size_t stage(size_t length) {
+    if (staged + length > STAGING_BYTES) finish_copies();
+    return std::exchange(staged, staged + length);
+}
+
+void start_read(void* to, uint64_t from, size_t length) {
+    for (size_t done = 0; done < length; done += STAGING_BYTES) {
+        size_t count = std::min(STAGING_BYTES, length - done), at = stage(count);
+        reads.push_back({static_cast<uint8_t*>(to) + done, from + done, count, at});
+    }
+}
+
+void start_write(uint64_t to, const void* from, size_t length) {
+    InContext pushed;
+    queue_reads();
     for (size_t done = 0; done < length; done += STAGING_BYTES) {
         size_t count = std::min(STAGING_BYTES, length - done);
-        memcpy(staging, static_cast<const uint8_t*>(from) + done, count);
-        must("cuMemcpyHtoDAsync_v2", to + done, staging, count, stream);
-        must("cuStreamSynchronize", stream);
+        stage(-staged % BLOCK);  // so that a word is copied as one
+        uint8_t* copy = staging + stage(count);
+        memcpy(copy, static_cast<const uint8_t*>(from) + done, count);
+        must("cuMemcpyHtoDAsync_v2", to + done, copy, count, stream);
     }
 }
 

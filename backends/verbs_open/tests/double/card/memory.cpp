@@ -79,20 +79,44 @@ bool permitted(const QueuePair& qp, const std::vector<Segment>& segments, uint32
 
 void read_region(const Region& region, uint64_t iova, void* to, size_t length) {
     uint64_t from = region.address + (iova - region.iova);
-    if (region.on_gpu) copy_from_gpu(to, from, length);
+    if (region.on_gpu) start_read(to, from, length);
     else memcpy(to, reinterpret_cast<void*>(from), length);
 }
 
 uint32_t read_record(Record record) {
     uint32_t word;
-    if (record.on_gpu) copy_from_gpu(&word, reinterpret_cast<uint64_t>(record.words), sizeof word);
+    if (record.on_gpu) finish_copies(), start_read(&word, reinterpret_cast<uint64_t>(record.words), 4), finish_reads();
     else word = __atomic_load_n(record.words, __ATOMIC_ACQUIRE);
     return be32toh(word);
 }
 
-void read_entries(const QueuePair& qp, const uint8_t* from, void* to, size_t length) {
-    if (qp.entries_on_gpu) copy_from_gpu(to, reinterpret_cast<uint64_t>(from), length);
-    else memcpy(to, from, length);
+// From GPU memory, all entries up to `end` are read with the one at `index`.
+static void read_entry(const QueuePair& qp, Fetched& ahead, const uint8_t* ring, uint32_t count, uint32_t bytes,
+                       uint32_t index, uint32_t end, uint8_t* to) {
+    if (!qp.entries_on_gpu) return void(memcpy(to, ring + index % count * bytes, bytes));
+    if (index - ahead.first >= ahead.entries.size() / bytes) {
+        ahead = {index, Bytes((end - index) * bytes)};
+        for (uint32_t at = index; at != end; at++)
+            start_read(&ahead.entries[(at - index) * bytes], uint64_t(ring + at % count * bytes), bytes);
+        finish_reads();
+    }
+    memcpy(to, &ahead.entries[(index - ahead.first) * bytes], bytes);
+}
+
+void read_send_block(const QueuePair& qp, uint32_t index, uint8_t* to) {
+    read_entry(qp, qp.sends, qp.send_ring, qp.send_blocks, BLOCK, index, qp.rung, to);
+}
+
+void read_receive(const QueuePair& qp, uint8_t* to) {
+    uint32_t bytes = 1 << qp.receive_shift;
+    read_entry(qp, qp.receives, qp.receive_ring, qp.receive_count, bytes, qp.received, qp.receives_recorded, to);
+}
+
+// A record in GPU memory is read only when the receives that it last showed are used up.
+uint16_t posted_receives(QueuePair& qp) {
+    if (qp.receive_count && (!qp.record.on_gpu || qp.receives_recorded == qp.received))
+        qp.receives_recorded = qp.received + uint16_t(read_record(qp.record) - qp.received);
+    return qp.receives_recorded - qp.received;
 }
 
 // memcpy may store a word twice, and so undo what its reader has stored in between.
@@ -105,8 +129,9 @@ static void store_once(uint64_t to, const void* from) {
 
 void write_region(const Region& region, uint64_t iova, const void* from, size_t length) {
     uint64_t to = region.address + (iova - region.iova);
-    if (region.on_gpu) copy_to_gpu(to, from, length);
-    else if (length == 8 && to % 8 == 0) store_once<uint64_t>(to, from);
+    if (region.on_gpu) return start_write(to, from, length);
+    finish_copies();
+    if (length == 8 && to % 8 == 0) store_once<uint64_t>(to, from);
     else if (length == 4 && to % 4 == 0) store_once<uint32_t>(to, from);
     else memcpy(reinterpret_cast<void*>(to), from, length);
 }

@@ -15,7 +15,7 @@ static bool is_due(const QueuePair& qp, const Piece& wait) {
 static bool send_frame(QueuePair& qp, const Work& work) {
     Bytes frame = work.inlined;
     uint32_t rest = work.message.total - frame.size();
-    gather(qp, work.segments, 0, extend(frame, rest), rest);
+    gather(qp, work.segments, 0, extend(frame, rest), rest), finish_reads();
     if (frame.size() < SHORTEST_FRAME) frame.resize(SHORTEST_FRAME);
     if (!link_is_up(qp)) return true;
     if (!qp.cable->send(frame)) return false;
@@ -42,7 +42,7 @@ bool advance_raw(QueuePair& qp) {
 // the syndromes after which mlx5e and DPDK restart a queue.
 void receive_frame(QueuePair& qp, Cable& cable, const Bytes& frame, uint64_t time) {
     if (qp.state == RESET || qp.state == ERROR) return;
-    uint16_t posted = read_record(qp.record) - qp.received;
+    uint16_t posted = posted_receives(qp);
     if (!posted) return void(cable.out_of_buffer++);
     if (posted > qp.receive_count) return fail(qp, "the receive record went backwards or overran the ring", QP_FATAL);
     std::vector<Segment> segments = parse_receive(qp);

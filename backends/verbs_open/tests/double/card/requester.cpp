@@ -37,6 +37,7 @@ static bool stays_local(const Work& work) {
 static Bytes build_request(QueuePair& qp, uint32_t room) {
     static uint64_t serial;
     Bytes packet(sizeof(Header));
+    packet.reserve(sizeof(Header) + MAX_PIECES * sizeof(Piece) + room);  // reads are under way as it grows
     qp.in_flight.clear();
     uint32_t psn = qp.attributes.sq_psn, offset = qp.offset, mtu = mtu_bytes(qp.path.mtu);
     size_t most = qp.refusals || qp.timeouts ? 1 : MAX_PIECES;
@@ -55,6 +56,7 @@ static Bytes build_request(QueuePair& qp, uint32_t room) {
         qp.in_flight.emplace_back(std::move(work), piece);
         if (!piece.last()) break;
     }
+    finish_reads();
     qp.awaited = ++serial;
     uint32_t pieces = qp.in_flight.size();
     Header header{Verdict::REQUEST, OK, 0, qp.number, qp.attributes.dest_qp_num, pieces, serial, qp.path};
@@ -97,8 +99,7 @@ static bool flush(QueuePair& qp) {
     uint32_t before = qp.completed + qp.received;
     while (qp.completed != qp.rung) complete_send(qp, parse_send(qp, qp.completed), FLUSHED);
     if (qp.receive_count && now() >= qp.resume_at) {
-        for (uint16_t posted = read_record(qp.record) - qp.received; posted; posted--)
-            complete_receive(qp, {}, FLUSHED);
+        for (uint16_t posted = posted_receives(qp); posted; posted--) complete_receive(qp, {}, FLUSHED);
         if (qp.record.on_gpu) qp.resume_at = now() + FLUSH_PERIOD;
     }
     return qp.completed + qp.received != before;

@@ -63,7 +63,7 @@ struct Responder {
     // As on a card, this is atomic only among the card's own operations.
     void apply_atomic(const Region& region, const Piece& piece) {
         uint64_t old;
-        read_region(region, piece.address, &old, 8);
+        read_region(region, piece.address, &old, 8), finish_reads();
         uint64_t value = piece.opcode == FETCH_ADD ? old + piece.operand : piece.operand;
         if (piece.opcode == FETCH_ADD || old == piece.compare) write_region(region, piece.address, &value, 8);
         memcpy(extend(reply, 8), &old, 8);
@@ -100,7 +100,7 @@ struct Responder {
             return refuse(REMOTE_REQUEST, "the path MTUs differ");
         bool is_send = piece.opcode == SEND || piece.opcode == SEND_IMM;
         if (is_send || (piece.opcode == WRITE_IMM && piece.last())) {
-            uint16_t posted = qp.receive_count ? read_record(qp.record) - qp.received : 0;
+            uint16_t posted = posted_receives(qp);
             header.rnr_timer = qp.attributes.min_rnr_timer;
             if (!posted) return Verdict::NOT_READY;
             if (posted > qp.receive_count) return refuse(REMOTE_OPERATION, "the receive ring overran");
@@ -116,6 +116,7 @@ struct Responder {
 Bytes answer(const Bytes& packet) {
     Header request = header_of(packet), header{Verdict::DONE, OK, 0, request.to, request.from, 0, request.serial, {}};
     Bytes reply(sizeof header);
+    reply.reserve(sizeof header + LOCAL_PAYLOAD);  // reads are under way as it grows
     auto found = the().qps.find(request.to);
     if (const char* why = found == the().qps.end() ? "no such queue" : obstacle(found->second, request)) {
         Line("dropped")("qpn", request.to).text("why", why).write();
@@ -129,6 +130,7 @@ Bytes answer(const Bytes& packet) {
         header.pieces += header.verdict == Verdict::DONE;
         at += sizeof piece + (fetches(piece.opcode) ? 0 : piece.length);
     }
+    finish_reads();
     memcpy(reply.data(), &header, sizeof header);
     return reply;
 }

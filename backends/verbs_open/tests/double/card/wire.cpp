@@ -62,6 +62,7 @@ static void send_unsent() {
 }
 
 void transmit(uint32_t station, Bytes packet) {
+    finish_copies();
     unsent[station].push_back(std::move(packet));
     send_unsent();
 }
