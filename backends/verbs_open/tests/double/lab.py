@@ -22,7 +22,7 @@ as it runs:
     dmabuf_umem=False  only the umem does, as before Linux 6.1
     peer_memory=False  registering a GPU pointer, as an MR or a umem, fails with EFAULT
     atomics=False      the device reports no atomics, and fails those that it is asked to send or serve
-    ece=OPTIONS        the card has ECE. A new QP reports these options if asked, and accepts those of them that it is given
+    ece=OPTIONS        the card has ECE. A new QP offers these options if asked, and accepts only these
     data_direct=PATH   mlx5dv_get_data_direct_sysfs_path gives this, and mlx5dv_reg_dmabuf_mr may ask for Data Direct.
                        Only dlsym finds these two
     permitted=False    opening the device fails with EACCES
