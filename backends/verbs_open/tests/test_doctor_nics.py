@@ -97,7 +97,7 @@ def test_findings_follow_the_port_and_the_config(lab, port, config, check, expec
 
 
 def test_a_doorbell_that_cannot_be_mapped_warns(lab):
-    lab.machine(having=[functools.partial(gpu, maps_registers=False), functools.partial(without, "gdrcopy")])
+    lab.machine(having=[functools.partial(gpu, maps_registers=False)])
     found = examine(lab)["doorbell"]
     assert found.startswith("warning: A CPU thread rings mlx5_0:1")
     assert found.endswith("Set PeerMappingOverride.")

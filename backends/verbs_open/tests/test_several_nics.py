@@ -13,12 +13,13 @@ import numpy
 import pytest
 
 import gpunetio
+from gpunetio._native import lib
 from gpunetio.team._bootstrap import LocalStore
 
 from .cards import gpu
 from .double import Port
 from .double.lab import state_files, write_files
-from .machines import GPU_SLOT, OTHER_ROOT_PORT, below_switch
+from .machines import GPU_SLOT, OTHER_ROOT_PORT, below_switch, firmware_tool, ordering_row
 from .processes import eventually
 
 WRITE, FETCH_ADD = 0x08, 0x12
@@ -106,6 +107,15 @@ def test_a_bad_list_is_refused_with_its_cause(lab, keywords, error, words):
     cards(lab, 3)
     with pytest.raises(error, match=words):
         lab.call(opened_nics, keywords)
+
+
+def test_doctor_judges_each_nic_of_a_list(lab, tmp_path):
+    cards(lab, 3)
+    relaxed, strict = (ordering_row(value, value) for value in ("force_relax(1)", "per_mkey(0)"))
+    path = firmware_tool(tmp_path, f'if [ "$2" = 0000:41:00.0 ]; then {relaxed}; else {strict}; fi')
+    status, findings = lab.doctor(GPUNETIO_RDMA__NIC=",".join(TWO), PATH=path)
+    assert (status, [one.level for one in findings if one.check == "write ordering"]) == (1, ["ok", "failure"])
+    assert "on mlx5_0:1 and mlx5_1:1" in findings[-1].detail
 
 
 def put_through_each():
@@ -233,6 +243,10 @@ def other_collectives(ranks):
         with pytest.raises(gpunetio.TeamError, match=r"differ|match"):
             launch.wait()
     one_sum(ranks)
+    # That failure also came through the second NIC, ahead of the next call's puts there.
+    words = ranks.teams[0]._workspace.staging.words.read().view("uint64").reshape(size, -1)[1].tolist()
+    failed, copy = lib.GPUNETIO_TEAM_WORD_FAILED, lib.GPUNETIO_TEAM_WORD_NICS + lib.GPUNETIO_TEAM_NIC_FAILED
+    assert words[copy : copy + 2] == words[failed : failed + 2] != [0, 0]
 
 
 def test_every_collective_works_and_a_mismatch_spoils_no_later_call(lab):
@@ -272,6 +286,32 @@ def test_a_barrier_follows_puts_on_the_second_nic_with_one_add_there(lab):
     assert written_to(lab) == {"mlx5_2": 1000, "mlx5_3": 1000, "mlx5_4": 2000}
     adds = collections.Counter(card for card, _ in entries(lab, FETCH_ADD))
     assert (adds["mlx5_3"], adds["mlx5_1"]) == (2, 0)  # the put's signal, and the first barrier's
+
+
+def sum_and_send_in_own_memory(executor):
+    with contextlib.ExitStack() as stack:
+        teams = list(
+            map(stack.enter_context, gpunetio.Team.local(2, p2p=False, also="dma", nic=TWO, executor=executor))
+        )
+        draws = numpy.random.default_rng(0).normal(size=(2, MIB // 4)).astype("float32")
+        buffers = [team.device.alloc(MIB // 4, "float32") for team in teams]
+        for buffer, draw in zip(buffers, draws, strict=True):
+            buffer.write(draw)
+        succeeds([team.all_reduce(buffer) for team, buffer in zip(teams, buffers, strict=True)])
+        assert all(numpy.array_equal(buffer.read(), draws[0] + draws[1]) for buffer in buffers)
+        buffers[0].write(draws[0])
+        succeeds([teams[0].send(buffers[0], 1), teams[1].recv(buffers[1], 0)])
+        succeeds([team.barrier() for team in teams])
+        assert numpy.array_equal(buffers[1].read(), draws[0])
+
+
+@pytest.mark.parametrize("executor", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_both_executors_kernels_share_the_bytes_evenly(lab, executor):
+    cards(lab, 2, trace=True)
+    lab.call(sum_and_send_in_own_memory, executor)
+    written = written_to(lab)
+    assert written.total() == 3 * MIB
+    assert 0.49 < written["mlx5_1"] / written.total() < 0.51
 
 
 def lose_a_nic(ranks):
