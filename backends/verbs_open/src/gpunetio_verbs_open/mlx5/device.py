@@ -3,7 +3,8 @@
 from gpunetio import Unavailable
 from gpunetio.backend import MemoryKind, Queue, QueueRequest
 from gpunetio_verbs_open.mlx5 import objects
-from gpunetio_verbs_open.mlx5.queue import Mlx5Context, Mlx5Queue, Plan, VerbsQueue
+from gpunetio_verbs_open.mlx5.context import Mlx5Context
+from gpunetio_verbs_open.mlx5.queue import Mlx5Queue, Plan, VerbsQueue
 from gpunetio_verbs_open.verbs import library
 
 FIRST_BULK_COPY = 90  # the architecture from which a thread can store 64 bytes at once
