@@ -85,7 +85,7 @@ def test_it_goes_on_past_a_failure_and_gives_the_evidence_under_its_question(tmp
     ("number", "said"),
     [
         pytest.param(signal.SIGINT, "proxy", marks=pytest.mark.slow),
-        pytest.param(signal.SIGHUP, "cpu-doorbell", marks=pytest.mark.thorough),
+        pytest.param(signal.SIGHUP, "no-atomics", marks=pytest.mark.thorough),
     ],
 )
 def test_interrupts_leave_a_whole_report(tmp_path, lab, number, said):
@@ -133,13 +133,14 @@ def test_with_no_nic_nothing_is_tested_and_a_named_one_is_a_failure(tmp_path):
 @pytest.mark.parametrize("quick", [True, False], ids=["quick", "whole"])
 def test_every_stage_passes_that_needs_no_gpu(tmp_path, lab, quick):
     with private_network(mtu=9000):
-        ports = {"mlx5_0": [double.Port()], "mlx5_1": [double.roce(interface=NEAR)]}
+        ports = {"mlx5_0": [double.Port()], "mlx5_1": [double.roce(interface=NEAR)], "mlx5_2": [double.Port()]}
         variables = lab | double.Double(tmp_path, ports, real_time=True, wait_on_time=True).env
         listen = [*two_hosts.COMMAND, "--backend=verbs_open", "--listen=127.0.0.1:0"]
         variables |= StandIn(tmp_path / "sdk").env
         with two_hosts.started(listen, tmp_path, "listener", variables) as listener:
             named = "--nic=mlx5_0:1", f"--source={NEAR}", f"--peer={FAR}", f"--connect={listener.address()}"
-            report = certify(tmp_path, variables, *named, *["--quick"] * quick, status=3, seconds=7000)
+            named += ("--second-nic=mlx5_2:1", *["--quick"] * quick)
+            report = certify(tmp_path, variables, *named, status=3, seconds=7000)
     assert outcomes(report) == {
         one.name: "unavailable" if "gpu" in one.settings.values() else "passed" for one in plan.load().stages
     }

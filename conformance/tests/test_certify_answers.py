@@ -156,6 +156,7 @@ def test_a_card_is_a_pci_function_that_nothing_may_stand_in_for(tmp_path, monkey
         ("--source lo", "two ends of one cable"),
         ("--source lo --peer lo", "two ends of one cable"),
         ("--connect nowhere", "HOST:PORT"),
+        ("--second-nic mlx5_1", "goes with --nic"),
         ("--stage prox", "Did you mean 'proxy'"),
         ("--stage link", "no other host was named"),
         ("--stage eth", "no ports were named"),

@@ -16,6 +16,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
         "--report", metavar="F", type=Path, default=Path("certify.html"), help=".html or .json; certify.html by default"
     )
     parser.add_argument("--nic", help="the RDMA port, as in mlx5_0:1; by default, the config's choice")
+    parser.add_argument("--second-nic", metavar="NIC", help="also test teams that stripe over --nic and this port")
     parser.add_argument("--source", metavar="IFACE", help="also test Ethernet, on this interface, which it takes over")
     parser.add_argument("--peer", metavar="IFACE", help="the interface at the other end of the source's cable")
     parser.add_argument(

@@ -8,6 +8,7 @@ from gpunetio_conformance.certify import plan
 _RUNS = {
     "rdma": "The rdma suite",
     "team": "The team suite",
+    "nics": "The team suite over two NICs, with `--second-nic`",
     "eth": "The eth suite, with `--source`",
     "link": "The rdma suite between two hosts, with `--connect`",
 }

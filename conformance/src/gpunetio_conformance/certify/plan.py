@@ -20,13 +20,13 @@ class Entry(BaseModel):
 
 class Stage(Entry):
     name: str
-    kind: Literal["rdma", "team", "eth", "link"] = "rdma"
+    kind: Literal["rdma", "team", "eth", "link", "nics"] = "rdma"
     backend: str | None = None  # the config's choice, if None
     settings: dict[str, str] = {}  # keys of the backend's table
 
     @property
     def family(self) -> str:
-        return "rdma" if self.kind == "link" else self.kind
+        return {"link": "rdma", "nics": "team"}.get(self.kind, self.kind)
 
 
 class Need(Entry):

@@ -71,7 +71,7 @@ def conclude(record: Record, whole: plan.Plan, problems: list[str]) -> None:
         *(f"The stage {one.name} failed: {one.reason}" for one in record.stages if one.outcome == "failed"),
         *([f"Assumptions refuted: {counts['refuted']}."] if counts["refuted"] else []),
     ]
-    for kind, option in ("eth", "--source"), ("link", "--connect"):
+    for kind, option in ("eth", "--source"), ("link", "--connect"), ("nics", "--second-nic"):
         asked = [
             one for one, stage in zip(record.stages, whole.stages, strict=True) if stage.kind == kind and one.command
         ]
@@ -102,6 +102,8 @@ def _check(arguments: argparse.Namespace, whole: plan.Plan) -> None:
             raise gpunetio.UsageError(
                 f"--source and --peer name the two ends of one cable. This machine has {', '.join(interfaces)}."
             )
+    if arguments.second_nic and arguments.nic in (None, arguments.second_nic):
+        raise gpunetio.UsageError("--second-nic goes with --nic, which names another port.")
     if arguments.connect is not None:
         Endpoint.parse(arguments.connect, listening=False)
     stages = {stage.name: stage for stage in whole.stages}

@@ -53,13 +53,17 @@ class Runner:
             return "--stage left it out"
         if stage.kind == "eth":
             return "" if arguments.source else "no ports were named with --source and --peer"
+        if stage.kind == "nics":
+            return "" if arguments.second_nic else "no second port was named with --second-nic"
         if stage.kind == "link":
             return "" if arguments.connect else "no other host was named with --connect"
         return ""
 
     def run(self, stage: Stage, record: StageRecord) -> None:
         start, words = time.monotonic(), self._words(stage)
-        variables = self._plan.variables(stage) | ({} if stage.kind == "eth" else self.variables)
+        variables = self._plan.variables(stage) | self.variables
+        if stage.kind == "nics":
+            variables["GPUNETIO_RDMA__NIC"] = f"{self.nic},{self._arguments.second_nic}"
         named = [f"{name}={value}" for name, value in variables.items() if value != "auto"]
         record.command = shlex.join([*named, "gpunetio", "conformance", *words])
         if self._passes_trial(stage, record, variables):
@@ -110,7 +114,7 @@ class Runner:
             record.tests[0].actual, record.output = trial.failure, ended.output[-MOST_OUTPUT:]
         elif not trial.facts:
             record.outcome, record.reason = "unavailable", trial.refusal
-        elif stage.kind == "team" and trial.facts.tier == "host_only":
+        elif stage.family == "team" and trial.facts.tier == "host_only":
             record.outcome, record.reason = "unavailable", "No driver that uses a NIC opens."
         else:
             if stage.kind == "rdma":

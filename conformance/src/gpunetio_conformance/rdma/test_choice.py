@@ -36,7 +36,7 @@ def test_each_named_driver_opens_or_raises(dev: Device, open_device: OpenDevice)
         except gpunetio.ConfigError:
             pytest.skip(f"needs a 'driver' key in the config of {backend}")
         except gpunetio.Unavailable:
-            assert not any(one.available for one in candidates if one.driver == driver)
+            assert not any(one.available and not one.untried for one in candidates if one.driver == driver)
         else:
             assert named.info.driver == driver
 
@@ -48,11 +48,15 @@ def test_a_named_nic_is_never_replaced(open_device: OpenDevice) -> None:
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_a_required_capability_is_there_or_open_raises(dev: Device, open_device: OpenDevice, capability: str) -> None:
-    if any(one.available and capability in one.capabilities for one in dev.info.candidates):
-        assert capability in open_device(require=[capability]).info.capabilities
+    usable = [one for one in dev.info.candidates if one.available]
+    is_offered = any(capability in one.capabilities and not one.untried for one in usable)
+    try:
+        opened = open_device(require=[capability])
+    except gpunetio.Unavailable:
+        assert not is_offered
     else:
-        with pytest.raises(gpunetio.Unavailable):
-            open_device(require=[capability])
+        assert capability in opened.info.capabilities
+        assert is_offered or any(one.untried for one in usable)
 
 
 def test_the_choice_has_a_reason_for_each_candidate_passed_over(open_device: OpenDevice) -> None:
