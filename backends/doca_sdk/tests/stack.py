@@ -23,6 +23,7 @@ SYMBOL = struct.Struct("<I20x")  # an Elf64_Sym, for its name
 class Usage(NamedTuple):
     stack: int
     registers: int
+    code: int  # in bytes
 
 
 def usage(source: Path | str, backends: Sequence[type[Backend]], options: Sequence[str] = ()) -> dict[str, Usage]:
@@ -33,15 +34,18 @@ def usage(source: Path | str, backends: Sequence[type[Backend]], options: Sequen
         raise Unavailable('NVRTC is not installed: pip install "gpunetio[cuda]".') from None
     codes = {("rdma", backend.name): backend.families["rdma"] for backend in backends}
     folders = include_path(codes, Cache(Settings().config.cache_dir))
-    found = _attributes(Nvrtc(ARCHITECTURE).build(make_program(source, folders, {}, options)))
+    sections = _sections(Nvrtc(ARCHITECTURE).build(make_program(source, folders, {}, options)))
+    found = _attributes(sections)
     kernels = [name for name, attribute in found if attribute == STACK_BYTES]
     if not kernels:
         raise AssertionError("This NVRTC's binaries give no stack size where we look for it. Report its version.")
-    return {name: Usage(found[name, STACK_BYTES], found[name, REGISTER_COUNT]) for name in kernels}
+    return {
+        name: Usage(found[name, STACK_BYTES], found[name, REGISTER_COUNT], len(sections[f".text.{name}"]))
+        for name in kernels
+    }
 
 
-def _attributes(cubin: bytes) -> dict[tuple[str, int], int]:
-    sections = _sections(cubin)
+def _attributes(sections: dict[str, bytes]) -> dict[tuple[str, int], int]:
     names = [_text(sections[".strtab"], start) for (start,) in SYMBOL.iter_unpack(sections[".symtab"])]
     info, at, found = sections[".nv.info"], 0, {}
     while at < len(info):

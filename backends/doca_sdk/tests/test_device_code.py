@@ -1,4 +1,4 @@
-"""What a second backend costs a kernel in stack. NVRTC says, without a GPU."""
+"""What a second backend costs a kernel in stack and code. NVRTC says, without a GPU."""
 
 import pytest
 
@@ -43,6 +43,8 @@ def test_with_registers_to_spare_both_backends_need_no_stack(usage):
     assert {kernel: used.stack for kernel, used in found.items()} == {"put_and_wait": 0, "many_calls": 0}
 
 
-def test_under_the_default_limit_a_second_backend_adds_no_stack(usage):
+def test_under_the_default_limit_a_second_backend_adds_no_copy_of_the_code_and_next_to_no_stack(usage):
+    """Its tag and its doorbell may change which few registers a capped kernel spills."""
     both, one = usage(stack.SOURCE, BOTH), usage(stack.SOURCE, [VerbsOpen])
-    assert [kernel for kernel in one if both[kernel].stack > one[kernel].stack] == []
+    assert [kernel for kernel in one if both[kernel].stack > one[kernel].stack + 16] == []
+    assert [kernel for kernel in one if both[kernel].code > 1.2 * one[kernel].code] == []

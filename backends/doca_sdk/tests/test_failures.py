@@ -10,16 +10,18 @@ from unittest import mock
 
 import pytest
 from backends.verbs_open.tests.cards import gpu
+from backends.verbs_open.tests.double import roce
 from backends.verbs_open.tests.processes import descriptors
 
 import gpunetio
 from gpunetio_doca_sdk.sdk import declarations
 
 from .stand_in import DESCRIPTIONS
+from .test_gpu_rings import fail_a_post_beside_a_kernel
 
 STAGES = ("open", "register", "queue", "connect", "reset", "close_queue", "close")
 EVERYTHING = {"doorbell": "no_record", "ordering": "in_order", "congestion_hint": "01", "traffic_class": 8}
-HAVE_A_SECOND_WAY = {"doca_uar_create", "doca_gpu_dmabuf_fd"}
+HAVE_A_SECOND_WAY = {"doca_uar_create", "doca_gpu_dmabuf_fd", "doca_umem_gpu_create"}
 # These run once no kernel does, which may be in an unrelated call. So they warn.
 WAIT_FOR_KERNELS = {
     *("doca_gpu_mem_free", "doca_uar_destroy", "doca_verbs_cc_group_destroy", "doca_gpu_destroy"),
@@ -130,7 +132,12 @@ def sweep(lab, config, stages, key):
 
 def test_each_function_fails_once_after_the_device_is_open(lab):
     tried = sweep(lab, {}, STAGES[1:], lambda stage, number, function: function)
-    assert {"doca_verbs_qp_create", "doca_verbs_ah_attr_create", "doca_verbs_context_destroy"} <= tried
+    assert {
+        "doca_umem_create",
+        "doca_verbs_qp_create",
+        "doca_verbs_ah_attr_create",
+        "doca_verbs_context_destroy",
+    } <= tried
 
 
 @pytest.mark.thorough
@@ -140,7 +147,20 @@ def test_each_function_fails_in_each_stage_on_a_gpu(lab):
     whole = os.environ.get("WHOLE_SUITE") == "1"
     tried = sweep(lab, EVERYTHING, STAGES, lambda stage, number, function: (stage, number if whole else function))
     declared = "".join([*declarations.REQUIRED.values(), *declarations.OPTIONAL.values()])
-    assert set(re.findall(r"\bint (doca_\w+)\(", declared)) == tried
+    in_other_tests = {"doca_umem_create", "doca_verbs_ah_attr_set_udp_sport", "doca_verbs_qp_query"}
+    untried = in_other_tests | {"doca_verbs_qp_attr_get_current_state"}  # which gives no status
+    assert set(re.findall(r"\bint (doca_\w+)\(", declared)) - untried == tried
+
+
+def test_each_function_of_a_connection_on_roce_fails(lab):
+    lab.machine({"mlx5_0": [roce("10.0.0.1")]})
+    tried = sweep(lab, {}, ["connect"], lambda stage, number, function: "_ah_" in function and function)
+    assert "doca_verbs_ah_attr_set_udp_sport" in tried
+
+
+def test_a_failure_is_still_found_if_asking_for_the_qp_s_state_fails(lab):
+    lab.machine(having=[gpu], sdk={"fail": "doca_verbs_qp_query"})
+    assert "remote access" in lab.open(fail_a_post_beside_a_kernel).result[0]
 
 
 def one_queue(dev):

@@ -119,7 +119,7 @@ def fail_a_post_beside_a_kernel(dev):
     waiting = module.await_signal(1, 1, (sound, signals), dev.stream())
     module.put_only(1, 1, (failing, dev.attach(bad_key), buffer)).wait()
     assert shared.eventually(failing._driver._rings.first_error)
-    beside = failing.error
+    beside = failing.error and str(failing.error)
     sound.reset()
     with pytest.raises(gpunetio.QueueError, match="abort"):
         waiting.wait()

@@ -88,11 +88,17 @@ def test_auto_takes_a_usable_sdk_without_a_warning(lab):
     [
         {"backend": "verbs_open"},
         *({"backends": {"verbs_open": table}} for table in ({"driver": "proxy"}, {"doorbell": "blueflame"})),
+        {"backends": {"verbs_open": {"queues": "verbs"}}},
     ],
 )
 def test_naming_verbs_open_or_its_driver_passes_over_the_sdk_without_a_warning(lab, wish):
     opened = auto(lab, **wish)
     assert (opened.result, opened.warnings) == ("verbs_open", "")
+
+
+def test_doing_without_atomics_passes_over_the_sdk_without_opening_it(lab):
+    opened = auto(lab, backends={"verbs_open": {"atomics": "never"}})
+    assert (opened.driver, "doca_sdk" in opened.warnings, lab.sdk.log()) == ("proxy", False, [])
 
 
 @pytest.mark.parametrize(
@@ -118,6 +124,14 @@ def test_verbs_open_s_settings_hold_unless_the_sdk_s_table_has_its_own(lab, back
     opened = auto(lab, cards.transfer, backend=backend, backends=tables)
     assert (opened.result, opened.details["sdk_version"], opened.details["doorbell"]) == (True, "3.3.0109", "cpu")
     assert lab.attributes().items() >= {"gid_index": 5, "timeout": 12}.items()
+
+
+@pytest.mark.parametrize(("pcie", "relaxed"), [("auto", {False, True}), ("strict", {False})])
+def test_the_ordering_on_pcie_and_that_on_the_fabric_are_two_settings(lab, pcie, relaxed):
+    tables = {"verbs_open": {"pcie_ordering": pcie}, "doca_sdk": {"ordering": "in_order"}}
+    opened = auto(lab, cards.transfer, backends=tables)
+    assert (opened.result, opened.details["ordering"]) == (True, "in_order")
+    assert {line["relaxed_ordering"] for line in lab.double.log("reg_mr")} == relaxed
 
 
 def test_optional_calls_become_capabilities_that_can_be_required(lab, old_lab):

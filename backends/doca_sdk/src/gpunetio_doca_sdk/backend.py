@@ -25,6 +25,16 @@ def _inheriting(request: Request) -> Request:
     return replace(request, config=request.config.model_copy(update={key: getattr(theirs, key) for key in keys}))
 
 
+def _only_verbs_open(request: Request) -> str:
+    """The setting that the SDK cannot follow, if there is one."""
+    if request.config.doorbell == "blueflame":
+        return "the doorbell 'blueflame'"
+    if request.config.atomics == "never":
+        return "atomics = 'never'"
+    queues = getattr(request.configs.get("verbs_open"), "queues", "auto")
+    return "" if queues == "auto" else f"queues = '{queues}'"
+
+
 class DocaSdk(Backend):
     name = "doca_sdk"
     contract = 1
@@ -42,8 +52,8 @@ class DocaSdk(Backend):
         except NoSdk as error:
             return [blank.unavailable(error.reason, error.remedy)]
         request = _inheriting(request)
-        if request.config.doorbell == "blueflame":
-            return [blank.unavailable("the config names the doorbell 'blueflame', which only verbs_open has")]
+        if setting := _only_verbs_open(request):
+            return [blank.unavailable(f"the config names {setting}, which only verbs_open has")]
         from gpunetio_doca_sdk import probe
 
         return probe.candidates(blank, place, request)

@@ -11,9 +11,10 @@ struct NoRecordDoorbell {
     uint32_t number;
     uint32_t placement;
 
-    GPUNETIO_DEVICE void ring(uint32_t end) const {
-        // The NIC reads the WQEs and their sources once it is rung.
-        mlx5::release_to_nic(placement == GPUNETIO_MLX5_ALL_IN_GPU);
+    // The NIC reads the WQEs and their sources once it is rung. A release to the GPU serves only if all lie there.
+    GPUNETIO_DEVICE void ring(uint32_t end, bool is_released) const {
+        const bool is_in_gpu = placement == GPUNETIO_MLX5_ALL_IN_GPU;
+        if (!is_released || !is_in_gpu) mlx5::release_to_nic(is_in_gpu);
         platform::store_register(doorbell, mlx5::doorbell_value(end, number));
         platform::fence_release<platform::gpu>();  // the next ringer's later end must land after this one
     }
@@ -25,10 +26,20 @@ struct SendDoorbell {
     mlx5::PostFacts post = {};
 
     GPUNETIO_DEVICE void ring(uint32_t end) const {
-        if (queue->doorbell_kind == GPUNETIO_MLX5_DOORBELL_OWN)
-            NoRecordDoorbell{platform::pointer<uint64_t>(queue->doorbell), queue->number, post.placement()}.ring(end);
-        else
-            mlx5::SendDoorbell{queue, post}.ring(end);
+        if (has_record()) mlx5::SendDoorbell{queue, post}.ring(end);
+        else no_record().ring(end, false);
+    }
+
+    GPUNETIO_DEVICE void ring_released(uint32_t end) const {
+        if (has_record()) mlx5::SendDoorbell{queue, post}.ring_released(end);
+        else no_record().ring(end, true);
+    }
+
+private:
+    GPUNETIO_DEVICE bool has_record() const { return queue->doorbell_kind != GPUNETIO_MLX5_DOORBELL_OWN; }
+
+    GPUNETIO_DEVICE NoRecordDoorbell no_record() const {
+        return {platform::pointer<uint64_t>(queue->doorbell), queue->number, post.placement()};
     }
 };
 
