@@ -151,15 +151,17 @@ class Ranks:
     """Each is on a host of its own, with cards of its own."""
 
     def __init__(self, stack, named, queues=1, **config):
-        keywords = {"executor": "cpu", "also": "dma", "timeout": 60, "backends": {"verbs_open": config}}
-        devices = [stack.enter_context(gpunetio.open("rdma", nic=own, **keywords)) for own in named]
-        self._pool, store = stack.enter_context(ThreadPoolExecutor(len(named))), LocalStore()
+        self._keywords = {"executor": "cpu", "also": "dma", "timeout": 60, "backends": {"verbs_open": config}}
+        self._options = {"size": len(named), "p2p": False, "queues": queues, "depth": 64}
+        self._stack, self._store, self.streams = stack, LocalStore(), {}
+        self._pool = stack.enter_context(ThreadPoolExecutor(len(named)))
+        self.teams = list(self._pool.map(self.join, range(len(named)), named))
 
-        def join(rank):
-            return gpunetio.Team(devices[rank], store, rank=rank, size=len(named), p2p=False, queues=queues, depth=64)
-
-        self.teams = list(self._pool.map(join, range(len(named))))
-        self.streams = {team: team.device.stream() for team in self.teams}
+    def join(self, rank, nic):
+        dev = self._stack.enter_context(gpunetio.open("rdma", nic=nic, **self._keywords))
+        team = gpunetio.Team(dev, self._store, rank=rank, **self._options)
+        self.streams[team] = dev.stream()
+        return team
 
     def together(self, call):
         return list(self._pool.map(call, self.teams))
@@ -249,8 +251,9 @@ def other_collectives(ranks):
     assert words[copy : copy + 2] == words[failed : failed + 2] != [0, 0]
 
 
-def test_every_collective_works_and_a_mismatch_spoils_no_later_call(lab):
-    run(lab, other_collectives)
+@pytest.mark.parametrize("driver", ["mlx5", pytest.param("proxy", marks=pytest.mark.thorough)])
+def test_every_collective_works_and_a_mismatch_spoils_no_later_call(lab, driver):
+    run(lab, other_collectives, driver=driver)
 
 
 def with_a_slow_nic(ranks):
@@ -305,7 +308,9 @@ def sum_and_send_in_own_memory(executor):
         assert numpy.array_equal(buffers[1].read(), draws[0])
 
 
-@pytest.mark.parametrize("executor", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "executor", [pytest.param("cpu", marks=pytest.mark.thorough), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 def test_both_executors_kernels_share_the_bytes_evenly(lab, executor):
     cards(lab, 2, trace=True)
     lab.call(sum_and_send_in_own_memory, executor)
@@ -329,6 +334,19 @@ def lose_a_nic(ranks):
 
 def test_a_nic_that_dies_fails_the_call_on_every_rank_and_the_others_go_on(lab):
     run(lab, lose_a_nic, [*UNEVEN[:2], ["mlx5_4", "mlx5_5"]], ack_timeout=12)
+
+
+def restart_with_fewer_nics(ranks):
+    one_sum(ranks)
+    ranks.teams[1].device.close()
+    ranks.teams = ranks.together(lambda team: ranks.join(1, "mlx5_2") if team.rank == 1 else team.rejoin(1) or team)
+    one_sum(ranks)
+    assert succeeds(*ranks.start_send(1, 200_000))
+
+
+@pytest.mark.thorough
+def test_a_rank_may_rejoin_with_fewer_nics(lab):
+    run(lab, restart_with_fewer_nics, ack_timeout=12)
 
 
 def close_a_subteam(ranks):
