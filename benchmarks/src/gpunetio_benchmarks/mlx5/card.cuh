@@ -4,14 +4,11 @@
 
 #include "posting.cuh"
 
-#ifndef TUNE_PASS
-#define TUNE_PASS 1024
-#endif
 namespace platform = gpunetio::platform;
 
 class Card {
 public:
-    static constexpr unsigned kMostAtOnce = TUNE_PASS;  // a card completes WQEs as it goes
+    static constexpr unsigned kMostAtOnce = 1024;  // a card completes WQEs as it goes
 
     __device__ Card(QueueMemory queue, uint32_t depth, uint32_t number) : queue_(queue), depth_(depth), number_(number) {}
 

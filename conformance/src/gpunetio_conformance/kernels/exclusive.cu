@@ -6,8 +6,8 @@ constexpr size_t kMessage = 16;
 
 // Each thread moves `rounds` messages of its own: the first and last by the queue itself, and those between in turn by
 // each of an owner's calls. Every call that signals adds 1 to signal 1.
-extern "C" __global__ void move(rdma::Queue q, rdma::Remote remote, Buffer local, rdma::RemoteSignal signals, bool by_warp,
-                                unsigned rounds, bool fetches, uint8_t* statuses) {
+extern "C" __global__ void move(rdma::Queue q, rdma::Remote remote, Buffer local, rdma::RemoteSignal signals, unsigned rounds,
+                                bool fetches, uint8_t* statuses) {
     auto at = [&](unsigned round) { return (size_t(round) * blockDim.x + threadIdx.x) * kMessage; };
     auto shared = [&](unsigned round, Post when) {
         return fetches ? q.get(local + at(round), remote + at(round), kMessage, when)
@@ -15,7 +15,7 @@ extern "C" __global__ void move(rdma::Queue q, rdma::Remote remote, Buffer local
     };
     Status status = Status::ok;
     shared(0, Post::defer);
-    auto body = [&](auto& own) {
+    q.exclusively_by_warp([&](auto& own) {
         for (unsigned round = 1; round + 1 < rounds; ++round) {
             const rdma::Remote there = remote + at(round);
             const Buffer here = local + at(round);
@@ -28,18 +28,26 @@ extern "C" __global__ void move(rdma::Queue q, rdma::Remote remote, Buffer local
             } else if (round % 3 == 1) {
                 ticket = own.put_signal(there, here, kMessage, signals[1], 1, when);
             } else {
-                own.put_value(there, here.ptr<uint64_t>()[0], when);
-                own.put_value(there + 8, here.ptr<uint64_t>()[1], when);
+#pragma unroll 1
+                for (int word = 0; word < 2; ++word) own.put_value(there + 8 * word, here.ptr<uint64_t>()[word], when);
                 ticket = own.signal(signals[1], 1, when);
             }
             if (round % 50 == 0 && status == Status::ok) status = own.wait(ticket);
             if (round % 90 == 0 && status == Status::ok) status = own.flush();
         }
-    };
-    if (by_warp) q.exclusively_by_warp(body);
-    else q.exclusively(body);
+    });
     shared(rounds - 1, Post::now);
     statuses[threadIdx.x] = uint8_t(status == Status::ok ? q.flush() : status) + 1;
+}
+
+// Each message is overwritten as soon as its wait ends. The first may still be under way as the owner starts.
+extern "C" __global__ void one_by_one(rdma::Queue q, rdma::Remote remote, Buffer local, unsigned rounds, bool starts_idle) {
+    const Ticket first = q.put(remote, local, kMessage);
+    if (starts_idle) q.wait(first);
+    q.exclusively([&](auto& own) {
+        for (size_t at = kMessage; at < rounds * kMessage; at += kMessage)
+            if (own.wait(own.put(remote + at, local + at, kMessage)) == Status::ok) local.ptr<uint8_t>()[at] ^= 0xff;
+    });
 }
 
 // One lane's second put is out of bounds, and its third would be good.

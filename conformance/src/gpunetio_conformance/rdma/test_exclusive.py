@@ -18,14 +18,22 @@ def test_an_owners_posts_all_arrive_between_ordinary_ones(make_link: MakeLink, t
     near, far, nbytes = link.near, link.far, ROUNDS * threads * MESSAGE
     statuses = near.dev.alloc(threads)
     handles = near.queue, near.peer_memory, near.memory, near.peer_signals
-    kernels("exclusive", near.dev).move(1, threads, (*handles, threads > 1, ROUNDS, fetches, statuses)).wait(
-        3 * PATIENCE
-    )
+    kernels("exclusive", near.dev).move(1, threads, (*handles, ROUNDS, fetches, statuses)).wait(3 * PATIENCE)
     assert {STATUSES[code] for code in statuses.read()} == {"ok"}
     source, target = (far, near) if fetches else (near, far)
     target.expect((0, source.before[:nbytes]))
     source.expect()
     far.expect_signals(0, 0 if fetches else threads * sum(bool(round % 3) for round in range(1, ROUNDS - 1)))
+
+
+@pytest.mark.guarantee(3)
+@pytest.mark.parametrize("starts_idle", [True, False], ids=["idle", "busy"])
+def test_an_owners_source_is_free_once_its_wait_ends(make_link: MakeLink, starts_idle: bool) -> None:
+    link = make_link(depth=64)
+    near, handles = link.near, (link.near.queue, link.near.peer_memory, link.near.memory)
+    kernels("exclusive", near.dev).one_by_one(1, 1, (*handles, 200, starts_idle)).wait(3 * PATIENCE)
+    link.far.expect((0, near.before[: 200 * MESSAGE]))
+    near.expect(*((at, ~near.before[at : at + 1]) for at in range(MESSAGE, 200 * MESSAGE, MESSAGE)))
 
 
 @pytest.mark.guarantee(6)

@@ -42,12 +42,13 @@ public:
     GPUNETIO_DEVICE uint64_t completed() const { return platform::load<platform::gpu>(&raw_.completed); }
 
     // Takes `each` consecutive slots (1 or 2) for every calling lane, and waits until they are free.
-    // `test` is the backend's own, for a Ticket. Like reap's callables, it is copied into a call.
+    // `test` is the backend's own, for a Ticket. Like reap's callables, it is copied into a call. Lanes that differ in
+    // `apart` get separate claims.
     template <unsigned each = 1, class Test>
-    GPUNETIO_DEVICE Claim reserve(Control control, Post when, Test test) {
+    GPUNETIO_DEVICE Claim reserve(Control control, Post when, Test test, bool apart = false) {
         static_assert(each == 1 || each == 2, "a warp's claim must fit the smallest ring, of 64 slots");
         const uint32_t depth = raw_.depth;
-        Lanes lanes = Lanes::sharing(reinterpret_cast<uint64_t>(this) | (when == Post::defer));
+        Lanes lanes = Lanes::sharing(reinterpret_cast<uint64_t>(this) | apart << 1 | (when == Post::defer));
         Claim claim{lanes, 0, each * lanes.count(), each * lanes.rank(), 0, when};
         if (lanes.is_leader()) {
             claim.first = platform::fetch_add(&raw_.reserved, claim.count);
@@ -67,8 +68,9 @@ public:
     GPUNETIO_DEVICE void publish(const Claim& claim, const Doorbell& doorbell) {
         claim.lanes.sync();  // the leader's fences must cover every lane's entry and source
         if (claim.lanes.is_leader() && !publish_first_in_line(claim, doorbell)) {
+            const Marks marks = this->marks();  // read during the fence
             platform::fence_release<platform::gpu>();  // whoever sees the marks rings for these entries
-            mark(uint32_t(claim.first), claim.count);
+            marks.set(uint32_t(claim.first), claim.count);
             request_doorbell(doorbell);
         }
         claim.lanes.sync();  // keeps the lanes together, so that they reserve together next time too
@@ -96,7 +98,7 @@ public:
     template <class Doorbell>
     GPUNETIO_DEVICE void publish_each(Lanes lanes, bool has, uint64_t index, const Doorbell& doorbell) {
         platform::fence<platform::gpu>();  // whoever sees the mark rings: all use of the slot comes before that
-        if (has) mark(uint32_t(index), 1);
+        if (has) marks().set(uint32_t(index), 1);
         lanes.sync();  // the leader's request releases every lane's mark
         if (lanes.is_leader()) request_doorbell(doorbell);
     }
@@ -247,13 +249,14 @@ private:
     template <class Doorbell>
     GPUNETIO_OUTLINED void request_doorbell(Doorbell doorbell) {
         using namespace platform;
+        const Marks marks = this->marks();  // before the acquire empties the cache
         for (;;) {
             fence_release<gpu>();  // our marks, to the holder
             uint64_t publish_state = fetch_add(&raw_.publish_state, 1);
             if (publish_state & kRequests) return;
             fence_acquire<gpu>();  // earlier requesters' marks
             uint32_t reserved = uint32_t(load<gpu>(&raw_.reserved));
-            uint32_t end = take_marked(position(publish_state));
+            uint32_t end = take_marked(marks, position(publish_state));
             if (end != position(publish_state) || publish_state & kDoorbellPending) {
                 fence_acquire<gpu>();  // the marked entries, which a doorbell may read
                 if constexpr (detail::has_ring_released<Doorbell>::value) doorbell.ring_released(end);
@@ -265,32 +268,35 @@ private:
     }
 
     static GPUNETIO_DEVICE uint64_t low_bits(uint32_t count) { return count < 64 ? (1ull << count) - 1 : ~0ull; }
-    GPUNETIO_DEVICE uint64_t* marks(uint32_t index) const {
-        return platform::pointer<uint64_t>(raw_.ready) + slot(index) / 64;
-    }
 
-    GPUNETIO_DEVICE void mark(uint32_t first, uint32_t count) {
-        uint32_t bit = first % 64;
-        platform::set_bits(marks(first), low_bits(count) << bit);
-        if (bit + count > 64) platform::set_bits(marks(first + 64), low_bits(bit + count - 64));
-    }
+    // A bit for each slot.
+    struct Marks {
+        uint64_t* bitmap;
+        uint32_t depth;
+
+        GPUNETIO_DEVICE uint64_t* word(uint32_t index) const { return bitmap + (index & (depth - 1)) / 64; }
+        GPUNETIO_DEVICE void set(uint32_t first, uint32_t count) const {
+            uint32_t bit = first % 64;
+            platform::set_bits(word(first), low_bits(count) << bit);
+            if (bit + count > 64) platform::set_bits(word(first + 64), low_bits(bit + count - 64));
+        }
+    };
+    GPUNETIO_DEVICE Marks marks() const { return {platform::pointer<uint64_t>(raw_.ready), raw_.depth}; }
 
     // Clears the unbroken run of marks that starts at `from`, and returns its end.
-    GPUNETIO_DEVICE uint32_t take_marked(uint32_t from) {
+    static GPUNETIO_DEVICE uint32_t take_marked(Marks marks, uint32_t from) {
         constexpr int kWordsAtOnce = 4;  // their loads overlap
-        uint64_t* bitmap = platform::pointer<uint64_t>(raw_.ready);
-        const uint32_t last_word = raw_.depth / 64 - 1;
         uint32_t end = from;
         for (;;) {
             uint64_t words[kWordsAtOnce];
 #pragma unroll
             for (int i = 0; i < kWordsAtOnce; ++i)
-                words[i] = platform::load<platform::gpu>(bitmap + ((end / 64 + i) & last_word));
+                words[i] = platform::load<platform::gpu>(marks.word(end + 64 * i));
 #pragma unroll
             for (int i = 0; i < kWordsAtOnce; ++i) {
-                uint64_t* word = bitmap + (end / 64 & last_word);
+                uint64_t* word = marks.word(end);
                 // In a small ring the loads above come round to words whose marks have just been taken.
-                uint32_t bit = end % 64, left = raw_.depth - (end - from);
+                uint32_t bit = end % 64, left = marks.depth - (end - from);
                 if (words[i] == ~0ull && !bit && left >= 64) {
                     platform::store<platform::gpu>(word, uint64_t(0));  // nobody marks a full word
                     end += 64;

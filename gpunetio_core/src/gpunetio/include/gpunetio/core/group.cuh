@@ -27,13 +27,12 @@ public:
     // Both also order each member's earlier accesses before whatever the others do next.
     GPUNETIO_DEVICE void sync() const {
         if (scope_ == Scope::block) __syncthreads();
-        else if (is_whole_warp()) __syncwarp();
         else lanes().sync();
     }
     GPUNETIO_DEVICE bool all(bool holds) const {
         if (scope_ == Scope::block) return __syncthreads_and(holds);
         sync();
-        return is_whole_warp() ? __all_sync(~0u, holds) : lanes().all(holds);
+        return lanes().all(holds);
     }
 
     // The leader calls `act` for all, and everyone gets its result.
@@ -47,8 +46,6 @@ public:
 
 private:
     GPUNETIO_DEVICE Lanes lanes() const { return scope_ == Scope::warp ? Lanes::warp() : Lanes::alone(); }
-    // A mask that the compiler knows saves it a match and a reduction in each step.
-    GPUNETIO_DEVICE bool is_whole_warp() const { return lanes().mask() == ~0u; }
 
     static GPUNETIO_DEVICE uint64_t from_first_thread(uint64_t value) {
         __shared__ uint64_t shared;

@@ -35,7 +35,7 @@ public:
 
     template <class T>
     GPUNETIO_DEVICE T from_leader(T value) const {
-        return is_alone() ? value : __shfl_sync(mask_, value, 31 - __clz(mask_));
+        return is_alone() ? value : is_whole() ? __shfl_sync(~0u, value, 31) : __shfl_sync(mask_, value, 31 - __clz(mask_));
     }
     // Any struct of whole words, from one lane by its number in the warp.
     template <class T>
@@ -49,16 +49,19 @@ public:
         return value;
     }
     GPUNETIO_DEVICE unsigned mask() const { return mask_; }
-    GPUNETIO_DEVICE bool all(bool holds) const { return is_alone() ? holds : __all_sync(mask_, holds); }
+    GPUNETIO_DEVICE bool all(bool holds) const { return is_alone() ? holds : is_whole() ? __all_sync(~0u, holds) : __all_sync(mask_, holds); }
 
     // Also orders each lane's earlier writes before whatever the others do next.
     GPUNETIO_DEVICE void sync() const {
-        if (!is_alone()) __syncwarp(mask_);
+        if (is_whole()) __syncwarp();
+        else if (!is_alone()) __syncwarp(mask_);
     }
 
 private:
     GPUNETIO_DEVICE explicit Lanes(unsigned mask) : mask_(mask) {}
     GPUNETIO_DEVICE bool is_alone() const { return !(mask_ & (mask_ - 1)); }
+    // A mask that the compiler knows saves it a match and a reduction in each step.
+    GPUNETIO_DEVICE bool is_whole() const { return mask_ == ~0u; }
 
     unsigned mask_;
 };

@@ -81,7 +81,10 @@ public:
     }
 
     GPUNETIO_DEVICE void ring() { owner_.ring(); }
-    GPUNETIO_DEVICE Status wait(Ticket ticket, Timeout timeout = {}) { return ring(), noted(queue_.wait(ticket, timeout)); }
+    GPUNETIO_DEVICE Status wait(Ticket ticket, Timeout timeout = {}) {
+        ring();
+        return !timeout.is_explicit && owner_.ends_soon(ticket) ? Status::ok : noted(queue_.wait(ticket, timeout));
+    }
     GPUNETIO_DEVICE Status flush(Timeout timeout = {}) {
         const Status waited = wait(owner_.last(), timeout);
         return waited == Status::ok ? noted(queue_.status()) : waited;
@@ -91,7 +94,7 @@ public:
     }
 
 private:
-    static constexpr uint64_t kLookIntervalNs = 100000, kLongAgo = 1ull << 63;
+    static constexpr int kPostsBetweenLooks = 32;
 
     static GPUNETIO_DEVICE void ends_of(Checks& checks, Remote far, Buffer near, size_t bytes, Target& remote, Local& local) {
         remote = checks.remote(far, bytes);
@@ -105,16 +108,15 @@ private:
         const Control control = control_.during(call);
         Checks checks(queue_.raw, control, ends_);
         list(checks);
-        const uint64_t now = platform::now_ns();
-        bool sound = checks.rest_holds() & checks.handles_belong() & (now - last_look_ < kLookIntervalNs);
-        if (!sound) sound = checks.pass([&] { list(checks); }), last_look_ = now;
+        bool sound = checks.rest_holds() & checks.handles_belong() & (--posts_to_look_ > 0);
+        if (!sound) sound = checks.pass([&] { list(checks); }), posts_to_look_ = kPostsBetweenLooks;
         const Ticket ticket = lanes_.all(sound) ? act(control) : Ticket::refused();
         if (ticket.was_refused()) gpunetio::detail::fail_launch(queue_.raw), noted(Status::error);
         return ticket;
     }
 
     GPUNETIO_DEVICE Status noted(Status status) {
-        if (status != Status::ok) last_look_ = kLongAgo;
+        if (status != Status::ok) posts_to_look_ = 0;
         return status;
     }
 
@@ -123,7 +125,7 @@ private:
     Members lanes_;
     Owner& owner_;
     platform::Pair ends_;
-    uint64_t last_look_ = kLongAgo;
+    int posts_to_look_ = 0;
 };
 
 }  // namespace gpunetio::rdma::detail

@@ -4,6 +4,9 @@
 #include <gpunetio/ring.cuh>
 #include <gpunetio_verbs_open/mlx5/layout.h>
 
+#ifndef TUNE_SPLIT
+#define TUNE_SPLIT 1
+#endif
 namespace gpunetio::mlx5 {
 
 // The doorbell record alone, which is all that a receive ring has.
@@ -34,6 +37,12 @@ struct RegisterDoorbell {
     bool rings_next = false;  // this thread rings next too, or fences before another does
 
     GPUNETIO_DEVICE void ring(uint32_t end) const {
+        // The quickest case gets code of its own, since a fence that is skipped still takes time.
+        if (TUNE_SPLIT && placement == GPUNETIO_MLX5_ALL_IN_GPU) RegisterDoorbell{record, doorbell, number, GPUNETIO_MLX5_ALL_IN_GPU, rings_next}.ring_twice(end);
+        else ring_twice(end);
+    }
+
+    GPUNETIO_DEVICE void ring_twice(uint32_t end) const {
         release_wqes();
         ring_early(end);
         record_and_ring(end);
@@ -81,8 +90,8 @@ struct SendDoorbell {
 
     GPUNETIO_DEVICE void ring(uint32_t end) const {
         const uint32_t kind = queue->doorbell_kind;
-        if (kind == GPUNETIO_MLX5_DOORBELL_HOST) return HostDoorbell{platform::pointer<uint32_t>(queue->doorbell)}.ring(end);
-        const RegisterDoorbell doorbell = of_register();
+        const RegisterDoorbell doorbell = of_register();  // first, so that these loads share one trip
+        if (kind == GPUNETIO_MLX5_DOORBELL_HOST) return HostDoorbell{reinterpret_cast<uint32_t*>(doorbell.doorbell)}.ring(end);
 #ifdef GPUNETIO_MLX5_BLUEFLAME  // its copy takes shared memory, which other kernels should not pay for
         if (kind == GPUNETIO_MLX5_DOORBELL_BLUEFLAME && post.is_one_wqe_ending_at(end) && !platform::lane())
             return blueflame(doorbell, end);

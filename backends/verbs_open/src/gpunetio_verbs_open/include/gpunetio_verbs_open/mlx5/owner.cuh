@@ -3,6 +3,7 @@
 
 #include <gpunetio/rdma/backend.cuh>
 #include <gpunetio_verbs_open/mlx5/doorbells.cuh>
+#include <gpunetio_verbs_open/mlx5/send_cq.cuh>
 #include <gpunetio_verbs_open/mlx5/wqes.cuh>
 
 namespace gpunetio::mlx5 {
@@ -11,11 +12,13 @@ namespace gpunetio::mlx5 {
 template <class Doorbell, class Test, class Members>
 class Owner {
 public:
-    GPUNETIO_DEVICE Owner(Control control, Members lanes, const gpunetio_mlx5_constants& constants, Ring& ring, Test test)
-        : constants_(constants), placement_(placement_of(constants)), ring_(ring), lanes_(lanes), test_(test) {
+    GPUNETIO_DEVICE Owner(Control control, Members lanes, const gpunetio_mlx5_constants& constants, Ring& ring, SendCq cq,
+                          Test test)
+        : constants_(constants), placement_(placement_of(constants)), ring_(ring), cq_(cq), lanes_(lanes), test_(test) {
         uint64_t first = 0;
         if (lanes.is_leader()) first = ring.take_over(control, Doorbell{&constants});
         next_ = rung_ = room_ = lanes.from_leader(first);
+        when_done_ = cq.cursor();
     }
 
     // False if the queue failed before its ring could be taken over.
@@ -41,6 +44,12 @@ public:
     }
 
     GPUNETIO_DEVICE Ticket last() const { return {next_}; }
+
+    // A short cut for a wait for the latest post. Where the queue was idle at the start, its CQE's place is known.
+    GPUNETIO_DEVICE bool ends_soon(Ticket ticket) {
+        return next_ - ticket.value < lanes_.count() && when_done_.wqes() == uint32_t(next_) && has_posted_ &&
+               cq_.reap_all(ring_, when_done_, next_);
+    }
 
     GPUNETIO_DEVICE void ring() {
         if (rung_ == next_) return;
@@ -75,8 +84,11 @@ private:
             if (!room) return Ticket::refused();
             room_ = room;
         }
-        write_wqe(constants_, index, wqe, may_be_slow | lanes_.is_leader());
-        next_ = end;
+        // A host thread that executes the ring writes a CQE for every WQE, asked or not.
+        const bool has_cqe_each = may_be_slow | (constants_.doorbell_kind == GPUNETIO_MLX5_DOORBELL_HOST);
+        write_wqe(constants_, index, wqe, has_cqe_each | lanes_.is_leader());
+        when_done_ = when_done_.after(lanes_.count(), has_cqe_each ? lanes_.count() : 1);
+        next_ = end, has_posted_ = true;
         if (when != Post::defer) ring();
         return {index + 1};
     }
@@ -84,9 +96,12 @@ private:
     const gpunetio_mlx5_constants constants_;
     const uint32_t placement_;
     Ring& ring_;
+    const SendCq cq_;
     const Members lanes_;
     const Test test_;
     uint64_t next_, rung_, room_;
+    Cursor when_done_;  // it lags if WQEs were under way at the start
+    bool has_posted_ = false;
 };
 
 }  // namespace gpunetio::mlx5

@@ -77,7 +77,7 @@ public:
 
     template <class Members>
     GPUNETIO_DEVICE auto own(Control control, Members lanes) {
-        return Owner<Doorbell, HasCompleted, Members>(control, lanes, constants_, sends_, {this, control});
+        return Owner<Doorbell, HasCompleted, Members>(control, lanes, constants_, sends_, send_cq(), {this, control});
     }
 
     GPUNETIO_DEVICE uint64_t progress() const { return sends_.completed(); }
@@ -130,8 +130,10 @@ public:
     }
 
 private:
+    GPUNETIO_DEVICE SendCq send_cq() { return {constants_.send.cqes, sends_.depth(), &send_cursor_}; }
+
     GPUNETIO_DEVICE bool reap(Control control, Ticket ticket, int looks) {
-        return SendCq(constants_.send.cqes, sends_.depth(), &send_cursor_).reap(sends_, control, ticket, Doorbell{&constants_}, looks);
+        return send_cq().reap(sends_, control, ticket, Doorbell{&constants_}, looks);
     }
 
     // On some platforms, a running kernel is sure to see what a NIC wrote to GPU memory only once the NIC has
@@ -174,17 +176,19 @@ private:
         }
     }
 
-    // Lanes that post together share the last one's CQE, unless one `may_be_slow` and so hold up another's ticket: a
-    // long transfer, or a send, which waits for its receive.
+    // Lanes that post together share the last one's CQE. One that `may_be_slow` posts apart, with its own, so that it holds
+    // up no other's ticket: a long transfer, or a send, which waits for its receive.
     template <unsigned count>
     GPUNETIO_DEVICE Ticket post(Control control, const SendWqe (&wqes)[count], Post when, bool may_be_slow = false) {
-        const uint32_t placement = placement_of(constants_);  // before the reservation, to share its trip to memory
-        Claim claim = sends_.reserve<count>(control, when, HasCompleted{this, control});
+        // Read before the reservation, so that they share its trip to memory.
+        const gpunetio_mlx5_constants constants = constants_;
+        const uint32_t placement = placement_of(constants);
+        Claim claim = sends_.reserve<count>(control, when, HasCompleted{this, control}, may_be_slow);
         if (!claim) return Ticket::refused();
 
-        const bool wants_cqe = !claim.lanes.all(!may_be_slow) | claim.lanes.is_leader();
+        const bool wants_cqe = may_be_slow | claim.lanes.is_leader();
 #pragma unroll
-        for (unsigned i = 0; i < count; ++i) write_wqe(constants_, claim.mine() + i, wqes[i], wants_cqe && i == count - 1);
+        for (unsigned i = 0; i < count; ++i) write_wqe(constants, claim.mine() + i, wqes[i], wants_cqe && i == count - 1);
         const bool is_lone = claim.count == 1 && !claim.publish_state;
         sends_.publish(claim, Doorbell{&constants_, PostFacts::of(placement, claim.end(), is_lone)});
         return {claim.mine() + count};

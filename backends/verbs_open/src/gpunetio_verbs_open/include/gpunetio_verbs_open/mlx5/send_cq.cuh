@@ -28,7 +28,7 @@ public:
     // As Ring::reap. It reads the CQE of a lone post up to `looks` times.
     template <class Doorbell>
     GPUNETIO_DEVICE bool reap(Ring& ring, Control control, Ticket ticket, const Doorbell& doorbell, int looks) const {
-        const Cursor cursor{platform::load<platform::gpu>(cursor_)};
+        const Cursor cursor = this->cursor();
         return ring.reap(ticket, doorbell, [&](uint64_t completed, uint32_t outstanding, Ring::Poller poller) {
             // The cursor moves first, so it may be ahead of `completed`, and our older look at it may be behind.
             const uint64_t first = completed + int32_t(cursor.wqes() - uint32_t(completed));
@@ -47,6 +47,21 @@ public:
             }
             return ticket.value <= poller.run([&] { return reap_many(*this, &ring, control, window, ticket); });
         });
+    }
+
+    GPUNETIO_DEVICE Cursor cursor() const { return {platform::load<platform::gpu>(cursor_)}; }
+
+    // For a caller who knows where the cursor will be once all that was posted, up to `end`, is done. It is true if
+    // that happened within a few looks.
+    GPUNETIO_DEVICE bool reap_all(Ring& ring, Cursor after, uint64_t end) const {
+        for (int looks = 0; looks < platform::kSpinLooks; ++looks) {
+            const Cq::Tail tail = cqes_.tail(after.cqes() - 1);
+            if (tail.entry != Entry::done || tail.counter != uint16_t(end - 1)) continue;
+            platform::store<platform::gpu>(cursor_, after.word);  // no reader can have gone further
+            ring.note_completed(end);
+            return true;
+        }
+        return false;
     }
 
 private:
