@@ -105,7 +105,7 @@ def test_passing_the_locked_memory_limit_gives_the_limit_the_size_and_the_remedy
 def test_a_doorbell_that_the_gpu_may_not_map_is_rung_by_the_cpu(lab):
     lab.machine(having=[functools.partial(gpu, maps_registers=False)])
     opened = lab.open(transfer)
-    assert (opened.driver, opened.details["doorbell"], opened.details["rings"]) == ("mlx5", "cpu", "host")
+    assert (opened.driver, opened.details["doorbell"], opened.details["rings"]) == ("mlx5", "cpu", "gpu")
     assert opened.result
     assert "gpu_doorbell" not in opened.capabilities
     assert re.search("a host thread will.*PeerMappingOverride", opened.warnings)
