@@ -21,6 +21,7 @@ SUBSET = (
     "test_deferred_posts_are_started_by",
     "test_kernels_on_different_streams_share_a_queue",
     "test_lanes_",
+    "no_receive",
     "test_exclusive.py",
     "test_who_sees_a_groups_signal",
     "test_depth_is_rounded_up",

@@ -4,9 +4,6 @@
 #include <gpunetio/ring.cuh>
 #include <gpunetio_verbs_open/mlx5/layout.h>
 
-#ifndef TUNE_SPLIT
-#define TUNE_SPLIT 1
-#endif
 namespace gpunetio::mlx5 {
 
 // The doorbell record alone, which is all that a receive ring has.
@@ -38,7 +35,7 @@ struct RegisterDoorbell {
 
     GPUNETIO_DEVICE void ring(uint32_t end) const {
         // The quickest case gets code of its own, since a fence that is skipped still takes time.
-        if (TUNE_SPLIT && placement == GPUNETIO_MLX5_ALL_IN_GPU) RegisterDoorbell{record, doorbell, number, GPUNETIO_MLX5_ALL_IN_GPU, rings_next}.ring_twice(end);
+        if (placement == GPUNETIO_MLX5_ALL_IN_GPU) RegisterDoorbell{record, doorbell, number, GPUNETIO_MLX5_ALL_IN_GPU, rings_next}.ring_twice(end);
         else ring_twice(end);
     }
 
