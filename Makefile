@@ -68,7 +68,12 @@ test-slow: tools
 # Without it, drivers other than soft run a part of the suite that covers each guarantee, and thorough tests are skipped.
 test-all sanitize lab-double lab-guest: export WHOLE_SUITE := 1
 
-test-all: tools lint test test-slow
+test-all: tools $(VENV)/.witnesses lint test test-slow
+
+# NVIDIA's own code, which thorough tests run or read. They need nothing that these wheels depend on.
+$(VENV)/.witnesses: $(VENV)/.pip
+	$(INSTALL) --no-deps nixl-cu13==1.5.2 nvidia-nvshmem-cu13==3.9.1 pyelftools
+	@touch $@
 
 sanitize: $(PACKAGE) $(VENV)/.group-test
 	$(RUN) pytest gpunetio_core/tests/test_sanitizers.py

@@ -104,3 +104,15 @@ def test_pages_that_the_source_names_exist():
     named = {name for path in sources for name in re.findall(r"docs/[\w-]+\.md", path.read_text())}
     assert named
     assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_manual_s_exclusive_posts_arrive():
+    (body,) = snippets("cpp", ROOT / "docs/kernels.md")
+    kernel = f'extern "C" __global__ void post(rdma::Queue q, rdma::Remote dst, Buffer src) {{\n{body}}}'
+    with gpunetio.open("rdma") as dev:
+        queue, src, dst = dev.queue(64), dev.alloc(8192, "uint16"), dev.alloc(8192, "uint16")
+        queue.connect(queue.address)
+        src.write(list(range(8192)))
+        module = gpunetio.compile(f"#include <gpunetio/rdma.cuh>\nusing namespace gpunetio;\n{kernel}", dev)
+        module.post(1, 1, (queue, dev.attach(dst.descriptor), src)).wait()
+        assert dst.read().tolist() == list(range(8192))

@@ -25,7 +25,8 @@ def nic_candidates(request: Request) -> Iterator[Candidate]:
             if driver == "proxy" and not_proxy:
                 blank = Candidate(driver, tier, reason=not_proxy, remedy="Set it to 'auto'.")
             else:  # another vendor's NIC is no mlx5 gone unused; it warns as a proxy, if that fails too
-                blank = Candidate(driver, tier, hardware_present=driver == "proxy" or sysfs.is_mlx5(name))
+                could_serve = driver == "proxy" or (sysfs.is_mlx5(name) and request.config.atomics != "never")
+                blank = Candidate(driver, tier, hardware_present=could_serve)
             yield from topology.on_ports(blank, name)
 
 
