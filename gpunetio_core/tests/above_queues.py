@@ -6,9 +6,8 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 FILES = ("test_channel", "test_stream_calls", "team/test_barrier", "team/test_collectives", "team/test_losses")
-OF_OTHER_DRIVERS = (
-    "p2p or test_dma_ or reuse_the_source or sources_late or a_put_to_a_third_rank"  # the last three inject faults
-)
+INJECTING_FAULTS = "reuse_the_source or sources_late or a_put_to_a_third_rank"
+OF_OTHER_DRIVERS = f"p2p or test_dma_ or {INJECTING_FAULTS}"
 SUBSET = """
     talks_to_a_waiting_kernel exactly_their_range receive_gives_its_length every_put_of_every_queue
     calls_each_from_a_kernel after_a_kill

@@ -82,7 +82,8 @@ def test_config_in_the_manual_opens(block, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("backends/*/README.md")], ids=lambda path: path.name)
 def test_links_lead_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!http|\.\.\.)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    for name, anchor in re.findall(r"\]\((?!http|\.\.\.)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / name if name else page
         assert target.exists()
         if anchor:
