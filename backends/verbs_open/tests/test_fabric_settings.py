@@ -47,12 +47,12 @@ def test_infiniband_needs_no_settings(lab, driver):
 @DRIVERS
 def test_every_setting_reaches_the_card_and_is_reported(lab, driver):
     lab.machine({"mlx5_0": [Port(), roce("10.0.0.1", "2001:db8::1", mtu=4096, pkeys=(0xFFFF, 0x8002))]})
-    config = {"gid_index": 5, "mtu": 512, "pkey": "0x8002", "service_level": 3, "traffic_class": 106}
+    config = {"gid_index": 5, "mtu": 512, "pkey": "0x8002", "service_level": 3, "traffic_class": 104}
     opened = lab.open(transfer, nic="mlx5_0:2", driver=driver, ack_timeout=12, **config)
     assert opened.result
     assert opened.details.items() >= {name: str(value) for name, value in config.items()}.items()
     seen = {"port": 2, "gid_index": 5, "dgid": "2001:db8::1", "path_mtu": 2, "pkey_index": 1, "sl": 3, "timeout": 12}
-    assert lab.attributes().items() >= (seen | {"traffic_class": 106}).items()
+    assert lab.attributes().items() >= (seen | {"traffic_class": 104}).items()
 
 
 def test_on_infiniband_a_traffic_class_brings_the_header_that_carries_it(lab):
