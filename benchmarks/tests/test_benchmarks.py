@@ -52,7 +52,7 @@ WITH_NO_BASELINE = {one.name for one in cli.BENCHMARKS if one.baseline == "none"
 
 
 def mark_for(name):
-    return pytest.mark.thorough if name.startswith("torch-") else pytest.mark.slow
+    return pytest.mark.thorough if name.startswith(("torch-", "team-start")) else pytest.mark.slow
 
 
 def rows_of(capsys, name):

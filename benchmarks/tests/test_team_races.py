@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy
 import pytest
+from gpunetio_core.tests.test_nvrtc import in_one_form
 
 import gpunetio
 from gpunetio._core.kernels.compile import make_program
@@ -99,7 +100,7 @@ def test_a_baseline_that_fails_costs_only_its_own_figures(session, monkeypatch):
         assert (row.value > 0) == (case != "not run")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_after_a_baseline_is_lost_the_service_and_our_side_start_anew(session, control_calls):
     with mps.running(0, 2) as service, contextlib.closing(venue.Venue(2, service)) as place:
         place.on_gpu = False
@@ -152,7 +153,7 @@ def test_our_kernels_build_with_nvrtc(missing_tool):
         compiler = Nvrtc("sm_90")
     except (ImportError, gpunetio.Unavailable):
         missing_tool("NVRTC is missing: pip install --group nvrtc")
-    program = make_program(race.KERNELS, tuple(map(Path, gpunetio.include_dirs())), {}, ())
+    program = in_one_form(make_program(race.KERNELS, tuple(map(Path, gpunetio.include_dirs())), {}, ()))
     kernels = {"barriers", "puts_and_barriers", "thread_trips", "warp_trips", "all_reduces"}
     assert kernels <= set(read_signatures(compiler.build(program)))
 

@@ -1,8 +1,10 @@
 """Every kernel of the project builds for a GPU. This needs no GPU, so CI sees a break in device code."""
 
+import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -87,9 +89,16 @@ extern "C" __global__ void every_eth_call(eth::Receiver rx, Span<eth::Sender> se
 """
 
 
+def in_one_form(program):
+    """Leaves out a kernel's form for blocks of 1,024 threads, which has the same source and takes most of the time."""
+    if os.environ.get("WHOLE_SUITE") == "1" or program.is_built_in:
+        return program
+    return replace(program, options=(*program.options, "-maxrregcount=255"))
+
+
 @pytest.fixture
 def build(missing_tool):
-    def kernels(source, architecture="sm_90", defines=()):
+    def kernels(source, architecture="sm_90", defines=(), *, whole=False):
         try:
             from gpunetio._runtime.cuda.nvrtc import Nvrtc
 
@@ -97,7 +106,7 @@ def build(missing_tool):
         except (ImportError, gpunetio.Unavailable):
             missing_tool("NVRTC is missing: pip install --group nvrtc")
         program = make_program(source, tuple(map(Path, gpunetio.include_dirs())), dict(defines), ())
-        binary = compiler.build(program)
+        binary = compiler.build(program if whole else in_one_form(program))
         assert read_notes(binary).warnings == []
         return set(read_signatures(binary))
 
@@ -118,7 +127,7 @@ def test_a_kernel_file_builds(build, path):
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
 def test_an_examples_kernels_build(build, path):
     (source,) = re.findall(r'r"""(.*?)"""', path.read_text(), re.DOTALL)
-    assert build(source) == declared(source)
+    assert build(source, whole=path.suffix == ".md") == declared(source)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +137,14 @@ def test_an_examples_kernels_build(build, path):
 def test_every_call_builds_for_each_generation(build, architecture):
     kernels = build(EVERY_CALL + EVERY_ETH_CALL + EVERY_DMA_CALL, architecture)
     assert kernels == {"every_call", "every_eth_call", "every_dma_call"}
+
+
+@pytest.mark.parametrize("architecture", ["sm_90", pytest.param("sm_80", marks=pytest.mark.thorough)])
+def test_an_owner_s_posts_build_with_blueflame(build, architecture):
+    body = "q.exclusively([&](auto& own) { own.wait(own.put(far, near, 8)); });"
+    kernel = f'extern "C" __global__ void post(rdma::Queue q, rdma::Remote far, Buffer near) {{ {body} }}'
+    source = f"#include <gpunetio/rdma.cuh>\nusing namespace gpunetio;\n{kernel}"
+    assert build(source, architecture, {"GPUNETIO_MLX5_BLUEFLAME": 1}) == {"post"}
 
 
 @pytest.mark.thorough

@@ -4,6 +4,11 @@
 #include <gpunetio/ring.cuh>
 #include <gpunetio_verbs_open/mlx5/layout.h>
 
+// Its copy takes shared memory, which other kernels should not pay for.
+#if defined(GPUNETIO_MLX5_BLUEFLAME) && (defined(GPUNETIO_CPU) || __CUDA_ARCH__ >= 900)
+#define GPUNETIO_MLX5_COPIES_WQES
+#endif
+
 namespace gpunetio::mlx5 {
 
 // The doorbell record alone, which is all that a receive ring has.
@@ -89,7 +94,7 @@ struct SendDoorbell {
         const uint32_t kind = queue->doorbell_kind;
         const RegisterDoorbell doorbell = of_register();  // first, so that these loads share one trip
         if (kind == GPUNETIO_MLX5_DOORBELL_HOST) return HostDoorbell{reinterpret_cast<uint32_t*>(doorbell.doorbell)}.ring(end);
-#ifdef GPUNETIO_MLX5_BLUEFLAME  // its copy takes shared memory, which other kernels should not pay for
+#ifdef GPUNETIO_MLX5_COPIES_WQES
         if (kind == GPUNETIO_MLX5_DOORBELL_BLUEFLAME && post.is_one_wqe_ending_at(end) && !platform::lane())
             return blueflame(doorbell, end);
 #endif
@@ -109,7 +114,7 @@ private:
                 post.placement(), post.is_of_owner()};
     }
 
-#ifdef GPUNETIO_MLX5_BLUEFLAME
+#ifdef GPUNETIO_MLX5_COPIES_WQES
     // The last WQE itself is the early doorbell, so that the NIC need not fetch it. Its slot cannot be reused yet: CQEs
     // count only once the ringer has moved publish_state.
     GPUNETIO_DEVICE void blueflame(const RegisterDoorbell& doorbell, uint32_t end) const {
