@@ -238,6 +238,8 @@ private:
         bool defer = claim.when == Post::defer;
         // A pending doorbell may be rung by any thread at any time, so only a deferred post can follow it.
         if (defer ? claim.publish_state & ~kDoorbellPending : claim.publish_state) return false;
+        // A ringer can see one word's marks without the next's, and would then ring for less than we already had.
+        if (!defer && Marks::take_two_words(uint32_t(claim.first), claim.count)) return false;
         if (defer) platform::fence_release<platform::gpu>();  // whoever sees kDoorbellPending rings for these entries
         else doorbell.ring(claim.end());
         uint64_t seen = state_at(claim.first) | claim.publish_state;
@@ -274,11 +276,12 @@ private:
         uint64_t* bitmap;
         uint32_t depth;
 
+        static GPUNETIO_DEVICE bool take_two_words(uint32_t first, uint32_t count) { return first % 64 + count > 64; }
         GPUNETIO_DEVICE uint64_t* word(uint32_t index) const { return bitmap + (index & (depth - 1)) / 64; }
         GPUNETIO_DEVICE void set(uint32_t first, uint32_t count) const {
             uint32_t bit = first % 64;
             platform::set_bits(word(first), low_bits(count) << bit);
-            if (bit + count > 64) platform::set_bits(word(first + 64), low_bits(bit + count - 64));
+            if (take_two_words(first, count)) platform::set_bits(word(first + 64), low_bits(bit + count - 64));
         }
     };
     GPUNETIO_DEVICE Marks marks() const { return {platform::pointer<uint64_t>(raw_.ready), raw_.depth}; }
