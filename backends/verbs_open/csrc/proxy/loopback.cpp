@@ -94,6 +94,7 @@ void Loopback::post_adds(int opcode) {
         requests[i] = {0, nullptr, words + i, 1, opcode};
         if (opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) requests[i].wr.atomic = {add.address, add.amount, 0, add.key};
         else requests[i].wr.rdma = {add.address, add.key};
+        link(requests[i]);
     }
     post(requests, count_);
 }

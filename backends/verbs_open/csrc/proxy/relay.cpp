@@ -54,32 +54,38 @@ public:
 
     uint64_t post(uint64_t first, uint64_t end) {
         if (broken_) return end;  // the report ends every wait
+        const mlx5::Rings sends = sends_;  // stores to requests would make the compiler load members again
         ibv_send_wr* const requests = send_requests;
         ibv_sge* const sges = segments;
         const uint64_t limit = mailbox_ ? admit(first, std::min(end, first + kBatch)) : std::min(end, first + kBatch);
         uint64_t index = first, count = 0, bytes = 0;
         for (; index < limit && bytes < kBatchBytes; ++index) {
-            if (index + kWqesAhead < end) sends_.prefetch(index + kWqesAhead);
-            mlx5::SendWqe wqe;
-            if (!sends_.read_plain_write(index, wqe) && !sends_.read_send(index, wqe)) {
+            if (index + kWqesAhead < end) sends.prefetch(index + kWqesAhead);
+            ibv_send_wr& request = requests[count];
+            if (mlx5::SendWqe write; sends.read_plain_write(index, write)) {  // apart, so that it stays in registers
+                translate(write, request, sges[count]);
+                bytes += write.data.bytes;
+            } else if (mlx5::SendWqe wqe; !sends.read_send(index, wqe)) {
                 if (is_flush(index)) continue;
-                fail(GPUNETIO_MLX5_LOCAL_OPERATION);
-                return end;
-            }
-            if (mlx5::is_atomic(wqe.opcode) && mailbox_) {
-                if (wqe.opcode != GPUNETIO_MLX5_FETCH_ADD || wqe.data.address != discard_) {  // so it is no signal
-                    fail(GPUNETIO_PROXY_NO_ATOMICS);
-                    return end;
-                }
-                if (!mailbox_->has_room()) break;
-                const Add add{wqe.remote, wqe.operand, wqe.remote_key};
-                mailbox_->compose(index, &add, requests[count], sges[count]);
+                return fail(GPUNETIO_MLX5_LOCAL_OPERATION), end;
             } else {
-                translate(wqe, requests[count], sges[count]);
+                if (mlx5::is_atomic(wqe.opcode) && mailbox_) {
+                    const bool is_signal = wqe.opcode == GPUNETIO_MLX5_FETCH_ADD && wqe.data.address == discard_;
+                    if (!is_signal) return fail(GPUNETIO_PROXY_NO_ATOMICS), end;
+                    if (!mailbox_->has_room()) break;
+                    const Add add{wqe.remote, wqe.operand, wqe.remote_key};
+                    mailbox_->compose(index, &add, request, sges[count]);
+                } else {
+                    translate(wqe, request, sges[count]);
+                }
+                if (mlx5::fetches(wqe.opcode)) sends.set_length(index, wqe.data.bytes);
+                // A send may wait long for its receive, which must not hold up the CQE of what went before.
+                if (wqe.opcode == GPUNETIO_MLX5_SEND && count) requests[count - 1].send_flags = IBV_SEND_SIGNALED;
+                bytes += wqe.data.bytes;
             }
-            requests[count++].wr_id = id_of(kWqe, index);
-            if (mlx5::fetches(wqe.opcode)) sends_.set_length(index, wqe.data.bytes);
-            bytes += wqe.data.bytes;
+            request.wr_id = id_of(kWqe, index);
+            link(request);
+            ++count;
         }
         if (count) {
             requested_ = (requests[count - 1].wr_id >> kPurposeBits) + 1;
@@ -210,6 +216,12 @@ private:
         uint64_t end = executed_ >= requested_ ? sent_ : executed_;
         if (mailbox_) end = mailbox_->first_unconfirmed(end);
         const bool worked = completed_ < end;
+        if (!loopback_) {
+            const mlx5::Rings sends = sends_;  // each CQE's release would make the compiler load members again
+            for (uint64_t index = completed_; index < end; ++index)
+                sends.complete(index, GPUNETIO_MLX5_REQUESTER, sends.send_opcode(index));
+            completed_ = std::max(completed_, end);
+        }
         for (; completed_ < end; ++completed_) {
             if (is_flush(completed_)) {
                 if (completed_ >= flush_end_) {

@@ -13,13 +13,11 @@ constexpr unsigned kPurposeBits = 2;
 inline uint64_t id_of(Purpose purpose, uint64_t index = 0) { return index << kPurposeBits | purpose; }
 inline Purpose purpose_of(uint64_t id) { return Purpose(id & ((1 << kPurposeBits) - 1)); }
 
-// Posts them as one list. A send may wait long for its receive, so the request before it makes a CQE, as does the last.
-// False if the provider refuses.
+// Gives a request its place in a list. Only the last, and those marked afterwards, make a CQE.
+inline void link(ibv_send_wr& request) { request.next = &request + 1, request.send_flags = 0; }
+
+// Posts linked requests, or a lone one. False if the provider refuses.
 inline bool post_list(ibv_qp* qp, ibv_send_wr* requests, uint64_t count) {
-    for (uint64_t i = 0; i + 1 < count; ++i) {
-        requests[i].next = requests + i + 1;
-        requests[i].send_flags = requests[i + 1].opcode == IBV_WR_SEND ? IBV_SEND_SIGNALED : 0;
-    }
     requests[count - 1].next = nullptr;
     requests[count - 1].send_flags = IBV_SEND_SIGNALED;
     ibv_send_wr* refused;
