@@ -1,7 +1,6 @@
 """A port, opened through the SDK. Buffers are plain verbs MRs in the SDK's protection domain."""
 
 import dataclasses
-import itertools
 from typing import Any
 
 from gpunetio import Unavailable
@@ -10,9 +9,7 @@ from gpunetio_doca_sdk.config import OWN_CAPABILITIES, Config
 from gpunetio_doca_sdk.gpu import Gpu
 from gpunetio_doca_sdk.sdk import declarations
 from gpunetio_doca_sdk.sdk.calls import Sdk, SdkError
-from gpunetio_verbs_open.mlx5 import Mlx5Device, library, ports
-
-DOORBELL_PAGES = 8  # queues take them in turn: a NIC has few, and each must be mapped into the GPU
+from gpunetio_verbs_open.mlx5 import Mlx5Device, SharedUars, library, ports
 
 
 class SdkContext(Mlx5Device):
@@ -30,8 +27,7 @@ class SdkContext(Mlx5Device):
         if "read_depth" not in sdk.features:  # we cannot learn the SDK's default, and every NIC serves one
             port = dataclasses.replace(port, reads_served=1)
         self.sdk = sdk
-        self._doorbell_pages: list[Any] = []
-        self._turns = itertools.cycle(range(DOORBELL_PAGES))
+        self._uars = SharedUars[Any]()
         super().__init__(port, config, executor)
         self.capabilities |= sdk.features & set(OWN_CAPABILITIES)
         self.choices |= {
@@ -73,13 +69,11 @@ class SdkContext(Mlx5Device):
         super().close()
 
     def doorbell_page(self) -> Any:
-        turn = next(self._turns)
-        if turn < len(self._doorbell_pages):
-            return self._doorbell_pages[turn]
+        return self._uars.take(self._create_uar)
+
+    def _create_uar(self) -> Any:
         arguments = "doca_uar_create", "doca_uar_destroy", self.after_kernels, self.sdk_device
         try:
-            page = self.sdk.make(*arguments, declarations.UAR_NONCACHE_DEDICATED)
+            return self.sdk.make(*arguments, declarations.UAR_NONCACHE_DEDICATED)
         except SdkError:  # older firmware has only the page that a context shares
-            page = self.sdk.make(*arguments, declarations.UAR_NONCACHE)
-        self._doorbell_pages.append(page)
-        return page
+            return self.sdk.make(*arguments, declarations.UAR_NONCACHE)

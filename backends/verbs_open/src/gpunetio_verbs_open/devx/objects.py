@@ -3,21 +3,20 @@
 import contextlib
 import errno
 import functools
-import itertools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from gpunetio import Unavailable
 from gpunetio_verbs_open.devx import commands
 from gpunetio_verbs_open.devx.commands import Command
+from gpunetio_verbs_open.devx.uars import SharedUars, Uar
 from gpunetio_verbs_open.verbs import library
+from gpunetio_verbs_open.verbs.memory import exported
 from gpunetio_verbs_open.verbs.nic import Nic
 from gpunetio_verbs_open.wqe.rings import NIC_PAGE, Parts
 
 UAR_BLUEFLAME, UAR_UNCACHED, UAR_UNCACHED_DEDICATED = 0, 1, 1 << 31
-SHARED_UARS = 8  # queues take them in turn: a NIC has few, and each must be mapped into the GPU
 UMEM_DMABUF = 1
 AH, PD = 5, 6  # their places in a mlx5dv_obj
 
@@ -42,14 +41,6 @@ class Object:
         return _run(functools.partial(library.load("mlx5").mlx5dv_devx_obj_query, self.native), command, values)
 
 
-@dataclass(frozen=True)
-class Uar:
-    """A doorbell page."""
-
-    id: int
-    register: int  # its address for the CPU
-
-
 class Firmware:
     """A NIC's, whose context has DEVX."""
 
@@ -68,8 +59,7 @@ class Firmware:
         self.has_ece = bool(general["ece_support"])
         roce = self.run(commands.QUERY_ROCE_CAPS, op_mod=commands.ROCE) if general["roce"] else {}
         self.qp_stamps = roce.get("qp_ts_format", 0)
-        self._shared_uars: list[Uar] = []
-        self._turns = itertools.cycle(range(SHARED_UARS))
+        self._shared_uars = SharedUars[Uar]()
         self._spare_uars: list[Uar] = []
 
     def create(self, command: Command, undo: contextlib.ExitStack, /, **values: int) -> Object:
@@ -80,12 +70,7 @@ class Firmware:
         return _run(functools.partial(library.load("mlx5").mlx5dv_devx_general_cmd, self.nic.context), command, values)
 
     def shared_uar(self) -> Uar:
-        """For doorbells of 8 bytes, which cannot interleave."""
-        turn = next(self._turns)
-        if turn < len(self._shared_uars):
-            return self._shared_uars[turn]
-        self._shared_uars.append(self._allocate_uar(UAR_UNCACHED_DEDICATED, UAR_UNCACHED, UAR_BLUEFLAME))
-        return self._shared_uars[-1]
+        return self._shared_uars.take(lambda: self._allocate_uar(UAR_UNCACHED_DEDICATED, UAR_UNCACHED, UAR_BLUEFLAME))
 
     def blueflame_uar(self, undo: contextlib.ExitStack) -> Uar:
         """The caller's own, until `undo` runs."""
@@ -101,11 +86,8 @@ class Firmware:
         if memory.kind == "gpu":
             self.nic.executor.share_with_nic(memory)
             try:
-                fd, offset = self.nic.export_dmabuf(memory)
-                try:
+                with exported(memory, self.nic.export_dmabuf) as (fd, offset):
                     return self._register(offset + address - memory.address, nbytes, undo, fd)
-                finally:
-                    os.close(fd)  # the umem holds its own reference
             except Unavailable as error:
                 refusal = str(error).partition(". ")[0].rstrip(".")
         try:

@@ -4,7 +4,8 @@ import contextlib
 
 from gpunetio import QueueError, Unavailable
 from gpunetio_verbs_open.devx import commands
-from gpunetio_verbs_open.devx.objects import Firmware, Uar, record_fields
+from gpunetio_verbs_open.devx.objects import Firmware, record_fields
+from gpunetio_verbs_open.devx.uars import Uar
 from gpunetio_verbs_open.verbs import terms, wire
 from gpunetio_verbs_open.verbs.fabric import Fabric
 from gpunetio_verbs_open.wqe.rings import Rings

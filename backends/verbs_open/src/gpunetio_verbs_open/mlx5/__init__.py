@@ -3,7 +3,8 @@
 from gpunetio_verbs_open import sysfs, topology
 from gpunetio_verbs_open.config import NicConfig
 from gpunetio_verbs_open.devx import commands
-from gpunetio_verbs_open.devx.objects import Firmware, Object, Uar, record_fields
+from gpunetio_verbs_open.devx.objects import Firmware, Object, record_fields
+from gpunetio_verbs_open.devx.uars import SharedUars, Uar
 from gpunetio_verbs_open.mlx5 import objects
 from gpunetio_verbs_open.mlx5.device import Mlx5Device
 from gpunetio_verbs_open.mlx5.doorbells import Register, RegularDoorbell
@@ -29,6 +30,7 @@ __all__ = [
     "Register",
     "RegularDoorbell",
     "Rings",
+    "SharedUars",
     "Uar",
     "announce",
     "commands",

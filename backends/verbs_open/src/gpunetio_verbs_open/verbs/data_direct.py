@@ -8,6 +8,7 @@ from gpunetio import Unavailable
 from gpunetio.backend import Executor, Memory
 from gpunetio_verbs_open import topology
 from gpunetio_verbs_open.verbs import library
+from gpunetio_verbs_open.verbs.memory import exported
 
 BY_DATA_DIRECT = 1  # MLX5DV_REG_DMABUF_ACCESS_DATA_DIRECT
 PATH_BYTES = 4096
@@ -33,13 +34,10 @@ def check_place(function: str, gpu: str | None) -> None:
 def register(domain: Any, memory: Memory, rights: int, executor: Executor) -> Any:
     """An ibv_mr that starts at the memory's first page, as Linux demands."""
     ffi, verbs, mlx5 = library.declarations(), library.load("verbs"), library.load("mlx5")
-    fd, offset = executor.export_pcie_dmabuf(memory)
-    try:
+    with exported(memory, executor.export_pcie_dmabuf) as (fd, offset):
         if offset and rights & verbs.IBV_ACCESS_REMOTE_READ:
             raise Unavailable("The memory starts within a page, and peers would reach what lies before it.")
         start, nbytes = memory.address - offset, offset + memory.nbytes
         if not (mr := mlx5.mlx5dv_reg_dmabuf_mr(domain, 0, nbytes, start, fd, rights, BY_DATA_DIRECT)):
             raise Unavailable(f"The NIC's driver refused it: {os.strerror(ffi.errno)}.")
         return mr
-    finally:
-        os.close(fd)  # the MR holds its own reference

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpunetio import Unavailable
@@ -50,6 +50,16 @@ def rights_for(memory: Memory, access: Access, *, atomics: bool, relaxed: bool) 
     return int({"none": 0, "read": read, "write": write}[access] | local | relaxed * verbs.IBV_ACCESS_RELAXED_ORDERING)
 
 
+@contextlib.contextmanager
+def exported(memory: Memory, export: Export) -> Iterator[tuple[int, int]]:
+    """A dma-buf, and the memory's offset in it. What is registered meanwhile holds its own reference."""
+    fd, offset = export(memory)
+    try:
+        yield fd, offset
+    finally:
+        os.close(fd)
+
+
 def register(domain: Any, memory: Memory, rights: int, export: Export) -> tuple[Any, str]:
     ffi, verbs = library.declarations(), library.load("verbs")
 
@@ -73,11 +83,8 @@ def _by_dmabuf(domain: Any, memory: Memory, rights: int, export: Export) -> Any:
     ffi, verbs = library.declarations(), library.load("verbs")
     if not hasattr(verbs, "ibv_reg_dmabuf_mr"):
         raise Unavailable("libibverbs is older than rdma-core 34.")
-    fd, offset = export(memory)
-    try:
+    with exported(memory, export) as (fd, offset):
         mr = verbs.ibv_reg_dmabuf_mr(domain, offset, memory.nbytes, memory.address, fd, rights)
         if not mr:
             raise Unavailable(f"the NIC's driver refused it: {os.strerror(ffi.errno)}.")
         return mr
-    finally:
-        os.close(fd)  # the MR holds its own reference
