@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy
 import pytest
+from gpunetio_core.tests.test_nvrtc import quickly
 
 import gpunetio
 from gpunetio._core.kernels.compile import make_program
@@ -127,5 +128,5 @@ def test_the_baseline_of_posting_builds_against_nvidias_headers(missing_tool):
 
     program = make_program(posting.HERE / "nvidia.cuh", (Path(gpunetio.get_include()),), {}, options)
     assert {form for case in (*posting.OWN, posting.LATENCY) for form in case.nvidias_forms()} <= set(
-        read_signatures(Nvrtc("sm_90").build(program))
+        read_signatures(Nvrtc("sm_90").build(quickly(program)))
     )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy
 import pytest
-from gpunetio_core.tests.test_nvrtc import in_one_form
+from gpunetio_core.tests.test_nvrtc import quickly
 
 import gpunetio
 from gpunetio._core.kernels.compile import make_program
@@ -153,7 +153,7 @@ def test_our_kernels_build_with_nvrtc(missing_tool):
         compiler = Nvrtc("sm_90")
     except (ImportError, gpunetio.Unavailable):
         missing_tool("NVRTC is missing: pip install --group nvrtc")
-    program = in_one_form(make_program(race.KERNELS, tuple(map(Path, gpunetio.include_dirs())), {}, ()))
+    program = quickly(make_program(race.KERNELS, tuple(map(Path, gpunetio.include_dirs())), {}, ()))
     kernels = {"barriers", "puts_and_barriers", "thread_trips", "warp_trips", "all_reduces"}
     assert kernels <= set(read_signatures(compiler.build(program)))
 

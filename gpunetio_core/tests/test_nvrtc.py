@@ -89,11 +89,11 @@ extern "C" __global__ void every_eth_call(eth::Receiver rx, Span<eth::Sender> se
 """
 
 
-def in_one_form(program):
-    """Leaves out a kernel's form for blocks of 1,024 threads, which has the same source and takes most of the time."""
+def quickly(program):
+    """Leaves out the optimiser, and a kernel's form for blocks of 1,024 threads. They take nearly all of the time."""
     if os.environ.get("WHOLE_SUITE") == "1" or program.is_built_in:
         return program
-    return replace(program, options=(*program.options, "-maxrregcount=255"))
+    return replace(program, options=(*program.options, "-maxrregcount=255", "-Ofc=max"))
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def build(missing_tool):
         except (ImportError, gpunetio.Unavailable):
             missing_tool("NVRTC is missing: pip install --group nvrtc")
         program = make_program(source, tuple(map(Path, gpunetio.include_dirs())), dict(defines), ())
-        binary = compiler.build(program if whole else in_one_form(program))
+        binary = compiler.build(program if whole else quickly(program))
         assert read_notes(binary).warnings == []
         return set(read_signatures(binary))
 
@@ -137,6 +137,10 @@ def test_an_examples_kernels_build(build, path):
 def test_every_call_builds_for_each_generation(build, architecture):
     kernels = build(EVERY_CALL + EVERY_ETH_CALL + EVERY_DMA_CALL, architecture)
     assert kernels == {"every_call", "every_eth_call", "every_dma_call"}
+
+
+def test_every_rdma_call_builds_as_it_does_for_a_user(build):
+    assert build(EVERY_CALL, whole=True) == {"every_call"}
 
 
 @pytest.mark.parametrize("architecture", ["sm_90", pytest.param("sm_80", marks=pytest.mark.thorough)])

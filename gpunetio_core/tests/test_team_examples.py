@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from gpunetio_core.tests.test_nvrtc import quickly
 
 import gpunetio
 import gpunetio_benchmarks
@@ -128,5 +129,5 @@ def test_an_examples_kernels_build_for_a_gpu(nvrtc, tmp_path, name):
     """With p2p alone, which is quickest. test_nvrtc.py builds these calls with every backend."""
     folders = headers.include_path({("rdma", "dma"): registry.load()[0]["dma"].families["rdma"]}, Cache(tmp_path))
     source, exchange = source_of(name), Path(gpunetio_benchmarks.__file__).parent / "teams"
-    built = read_signatures(nvrtc.build(make_program(source, (*folders, exchange), {}, ())))
+    built = read_signatures(nvrtc.build(quickly(make_program(source, (*folders, exchange), {}, ()))))
     assert set(built) >= set(re.findall(r"__global__ void (\w+)\(", source)) > set()

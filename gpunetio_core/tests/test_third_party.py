@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy
 import pytest
+from gpunetio_core.tests.test_nvrtc import quickly
 
 import gpunetio
 from gpunetio._core.kernels.compile import make_program
@@ -176,4 +177,4 @@ def test_a_missing_required_call_is_a_sentence(stub, tmp_path, call):
 def test_both_backends_build_for_a_gpu(open_with, nvrtc):
     program = make_program(SOURCE, tuple(map(Path, gpunetio.include_dirs())), {}, [])
     assert {PLUGINS, TINY} <= set(program.include_dirs)
-    assert b"gpunetio-kernel scatter(" in nvrtc.build(program)
+    assert b"gpunetio-kernel scatter(" in nvrtc.build(quickly(program))

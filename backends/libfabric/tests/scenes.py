@@ -258,12 +258,12 @@ def nvrtc():
     except (ImportError, gpunetio.Unavailable):
         sys.exit("NVRTC is missing")
     sys.path.append(str(Path(__file__).parents[3]))
-    from gpunetio_core.tests.test_nvrtc import EVERY_CALL, in_one_form
+    from gpunetio_core.tests.test_nvrtc import EVERY_CALL, quickly
 
     # Naming the type fails the build unless the generated list has brought in its header.
     source = EVERY_CALL + "static_assert(sizeof(gpunetio::libfabric::Queue) > 0);"
     for compiler in compilers:
-        program = in_one_form(make_program(source, tuple(map(Path, gpunetio.include_dirs())), {}, ()))
+        program = quickly(make_program(source, tuple(map(Path, gpunetio.include_dirs())), {}, ()))
         assert set(read_signatures(compiler.build(program))) == {"every_call"}
 
 

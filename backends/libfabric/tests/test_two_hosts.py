@@ -79,7 +79,7 @@ def test_the_suite_passes_between_two_namespaces(libfabric_python, hosts, tmp_pa
         assert CHOSEN == [] or received["lo"] < 16 << 20
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.timeout(1800)
 def test_the_team_suite_passes_between_two_namespaces(libfabric_python, hosts, tmp_path):
     command = [libfabric_python, "-m", "gpunetio", "conformance", "--backend", "libfabric", "--family", "team"]
