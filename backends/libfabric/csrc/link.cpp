@@ -82,18 +82,16 @@ fid_mr* Link::registration(uint64_t number, const Region& region) try {
 // A provider that cannot reach the peer may say "try again" for ever, and dials anew each time.
 template <class Call>
 bool Link::attempt(Call call) {
-    if (broken_ || (refused_since_ && Clock::now() < next_attempt_)) return false;
+    if (broken_ || (refusals_ && !refusals_->is_next_due())) return false;
     const ssize_t result = call();
     if (!result) {
         ++with_provider_;
-        refused_since_.reset();
+        refusals_.reset();
     } else if (result != -FI_EAGAIN) {
         note_break(provider_failure(result));
     } else if (!with_provider_) {
-        const Clock::time_point now = Clock::now();
-        if (!refused_since_) refused_since_ = now;
-        next_attempt_ = now + (now - *refused_since_) / 8;
-        if (now - *refused_since_ > domain_.connect_timeout) note_break(GPUNETIO_OFI_UNREACHABLE);
+        if (!refusals_) refusals_.emplace();
+        if (refusals_->note_one() > domain_.connect_timeout) note_break(GPUNETIO_OFI_UNREACHABLE);
     }
     return !result;
 }

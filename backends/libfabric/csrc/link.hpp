@@ -1,6 +1,7 @@
 // A queue's endpoint: numbered messages to and from one peer, and the completions of writes and reads.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <map>
 #include <optional>
@@ -17,6 +18,27 @@ struct Operation {
     fi_context2 scratch;  // the provider's, under FI_CONTEXT and FI_CONTEXT2
     enum Type : uint8_t { sending, receiving, write, read, request } type;
     bool done;
+};
+
+// Paces the attempts that a provider refuses, and times them.
+class Refusals {
+public:
+    bool is_next_due() const { return Clock::now() >= last_ + pause(); }
+
+    // Gives how long they have lasted. A longer gap than planned means that the process was suspended, as its peer
+    // may have been.
+    Clock::duration note_one() {
+        const Clock::time_point now = Clock::now();
+        lasted_ += std::min<Clock::duration>(now - last_, pause() + std::chrono::milliseconds(100));
+        last_ = now;
+        return lasted_;
+    }
+
+private:
+    Clock::duration pause() const { return lasted_ / 8; }
+
+    Clock::time_point last_ = Clock::now();
+    Clock::duration lasted_{};
 };
 
 class Link {
@@ -90,8 +112,7 @@ private:
     uint64_t token_, peer_token_ = 0, sent_ = 0, received_ = 0;
     unsigned with_provider_ = 0;  // sends, writes and reads
     uint32_t broken_ = 0;
-    std::optional<Clock::time_point> refused_since_;
-    Clock::time_point next_attempt_;
+    std::optional<Refusals> refusals_;
 };
 
 template <class Finished>

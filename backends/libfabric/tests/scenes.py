@@ -138,23 +138,60 @@ def peer():
         input()
 
 
+def start_peer():
+    return subprocess.Popen([sys.executable, __file__, "peer"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+def route_to(child, dev):
+    """A queue, and the peer's buffer. The provider dials only at the first post."""
+    queue = dev.queue()
+    queue.connect(child.stdout.readline().strip())
+    child.stdin.write(queue.address + b"\n")
+    child.stdin.flush()
+    return queue, dev.attach(child.stdout.readline().strip())
+
+
+def suspended_while_connecting():
+    """Both processes stand still for longer than connect_timeout, and the peer wakes last."""
+    child = start_peer()
+    try:
+        with device(connect_timeout=2) as dev:
+            write, source = gpunetio.compile(SOURCE, dev).write_all, dev.alloc(4096, "uint8")
+            route = route_to(child, dev)
+            child.send_signal(signal.SIGSTOP)
+            os.waitpid(child.pid, os.WUNTRACED)
+            first = write(1, 1, (*route, source, 1))
+            script = 'sleep 0.2; kill -STOP "$0"; sleep 2.5; kill -CONT "$0"; sleep 0.2; kill -CONT "$1"'
+            subprocess.run(["sh", "-c", script, str(os.getpid()), str(child.pid)], check=True)
+            first.wait()
+            assert route[0].error is None
+    finally:
+        child.kill()
+
+
+def frozen_before_connecting():
+    child = start_peer()
+    try:
+        with device(connect_timeout=0.5) as dev:
+            write, route = gpunetio.compile(SOURCE, dev).write_all, route_to(child, dev)
+            child.send_signal(signal.SIGSTOP)
+            os.waitpid(child.pid, os.WUNTRACED)
+            with pytest.raises(gpunetio.QueueError, match="connect_timeout"):
+                write(1, 1, (*route, dev.alloc(4096, "uint8"), 1)).wait()
+    finally:
+        child.kill()
+
+
 def lost_peers():
     """A killed peer fails its own queue, a frozen one holds up no close, and a third queue goes on."""
-    children = [
-        subprocess.Popen([sys.executable, __file__, "peer"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        for _ in range(2)
-    ]
+    children = [start_peer(), start_peer()]
     try:
         with device(connect_timeout=2) as dev:
             write, source = gpunetio.compile(SOURCE, dev).write_all, dev.alloc(4096, "uint8")
             source.write(7)
             routes = []
             for child in children:
-                queue = dev.queue()
-                queue.connect(child.stdout.readline().strip())
-                child.stdin.write(queue.address + b"\n")
-                child.stdin.flush()
-                routes.append((queue, dev.attach(child.stdout.readline().strip())))
+                routes.append(route_to(child, dev))
                 write(1, 1, (*routes[-1], source, 1)).wait()
 
             endless = write(1, 1, (*routes[0], source, 2**32 - 1))

@@ -49,6 +49,8 @@ def test_doctor_says_how_to_get_a_missing_library(libfabric_python):
         "bad_settings",
         "bad_addresses",
         "lost_peers",
+        "suspended_while_connecting",
+        "frozen_before_connecting",
         "closing_under_fire",
         "flat_memory",
         "steady_puts",
