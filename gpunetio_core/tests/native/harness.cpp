@@ -70,6 +70,7 @@ struct Queue {
         state.report = address(&report);
         state.max_send_bytes = GPUNETIO_MLX5_MAX_WQE_PAYLOAD;
         mlx5.constants.number = number;
+        mlx5.constants.depth = kDepth;
         mlx5.constants.max_payload = GPUNETIO_MLX5_MAX_WQE_PAYLOAD;
         mlx5.constants.send = sends.rings();
         mlx5.constants.receive = receives.rings();
@@ -78,6 +79,7 @@ struct Queue {
         mlx5.constants.discard = address(&discard);
         mlx5.constants.discard_key = nic.share(&discard, 8);
         mlx5.constants.claimed = address(claimed);
+        mlx5.send_cursor = kFirst << 32 | kFirst % (1 << 24);
         sends.start(mlx5.sends);
         receives.start(mlx5.receives);
         gpunetio_soft_queue spec{mlx5.constants, kDevice, kFirst, kDepth, &report};
