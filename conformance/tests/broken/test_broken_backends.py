@@ -22,7 +22,8 @@ FLAWS = [
     ("SignalOvertakesData", 2, "no_signal_follows_a_put_that_failed", "assert [1, 0"),
     ("EmptyPutStopsItsSignal", 2, "an_empty_put_still_signals", "assert [0, 0"),
     ("SignalOvertakesLongPut", 2, "overtake_any_part_of_a_put and 9", "after the signal"),
-    ("OnlyTheLastOfABatchCompletes", 3, "the_send_behind_it_has_no_receive", "timed out"),
+    # The kernel's deadline and the host's are equally long, so either may end first.
+    ("OnlyTheLastOfABatchCompletes", 3, "the_send_behind_it_has_no_receive", "timed out|reach its mark"),
     ("EarlyCompletion", 3, "held_back_is_not_complete", "reported complete"),
     ("WaitReturnsAtOnce", 3, "held_back_is_not_complete", "reported complete"),
     ("FlushWaitsForNothing", 3, "held_back_is_not_complete and flush", "reported complete"),
@@ -126,7 +127,7 @@ def test_a_flawed_backend_fails(runs, flaw, broken, tests, words):
     counts = report["guarantees" if isinstance(broken, int) else "capabilities"][str(broken)]
     assert (report["passed"], counts["failed"]) == (False, 1), report["tests"]
     (message,) = failures(report).values()
-    assert words in message
+    assert any(one in message for one in words.split("|")), message
 
 
 @pytest.mark.thorough
