@@ -216,12 +216,6 @@ private:
         uint64_t end = executed_ >= requested_ ? sent_ : executed_;
         if (mailbox_) end = mailbox_->first_unconfirmed(end);
         const bool worked = completed_ < end;
-        if (!loopback_) {
-            const mlx5::Rings sends = sends_;  // each CQE's release would make the compiler load members again
-            for (uint64_t index = completed_; index < end; ++index)
-                sends.complete(index, GPUNETIO_MLX5_REQUESTER, sends.send_opcode(index));
-            completed_ = std::max(completed_, end);
-        }
         for (; completed_ < end; ++completed_) {
             if (is_flush(completed_)) {
                 if (completed_ >= flush_end_) {
