@@ -1,5 +1,6 @@
 """Lets a CUDA kernel drive the network itself. Start with `open` and `compile`."""
 
+from gpunetio import moe
 from gpunetio._core.buffer import Buffer
 from gpunetio._core.device import Device
 from gpunetio._core.device_state import DeviceInfo
@@ -62,6 +63,7 @@ __all__ = [
     "compile",
     "get_include",
     "include_dirs",
+    "moe",
     "open",
 ]
 

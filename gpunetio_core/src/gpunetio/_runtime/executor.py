@@ -315,6 +315,10 @@ class Executor(ABC):
     def foreign_stream(self, stream: object) -> int:
         """The handle of a stream that is not a usable one of this executor's own, or an error."""
 
+    def is_capturing(self, stream: object) -> bool:
+        """Whether a launch that names this stream, or None, would go into a graph."""
+        return False
+
     def watch(self) -> None:
         """A launch is about to start, after a pause."""
         ACTIVITY.watch(self.launcher)

@@ -71,6 +71,7 @@ class Connections:
 
     kernels: Module
     has_own_sms: bool
+    ranks_sharing_sms: int  # this one included
 
     def __init__(
         self, device: rdma.Device, rank: int, size: int, options: Options, failure_for: Callable[[TeamQueue], Failure]
@@ -127,7 +128,8 @@ class Connections:
         mapped = [r for r in ranks if self.options.allows_p2p(self.rank, r) and NEARBY in heartbeats[r].backends]
         on_gpu = [hello.process for hello in hellos.values() if (hello.machine, hello.gpu) == (own.machine, own.gpu)]
         has_own_sms = _geometry.has_own_multiprocessors(len(on_gpu), len(set(on_gpu)))
-        most = _geometry.most_lanes(executor, 1 if has_own_sms else len(on_gpu))
+        sharing = 1 if has_own_sms else len(on_gpu)
+        most = _geometry.most_lanes(executor, sharing)
         near = Neighbours(mapped=tuple(mapped), off_p2p=tuple(self._off_p2p), most_lanes=most, lanes=self.lanes)
         heard = yield from all_gather(ranks, near)
         hosts = _hosts({rank: theirs.mapped for rank, theirs in heard.items()})
@@ -137,7 +139,7 @@ class Connections:
         self._load_kernels(with_network=on_p2p != set(ranks) or len(set(hosts.values())) > 1)
 
         def commit() -> None:
-            self.peers, self.has_own_sms = self.peers | peers, has_own_sms
+            self.peers, self.has_own_sms, self.ranks_sharing_sms = self.peers | peers, has_own_sms, sharing
             self.lanes = next(filter(None, (theirs.lanes for theirs in heard.values())), None)
 
         yield from self._make_links({rank: rank for rank in ranks}, peers, on_p2p, commit)

@@ -268,6 +268,12 @@ class CudaExecutor(Executor):
     def foreign_stream(self, stream: object) -> int:
         return streams.foreign_stream(stream)
 
+    def is_capturing(self, stream: object) -> bool:
+        if stream is None or isinstance(stream, Stream):  # ours join the caller's capture
+            return self._caller_is_capturing()
+        with self.context:
+            return graphs.is_capturing(self.foreign_stream(stream)) is not False
+
     def add_to_graph(self, launch: Running) -> None:
         """The launcher has captured it."""
         sources = self.outcomes.host_bytes().view(numpy.uint32)[:: ffi.sizeof("gpunetio_outcome") // 4]

@@ -1,0 +1,136 @@
+// The sending half of a combine. Each of the experts' rows goes to a cell in the inbox of its token's rank, or of that
+// rank's gateway. Where that rank can load the row from where it lies, only the row's number goes.
+#pragma once
+
+#include <gpunetio/moe/rounds.cuh>
+#include <gpunetio/moe/rows.cuh>
+
+namespace gpunetio::moe {
+
+// Both halves list a batch of rows here, one after the other.
+struct RowList {
+    static constexpr unsigned kLength = 1024;
+    const Vector* from[kLength];
+    uint64_t cell[kLength];
+    uint32_t word[kLength];
+    uint32_t length;
+};
+
+GPUNETIO_DEVICE RowList& row_list() {
+    __shared__ RowList shared;
+    return shared;
+}
+
+GPUNETIO_DEVICE bool sums_by_host() { return call().has_gateways() && call().plan.sums_by_host; }
+// The caller may reuse the rows as soon as a launch that only sends has ended.
+GPUNETIO_DEVICE bool keeps_own_rows() { return call().plan.outputs_at || call().plan.phases == (GPUNETIO_MOE_SEND | GPUNETIO_MOE_WAIT | GPUNETIO_MOE_TAKE); }
+
+// With masks, each owner has an inbox of its own, so a masked rank that wakes overwrites no other's rows.
+GPUNETIO_DEVICE uint64_t cell_at(unsigned area, unsigned token, Cell cell) {
+    const Call& c = call();
+    return c.plan.arena.may_mask ? c.cell_in(cell.owner(), token, cell.ordinal()) : c.cell_in(area, token, cell.first());
+}
+
+struct Answer {
+    const Vector* y;
+    const float *weights, *extras;
+    Routing routing;
+    Arrivals arrivals;
+
+    // By the whole block.
+    GPUNETIO_DEVICE void send(gpunetio_moe_routing dispatch) const {
+        const unsigned total = dispatch.arrivals, share = even_share(total, RowList::kLength / (call().plan.top_k + 1));
+        const bool is_last = share_out(kSent, total ? divide_up(total, share) : 1, [&](unsigned item) {
+            if (!item) write_headers(dispatch);
+            send_rows(item * share, least(share, total - item * share));
+        });
+        if (is_last) announce(kSent, call().plan.outputs_at);
+    }
+
+private:
+    GPUNETIO_DEVICE void write_headers(gpunetio_moe_routing dispatch) const {
+        const Call& c = call();
+        const unsigned choices = c.plan.tokens * c.plan.top_k;
+        const auto sums_for_this_rank = [&](unsigned rank) { return sums_by_host() && !c.is_near(rank) && c.link(rank).gateway == rank; };
+        if (sums_by_host()) {
+            for (unsigned rank = 0; rank < c.ranks(); ++rank) {
+                int32_t* const words = reinterpret_cast<int32_t*>(c.header_to(rank) + 1);
+                if (sums_for_this_rank(rank))
+                    each(choices, [&](unsigned i) { words[i] = routing.cells()[i], words[choices + i] = weights ? __float_as_int(weights[i]) : 0; });
+            }
+            __syncthreads();
+        }
+        each(c.ranks(), [&](unsigned rank) {
+            const unsigned fault = dispatch.has_failed ? GPUNETIO_MOE_FAULT_FAILED_DISPATCH : 0;
+            *c.header_to(rank) = {c.number, c.plan.signature, dispatch.call, c.plan.outputs_at, fault, c.plan.tokens, 0};
+            send_manifest(rank, sizeof(gpunetio_moe_header) + (sums_for_this_rank(rank) ? choices * (1 + c.plan.has_weights) * sizeof(int32_t) : 0));
+        });
+    }
+
+    GPUNETIO_DEVICE void send_rows(unsigned first, unsigned count) const {
+        const Call& c = call();
+        const unsigned top_k = c.plan.top_k, vectors = c.plan.hidden / kChannels;
+        RowList& list = row_list();
+        if (leads_block()) list.length = 0;
+        __syncthreads();
+        each(count * top_k, [&](unsigned i) { list_row(first + i / top_k, i % top_k); });
+        __syncthreads();
+        each_piece(list.length, divide_up(vectors, kPiece), [&](unsigned row, unsigned piece) {
+            if (!kHasNetwork || c.is_near(list.word[row] % kExtras))
+                load_piece(list.from[row], vectors, piece, [&](const Loaded& loaded) { loaded.store(c.at<Vector>(list.word[row], list.cell[row])); });
+        });
+        if (kHasNetwork) put_through_ring(vectors);
+    }
+
+    GPUNETIO_DEVICE void list_row(unsigned arrival, unsigned k) const {
+        const Call& c = call();
+        const unsigned top_k = c.plan.top_k, row_bytes = 2 * c.plan.hidden;
+        const uint32_t origin = arrivals.origins[arrival], firsts = arrivals.firsts()[arrival];
+        const int32_t row = arrivals.rows()[uint64_t(arrival) * top_k + k];
+        const unsigned source = origin >> 16, ordinal = __popc(firsts & ((1u << k) - 1));
+        if (!(firsts >> k & 1) || row < 0 || c.is_masked[source]) return;
+        const unsigned to = sums_by_host() ? c.link(source).relay : source;
+        const uint64_t cell = cell_at(to == source ? 0 : c.link(source).area, origin & 0xffff, Cell::of(c.rank(), k, ordinal));
+
+        if (extras && !ordinal) {  // they follow the token's first row
+            const float* const given = extras + uint64_t(arrival) * top_k;
+            if (c.is_near(to))
+                for (unsigned i = 0; i < top_k; ++i) c.at<float>(to, cell + row_bytes)[i] = given[i];
+            else
+                append(given, to | kExtras, cell + row_bytes);
+        }
+        if (!row_bytes) return;  // only extras travel
+        if (to == c.rank() ? keeps_own_rows() : c.is_near(to) && c.plan.outputs_at) *c.at<int32_t>(to, cell) = row;
+        else if (!c.is_near(to) && c.plan.outputs_at) network::put(to, cell, c.plan.outputs_at + uint64_t(row) * row_bytes, row_bytes);
+        else append(y + uint64_t(row) * (row_bytes / sizeof(Vector)), to, cell);
+    }
+
+    GPUNETIO_DEVICE static void append(const void* from, unsigned to, uint64_t cell) {
+        RowList& list = row_list();
+        const unsigned at = atomicAdd(&list.length, 1);
+        list.from[at] = static_cast<const Vector*>(from), list.word[at] = to, list.cell[at] = cell;
+    }
+
+    GPUNETIO_DEVICE static void put_through_ring(unsigned vectors) {
+        constexpr unsigned kPieces = GPUNETIO_MOE_RING_BYTES / sizeof(Vector) / kPiece;
+        const Call& c = call();
+        const RowList& list = row_list();
+        each_piece(list.length, vectors ? divide_up(vectors, kPieces * kPiece) : 1, [&](unsigned row, unsigned part) {
+            const unsigned to = list.word[row] % kExtras, skipped = part * kPieces * kPiece, length = least(vectors - skipped, kPieces * kPiece);
+            const bool is_extras = list.word[row] & kExtras;
+            if (c.is_near(to) || (is_extras && part)) return;
+            const RingEntry entry;
+            if (is_extras) {
+                for (unsigned i = lane(); i < c.plan.top_k; i += lanes()) c.own<float>(entry.offset())[i] = reinterpret_cast<const float*>(list.from[row])[i];
+                return entry.put(to, list.cell[row], c.plan.top_k * sizeof(float));
+            }
+            for (unsigned piece = 0; piece * kPiece < length; ++piece)
+                load_piece(list.from[row] + skipped, length, piece, [&](const Loaded& loaded) { loaded.store(c.own<Vector>(entry.offset())); });
+            entry.put(to, list.cell[row] + skipped * sizeof(Vector), length * sizeof(Vector));
+        });
+    }
+
+    static constexpr unsigned kExtras = 1 << 16;  // marks a listed rank
+};
+
+}  // namespace gpunetio::moe
