@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import numpy
 import pytest
 from gpunetio_core.tests.test_nvrtc import quickly
 
@@ -13,11 +12,9 @@ from gpunetio._runtime.program import read_signatures
 from gpunetio.cli._main import main
 from gpunetio_benchmarks import cli
 from gpunetio_benchmarks.eth.udp_traffic import Offered, Trial, highest_lossless
-from gpunetio_benchmarks.harness import Session, WrongResult
+from gpunetio_benchmarks.harness import WrongResult
 from gpunetio_benchmarks.mlx5 import posting
-from gpunetio_benchmarks.teams import experts
-from gpunetio_benchmarks.teams.batch import Batch, bfloat16_bits
-from gpunetio_benchmarks.teams.ranks import open_ranks
+from gpunetio_benchmarks.moe.batch import Batch
 
 # For each benchmark, a piece of its kernels' source and a faulty one to put in its place.
 FAULTS = {
@@ -44,7 +41,7 @@ FAULTS = {
     # Their kernels are compiled in other processes: see test_team_races.py.
     **dict.fromkeys(("team-barrier", "team-all-reduce", "team-cpu", "team-start")),
     **dict.fromkeys(("team-scale", "torch-all-reduce", "torch-training", "torch-training-cpu")),  # they have no kernel
-    "team-experts": ('#include "experts.cuh"', '#define __float_as_uint(x) 0u\n#include "experts.cuh"'),
+    **dict.fromkeys(("team-experts", "experts-host", "experts-traffic")),  # nor have these
 }
 IN_EVERY_RUN = {"rate", "posting", "stream-put", "dma-gather"}
 NAMES = [one.name for one in cli.BENCHMARKS]
@@ -91,16 +88,17 @@ def test_a_faulty_kernel_gives_no_figure(capsys, monkeypatch, name):
 
 
 @pytest.mark.slow
-def test_all_tokens_may_choose_one_expert_and_one_that_does_not_exist_is_dropped():
-    batch = Batch(experts.SMALL)
-    with gpunetio.open("rdma") as dev, open_ranks(Session(dev, quick=True)) as ranks:
-        exchange, tokens = experts.Exchange(ranks, batch), batch.new_tokens()
-        for rank, own in enumerate(tokens):
-            exchange.tokens[rank].write(bfloat16_bits(own).view(exchange.tokens[rank].dtype))
-            exchange.choices[rank].write([[batch.sizes.experts if rank % 2 else -1, 5]] * batch.sizes.tokens)
-        ranks.eagerly(exchange.step, 1, 1)
-        outputs = [output.read().view("uint16") for output in exchange.output]
-    assert numpy.array_equal(outputs, bfloat16_bits(tokens * batch.weights[..., 1:]))
+@pytest.mark.parametrize("spoilt", ["ids", "weights"])
+def test_an_exchange_that_goes_wrong_gives_no_figure(capsys, monkeypatch, spoilt):
+    make = Batch.__init__
+
+    def make_wrongly(batch, *arguments):
+        make(batch, *arguments)
+        getattr(batch, spoilt)[0][0] += 1 if spoilt == "weights" else -1
+
+    monkeypatch.setattr(Batch, "__init__", make_wrongly)
+    with pytest.raises(gpunetio.Error, match="Wrong "):
+        rows_of(capsys, "team-experts")
 
 
 def reader(capacity, sender_limit, total=7):

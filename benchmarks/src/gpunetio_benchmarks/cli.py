@@ -13,7 +13,7 @@ from gpunetio._errors import suggest
 from gpunetio._runtime import connections
 from gpunetio._runtime.choice import cpu_executor
 from gpunetio.cli import output
-from gpunetio_benchmarks import dma, pair, plot, teams, transfers
+from gpunetio_benchmarks import dma, moe, pair, plot, teams, transfers
 from gpunetio_benchmarks.eth import pcap, udp_rate, xdp
 from gpunetio_benchmarks.harness import Benchmark, Row, Session, spread
 from gpunetio_benchmarks.libfabric import writes
@@ -21,7 +21,7 @@ from gpunetio_benchmarks.mlx5 import posting, proxy
 from gpunetio_benchmarks.perftest.write_bw import WriteBw
 from gpunetio_benchmarks.plan import KINDS, Flags, Plan, make_plan
 from gpunetio_benchmarks.runtime import backlog, launch, registers, stream_put
-from gpunetio_benchmarks.teams import experts, rivals
+from gpunetio_benchmarks.teams import rivals
 from gpunetio_conformance.transport import sockets
 
 BENCHMARKS = (
@@ -33,6 +33,7 @@ BENCHMARKS = (
     *xdp.BENCHMARKS,
     *(module.BENCHMARK for module in (udp_rate, pcap, writes)),
     *teams.BENCHMARKS,
+    *moe.BENCHMARKS,
 )
 VERBS_BACKENDS = "verbs_open", "doca_sdk"
 FORMAT_VERSION = 1
@@ -73,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     plans = {name: make_plan(KINDS[name], flags) for name in names if name in KINDS}
     figure = arguments.plot and plot.new_figure(arguments.plot)
-    if experts.BENCHMARK.name in names:
+    if any(one.name in names for one in moe.BENCHMARKS):
         connections.raise_if_unread()  # Team.local would, but the session's device starts CUDA before it
 
     entries, curves, failures = [], [], []

@@ -57,7 +57,7 @@ bool read_shape(PyObject* self, PyObject* grid, PyObject* block, PyObject* share
     return true;
 }
 
-// False unless it is a plain number in the parameter's range.
+// False unless it is a plain number in the parameter's range, or None for a pointer.
 bool pack_number(const Parameter& parameter, PyObject* value, char* into) {
     if (parameter.kind == 'f' && PyFloat_CheckExact(value)) {
         const double number = PyFloat_AsDouble(value);
@@ -65,6 +65,7 @@ bool pack_number(const Parameter& parameter, PyObject* value, char* into) {
         if (parameter.size == 8) return memcpy(into, &number, 8);
         return (std::isfinite(narrow) || !std::isfinite(number)) && memcpy(into, &narrow, 4);
     }
+    if (parameter.kind == '*') return value == Py_None && memset(into, 0, parameter.size);
     if (parameter.kind == 'b' && PyBool_Check(value)) return *into = value == Py_True, true;
     if ((parameter.kind != 'i' && parameter.kind != 'u') || !PyLong_CheckExact(value)) return false;
     int overflow = 0;

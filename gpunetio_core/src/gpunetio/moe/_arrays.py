@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import operator
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -13,7 +14,7 @@ from gpunetio._errors import UsageError
 from gpunetio._runtime import arrays, dtypes, tensors
 from gpunetio._runtime._launch import Argument
 from gpunetio._runtime.executor import Executor, Memory
-from gpunetio.team._operands import NULL, element_in, locate
+from gpunetio.team._operands import element_in, locate
 
 ALIGNMENT = 16
 Shape = tuple[int, ...]
@@ -39,7 +40,12 @@ class Library:
         with cuda.Device(self._executor.gpu), stream if is_own else contextlib.nullcontext():  # type: ignore[attr-defined]
             return self._module.empty(shape, self.dtype(dtype))
 
+    def maker(self, shape: Shape, dtype: str) -> Callable[[], Any]:
+        """As `empty` with no stream, for a call that is made often."""
+        return functools.partial(self.empty, shape, dtype)
+
     def lasting(self, shape: Shape, dtype: str, stream: object) -> Any:
+        """For one that the exchange keeps."""
         return self.empty(shape, dtype, stream)
 
     def zero(self, array: Any) -> None:
@@ -67,9 +73,12 @@ class Torch(Library):
     def empty(self, shape: Shape, dtype: str, stream: object = None) -> Any:
         torch = self._module
         if stream is None or not isinstance(stream, torch.cuda.Stream):
-            return torch.empty(shape, dtype=self.dtype(dtype), device=self._device)
+            return torch.empty(*shape, dtype=self.dtype(dtype), device=self._device)
         with torch.cuda.stream(stream):
             return self.empty(shape, dtype)
+
+    def maker(self, shape: Shape, dtype: str) -> Callable[[], Any]:
+        return functools.partial(self._module.empty, *shape, dtype=self.dtype(dtype), device=self._device)
 
     def lasting(self, shape: Shape, dtype: str, stream: object) -> Any:
         with self._module.inference_mode(False):  # else later calls outside that mode could not write to it
@@ -132,15 +141,34 @@ def check(
 def pointer(executor: Executor, value: Any) -> Any:
     """As a kernel takes it. A host array is pinned for as long as this lives."""
     if value is None or isinstance(value, Buffer):
-        return NULL if value is None else value
+        return value
     address, kept, view = locate(executor, value, "An array", writes=False)
     return Argument(address.to_bytes(8, "little"), kept, follows_caller=view.gpu is not None)
 
 
-def form(value: Any) -> object:
-    """All that the checks of an array depend on, but for where it lies, which each launch checks."""
-    try:
-        return type(value), value.dtype, value.shape, getattr(value, "is_cuda", None)
-    except AttributeError:
-        view = arrays.inspect(value) if arrays.is_array(value) else None
-        return type(value), view and (view.dtype, view.shape, view.gpu)
+class _Forms(dict[type, Callable[[Any], Hashable]]):
+    def __missing__(self, kind: type) -> Callable[[Any], Hashable]:
+        if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+            form = operator.attrgetter("__class__", "dtype", "shape", "is_cuda", "requires_grad")
+        elif issubclass(kind, Buffer) or (hasattr(kind, "dtype") and hasattr(kind, "shape")):
+            form = operator.attrgetter("__class__", "dtype", "shape")
+        else:
+            return _inspected if hasattr(kind, "__dlpack__") else type
+        return self.setdefault(kind, form)
+
+
+def _inspected(value: Any) -> Hashable:
+    view = arrays.inspect(value)
+    return type(value), view.dtype, view.shape, view.gpu
+
+
+FORMS = _Forms({type(None): type})
+"""By class, what gives all that an array's checks depend on, but for where it lies, which each launch checks."""
+
+
+def form(value: Any) -> Hashable:
+    return FORMS[type(value)](value)
+
+
+def any_requires_grad(values: Iterable[Any]) -> bool:
+    return any(tensors.is_tensor(value) and value.requires_grad for value in values)

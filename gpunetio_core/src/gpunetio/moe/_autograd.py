@@ -69,7 +69,7 @@ def combine(exchange: Any, form: CombineForm, given: Terms, got: Dispatched, spl
         with torch.enable_grad():
             return Exchanged.apply([out], backward, 2 * (given.weights is not None), y, given.weights, *given[3:5])
 
-    y = given.y.clone() if given.y is vars(got).get("outputs") else given.y  # a later dispatch's outputs lie there
+    y = given.y.clone() if given.y is got._outputs else given.y  # a later dispatch's outputs lie there
     return _then(form.start(given, got, split, stream), attach)
 
 

@@ -6,9 +6,8 @@ from gpunetio._errors import UsageError
 from gpunetio._runtime._launch import Argument
 from gpunetio.moe import _arrays
 from gpunetio.moe._arrays import ALIGNMENT
-from gpunetio.moe._dispatching import SEND, TAKE, WAIT, Setup
-from gpunetio.moe._results import BY_RANK, Dispatched, Pending
-from gpunetio.team._operands import NULL
+from gpunetio.moe._dispatching import SEND, TAKE, WAIT, WHOLE, Setup
+from gpunetio.moe._results import BY_RANK, Dispatched, Pending, Rows
 
 
 class Terms(NamedTuple):
@@ -46,6 +45,9 @@ class CombineForm:
             "has_extras": given.extras is not None,
         }
         self._plans: dict[int, Argument] = {}
+        self._make_out = self._library.maker(self._shape, setup.dtype)
+        self.has_gradient = _arrays.any_requires_grad(given[:5])
+        self.is_plain = False  # whether `start_plainly` serves
 
     def check(self, given: Terms, got: Dispatched) -> list[_arrays.Checked]:
         sizes, dtype, rows = self._setup.sizes, self._setup.dtype, got._rows
@@ -80,12 +82,13 @@ class CombineForm:
         if extras is not None:
             sums = self._library.empty((self._shape[0], self._setup.sizes.top_k), "float32", stream)
         result = out if sums is None else sums if y is None else (out, sums)
-        arrays = [NULL if one is None else one for one in (y, weights, extras, first, second, out, sums, waits)]
+        arrays = [y, weights, extras, first, second, out, sums, waits]
         if self._must_pin:
-            arrays = [one if one is NULL else _arrays.pointer(self._executor, one) for one in arrays]
+            arrays = [_arrays.pointer(self._executor, one) for one in arrays]
         arguments = rows.routing.pointer, rows.arrivals.pointer, *arrays
-        self._launch(SEND if split else SEND | WAIT | TAKE, arguments, stream)
+        self._launch(SEND if split else WHOLE, arguments, stream)
         if not split:
+            self.is_plain = not (self._blocks or self.has_gradient or self._setup.arena.team._local)
             return result
 
         def receive(stream: object) -> Any:
@@ -93,6 +96,13 @@ class CombineForm:
             return result
 
         return Pending(self._setup.arena, stream, receive, result)
+
+    def start_plainly(self, y: Any, rows: Rows, weights: Any, out: Any) -> Any:
+        """As `start` for the usual call, with nothing else given. Each function call here shows in its time."""
+        arena, out = self._setup.arena, self._make_out() if out is None else out
+        arguments = *arena._handles, self._plans[WHOLE], *rows.pointers[2:], y, weights, None, None, None, out, None, None
+        arena.launch = arena._combine(self._setup.blocks, arena._threads, arguments)
+        return out
 
     def _launch(self, phases: int, arguments: tuple[Any, ...], stream: object) -> None:
         arena = self._setup.arena

@@ -14,9 +14,9 @@ from gpunetio.moe._arrays import ALIGNMENT, Library
 from gpunetio.moe._refusals import TOO_MANY, because
 from gpunetio.moe._results import BY_RANK, COMPACT, FIXED, FP8, Dispatched, FixedRows, Pending, Record, Rows, scale_form
 from gpunetio.moe._sizes import GROUP, Sizes, within
-from gpunetio.team._operands import NULL
 
 SEND, WAIT, TAKE = lib.GPUNETIO_MOE_SEND, lib.GPUNETIO_MOE_WAIT, lib.GPUNETIO_MOE_TAKE
+WHOLE = SEND | WAIT | TAKE
 SCALE_FORMATS = {
     "float32": lib.GPUNETIO_MOE_CAST_FLOAT32,
     "power_of_two": lib.GPUNETIO_MOE_CAST_POWER_OF_TWO,
@@ -72,6 +72,8 @@ class DispatchForm:
         }
         self._plans: dict[int, Argument] = {}
         self._fixed: list[Rows] = []
+        self.has_gradient = _arrays.any_requires_grad([given.x])
+        self.is_plain = False  # whether `start_plainly` serves
 
     def check(self, given: Inputs) -> list[_arrays.Checked]:
         executor, sizes = self._executor, self.sizes
@@ -102,9 +104,7 @@ class DispatchForm:
         arena, serial = self.arena, self.arena._dispatches + 1
         if self._must_pin:
             given = Inputs(*(_arrays.pointer(self._executor, value) for value in given))
-        x, ids, weights, scales, waits = given
-        inputs = x, ids, NULL if weights is None else weights, NULL if scales is None else scales
-        rest = earlier._rows.routing.pointer if earlier else NULL, NULL if waits is None else waits
+        inputs, rest = given[:4], (earlier._rows.routing.pointer if earlier else None, given.waits)
         if self.layout == FIXED:
             rows = (self._fixed or self._make_fixed(stream))[serial % 2]
         else:
@@ -119,22 +119,33 @@ class DispatchForm:
                 rows = self._make_compact(routing, min(self._capacity, self.sizes.capacity), self._capacity, stream)
 
         arguments = *inputs, *rows.pointers, *rest
-        launch = self._launch(SEND if split else SEND | WAIT | TAKE, rows, arguments, stream)
+        launch = self._launch(SEND if split else WHOLE, rows, arguments, stream)
         arena._dispatches = serial
         if not split:
+            self.is_plain = self.layout == FIXED and not (self._blocks or self.has_gradient or arena.team._local)
             return Dispatched(self, serial, rows, launch)
-        later = *[NULL] * len(inputs), *rows.pointers, *rest
+        later = *[None] * len(inputs), *rows.pointers, *rest
 
         def receive(stream: object) -> Dispatched:
             return Dispatched(self, serial, rows, self._launch(WAIT | TAKE, rows, later, stream))
 
         return Pending(arena, stream, receive, Dispatched(self, serial, rows, launch))
 
+    def start_plainly(self, x: Any, ids: Any, stream: object) -> Dispatched:
+        """As `start` for the usual call, with nothing else given. Each function call here shows in its time."""
+        arena = self.arena
+        serial = arena._dispatches + 1
+        rows = self._fixed[serial % 2]
+        arguments = *arena._handles, self._plans[WHOLE], x, ids, None, None, *rows.pointers, None, None
+        arena.launch = launch = arena._dispatch(self._setup.blocks, arena._threads, arguments, stream)
+        arena._dispatches = serial
+        return Dispatched(self, serial, rows, launch)
+
     def _start_unsized(
         self, inputs: tuple[Any, ...], routing: Record, rest: tuple[Any, ...], split: bool, stream: object
     ) -> Dispatched | Pending[Dispatched]:
         """The host waits to learn how many rows come, and only then has them taken."""
-        arena, no_inputs, no_rows = self.arena, (NULL,) * len(inputs), (NULL, NULL, routing.pointer, NULL)
+        arena, no_inputs, no_rows = self.arena, (None,) * len(inputs), (None, None, routing.pointer, None)
         if self._executor.is_capturing(stream):
             raise UsageError("A compact dispatch waits for its counts, so no graph can hold it. Pass capacity=.")
         self._launch(SEND if split else SEND | WAIT, None, (*inputs, *no_rows, *rest), stream)
@@ -148,9 +159,9 @@ class DispatchForm:
                 rows = self._make_compact(routing, report.sizes.arrivals, report.sizes.rows, stream)
             finally:  # the call must end on this rank too, if only by failing
                 taken = rows or self._make_compact(routing, 0, 0, stream)
-                vars(got)["_sizes"] = report.counts[: self.sizes.local_experts].tolist()
+                got._sizes = report.counts[: self.sizes.local_experts].tolist()
                 has_failed = report.sizes.has_failed
-                launch = self._launch(WAIT | TAKE, taken, (*no_inputs, *taken.pointers, NULL, NULL), stream, False)
+                launch = self._launch(WAIT | TAKE, taken, (*no_inputs, *taken.pointers, None, None), stream, False)
             if has_failed:
                 launch.wait(math.inf)
             got._made, got._launch = taken, launch

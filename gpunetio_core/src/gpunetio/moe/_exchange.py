@@ -1,7 +1,7 @@
 """gpunetio.moe.Exchange."""
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal, Self
 
 from gpunetio._core.checks import check_choice
@@ -9,7 +9,7 @@ from gpunetio._core.kernels.launch import Launch
 from gpunetio._errors import UsageError
 from gpunetio._runtime import dtypes
 from gpunetio.moe._arena import Arena
-from gpunetio.moe._arrays import form
+from gpunetio.moe._arrays import FORMS, form
 from gpunetio.moe._combining import CombineForm, Terms
 from gpunetio.moe._dispatching import DispatchForm, Inputs, Setup
 from gpunetio.moe._refusals import EARLIER, STALE, because, reason
@@ -110,20 +110,24 @@ class Exchange:
         `compact` gives `[rows, hidden]`, grouped by expert, and supports autograd. `by_rank` is compact too, with a
         row for each token that comes. Both wait on the host for their counts, unless `capacity` gives the rows.
         `waits`, of int64, gains the nanoseconds for which each rank was waited for."""
-        given, made = Inputs(x, expert_ids, weights, scales, waits), None
+        made = None
         try:
-            self._clear_way()
-            key: Any = form(x), form(expert_ids), fp8, scale_format, compact, by_rank, capacity
+            if self.arena._unfinished or not self.team._is_quiet():
+                self._clear_way()
+            key: Any = FORMS[type(x)](x), FORMS[type(expert_ids)](expert_ids), fp8, scale_format, compact, by_rank, capacity
             if weights is not None or scales is not None or waits is not None:
                 key = key, form(weights), form(scales), form(waits)
+            elif (made := self._forms.get(key)) and made.is_plain and not split:
+                return made.start_plainly(x, expert_ids, stream)
+            given = Inputs(x, expert_ids, weights, scales, waits)
             if not (made := self._forms.get(key)):
                 made = self._keep(key, DispatchForm(self._setup, given, fp8, scale_format, compact, by_rank, capacity))
-            if not (getattr(x, "requires_grad", False) and sys.modules["torch"].is_grad_enabled()):
-                got = made.start(given, split, stream)
-            else:
+            if made.has_gradient and sys.modules["torch"].is_grad_enabled():
                 got = self._autograd().dispatch(self, made, given, split, stream)
+            else:
+                got = made.start(given, split, stream)
         except Exception as error:
-            self._refuse(error, stream, made and (lambda: made.check(given)))
+            self._refuse(error, stream, made, Inputs(x, expert_ids, weights, scales, waits))
             raise
         if made.layout != FIXED and not split and not self.team._local:
             got._rows  # noqa: B018 - raises a failure that the host has waited for
@@ -132,7 +136,7 @@ class Exchange:
     def repeat(self, x: Any, got: Dispatched, *, scales: Any = None, weights: Any = None, stream: object = None) -> Any:
         """Dispatches `x` to the rows that a compact dispatch gave its tokens, as a backward pass does. It never waits
         on the host. Rows of a rank that has been masked since are zeros."""
-        made = None
+        made = given = None
         try:
             self._clear_way()
             if not isinstance(got, Dispatched) or got._form.layout == FIXED or got._form.arena.team is not self.team:
@@ -144,7 +148,7 @@ class Exchange:
                 made = self._keep(key, DispatchForm(self._setup, given, False, "float32", True, by_rank, None))
             return made.start(given, False, stream, got)
         except Exception as error:
-            self._refuse(error, stream, made and (lambda: made.check(given)))
+            self._refuse(error, stream, made, given)
             raise
 
     def combine(
@@ -166,29 +170,34 @@ class Exchange:
         `y` has the shape of `got.tokens`, and the exchange's type. The sum starts from one or two arrays in `add`.
         `extras` is `[arrivals, top_k]` of float32. Each token's are added over the ranks, and the result is then a pair;
         with None for `y`, only they travel. A combine that fails gives NaN."""
-        made = None
+        made = given = None
         try:
-            self._clear_way()
+            arena = self.arena
+            if arena._unfinished or not self.team._is_quiet():
+                self._clear_way()
             if not isinstance(got, Dispatched):
                 raise TypeError(f"combine() takes what dispatch() or receive() gave, not {got!r:.60}.")
-            if not isinstance(add, tuple | list) or len(add) > 2:
-                raise TypeError("add= takes a list of one or two arrays.")
-            given = Terms(y, weights, extras, *(*add, None, None)[:2], out, waits)
-            rows, kept = got._rows, vars(got)
-            outputs_at = kept.get("_outputs_at", 0) if y is kept.get("outputs") and got._form.arena is self.arena else 0
-            if (outputs_at or got._form.layout == FIXED) and not got._is_recent():
+            rows, dispatch = got._rows, got._form
+            outputs_at = got._outputs_at if y is got._outputs and dispatch.arena is arena else 0
+            if (outputs_at or dispatch.layout == FIXED) and dispatch.arena._dispatches - got._serial > 1:
                 words = "That result is stale: it lasted until the second dispatch after its own. Combine it sooner."
                 raise because(STALE, UsageError(words))
-            key: Any = got._form, rows.shape, rows.most_arrivals, outputs_at, form(y), form(weights)
-            if add or extras is not None or out is not None or waits is not None:
-                key = key, *map(form, given[2:])
+            forms = FORMS[type(y)](y), FORMS[type(weights)](weights), FORMS[type(out)](out)
+            key: Any = dispatch, rows.shape, rows.most_arrivals, outputs_at, forms
+            if not isinstance(add, (tuple, list)) or len(add) > 2:
+                raise TypeError("add= takes a list of one or two arrays.")
+            if add or extras is not None or waits is not None:
+                key = key, *map(form, (extras, waits, *add))
+            elif (made := self._forms.get(key)) and made.is_plain and not split and stream is None:
+                return made.start_plainly(y, rows, weights, out)
+            given = Terms(y, weights, extras, *(*add, None, None)[:2], out, waits)
             if not (made := self._forms.get(key)):
                 made = self._keep(key, CombineForm(self._setup, given, got, outputs_at))
-            if any(getattr(one, "requires_grad", False) for one in given[:5]) and sys.modules["torch"].is_grad_enabled():
+            if made.has_gradient and sys.modules["torch"].is_grad_enabled():
                 return self._autograd().combine(self, made, given, got, split, stream)
             return made.start(given, got, split, stream)
         except Exception as error:
-            self._refuse(error, stream, made and (lambda: made.check(given, got)))
+            self._refuse(error, stream, made, given or Terms(y, weights, None, None, None, out, None), got)
             raise
 
     @property
@@ -238,12 +247,12 @@ class Exchange:
         self._forms[key] = made
         return made
 
-    def _refuse(self, error: Exception, stream: object, check: Callable[[], object] | None) -> None:
+    def _refuse(self, error: Exception, stream: object, made: Any, *given: object) -> None:
         """A launch's words are about its kernel's parameters, so the checks are made again for better ones."""
         self.arena._check_open()
         self.arena._withdraw(self._layout, *reason(error), stream)
-        if check and isinstance(error, TypeError | RuntimeError):
-            check()
+        if made and isinstance(error, TypeError | RuntimeError):
+            made.check(*given)
 
     @staticmethod
     def _autograd() -> Any:

@@ -1,6 +1,5 @@
 """What a dispatch gives."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -142,12 +141,14 @@ class Dispatched:
     An expert's rows are in the order of their source ranks, and then of the tokens there. So are the *arrivals*, the
     tokens that came, each counted once."""
 
-    __slots__ = ("__dict__", "_form", "_launch", "_made", "_serial", "_sizing", "_track")
+    _sizing: "Pending[Any] | None" = None  # in `Team.local`, a compact one waits for the others only when it is used
+    _track: "Callable[[Any, Dispatched], Any] | None" = None  # gives the tokens a gradient
+    _sizes: list[int] | None = None
+    _outputs: Any = None
+    _outputs_at = 0  # in the arena's memory, if they lie there
 
     def __init__(self, form: Any, serial: int, rows: Rows | None = None, launch: Launch | None = None) -> None:
         self._form, self._serial, self._made, self._launch = form, serial, rows, launch
-        self._sizing: Pending[Any] | None = None  # in `Team.local`, a compact one waits for the others only when used
-        self._track: Callable[[Any, Dispatched], Any] | None = None  # gives the tokens a gradient
 
     @property
     def tokens(self) -> Any:
@@ -172,9 +173,9 @@ class Dispatched:
     @property
     def sizes(self) -> list[int]:
         """`counts` as a list. Only a compact dispatch with no `capacity` has it, since that one waited for them."""
-        if self._rows and "_sizes" not in vars(self):
+        if not self._rows or self._sizes is None:
             raise UsageError("This dispatch did not wait for its counts. Use counts.tolist(), which does.")
-        return list(vars(self)["_sizes"])
+        return list(self._sizes)
 
     @property
     def sources(self) -> Any:
@@ -207,19 +208,24 @@ class Dispatched:
         weights = self._rows.arrivals["weights"]
         return self._form.library.view(weights, "float32", weights.shape)
 
-    @functools.cached_property
+    @property
     def outputs(self) -> Any:
         """An array for the experts' results, of the shape of `tokens`. Fill it once, and pass it to `combine`.
 
         If the exchange's `output_rows` allow, it lies where peers reach it, so that `combine` copies nothing. It then
         lasts until the second dispatch after this one."""
+        if self._outputs is None:
+            self._outputs = self._make_outputs()
+        return self._outputs
+
+    def _make_outputs(self) -> Any:
         form, shape = self._form, (*self._rows.shape, self._form.sizes.hidden)
         staging, nbytes = form.arena._staging, 2 * math.prod(shape)
         offset = staging.outputs_at + self._serial % 2 * staging.output_bytes
         if 0 < nbytes <= staging.output_bytes and self._is_recent():
             shared = form.library.bytes_of(staging.memory._memory, offset, nbytes)
             if shared is not None:
-                vars(self)["_outputs_at"] = offset
+                self._outputs_at = offset
                 return form.library.view(shared, form.dtype, shape)
         return form.library.empty(shape, form.dtype)
 
@@ -236,7 +242,7 @@ class Dispatched:
 
     def _route(self) -> "Dispatched":
         """All that a backward pass needs, which is not the tokens."""
-        return Dispatched(self._form, self._serial, self._rows._replace(tokens=None, scales=None, pointers=()))
+        return Dispatched(self._form, self._serial, self._rows._replace(tokens=None, scales=None, pointers=(None, None, *self._rows.pointers[2:])))
 
     def _is_recent(self) -> bool:
         return bool(self._form.arena._dispatches - self._serial < 2)

@@ -1,0 +1,141 @@
+"""team-experts."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gpunetio
+from gpunetio import moe
+from gpunetio_benchmarks.harness import Benchmark, Figure, Row, Session, not_run, verify
+from gpunetio_benchmarks.moe.batch import FULL, SMALL, Batch
+from gpunetio_benchmarks.moe.ranks import Ranks, Step, open_ranks
+from gpunetio_benchmarks.moe.tensorrt_llm import TensorRtLlm
+
+MOST_RANKS = 8
+DECODING, PREFILL = (1, 16, 128), 4096
+COPYING, IN_OUTPUTS = "from any array", "from got.outputs"
+PLAYS = 5
+
+
+class Layer:
+    """Every rank's exchange for one batch. Its steps leave the rows as they came, as if the experts did nothing."""
+
+    def __init__(self, ranks: Ranks, batch: Batch, stack: contextlib.ExitStack, *, compact: bool = False) -> None:
+        self._ranks, self._batch = ranks, batch
+        rows = batch.most_rows if compact else batch.model.experts * batch.tokens
+        self._layout: dict[str, Any] = {"compact": True, "capacity": rows} if compact else {}
+        sizes: dict[str, Any] = batch.model._asdict() | {"max_tokens": batch.tokens, "output_rows": rows}
+        self._exchanges = [stack.enter_context(moe.Exchange(team, **sizes)) for team in ranks.teams]
+        self._gots: list[Any] = [None] * batch.ranks
+        for _ in range(2):  # each of the two buffers keeps the rows, since the routing never changes
+            ranks.eagerly(self.dispatch, 1)()
+            for got in self._gots:
+                got.outputs.view("uint16")[...] = got.tokens.view("uint16")
+
+    def dispatch(self, rank: int, stream: Any, *, fp8: bool = False) -> Any:
+        batch = self._batch
+        self._gots[rank] = self._exchanges[rank].dispatch(batch.x[rank], batch.ids[rank], fp8, stream=stream, **self._layout)
+        return self._gots[rank]
+
+    def there_and_back(self, form: str, rank: int, stream: Any) -> None:
+        got, batch = self.dispatch(rank, stream), self._batch
+        y = got.outputs if form == IN_OUTPUTS else got.tokens
+        self._exchanges[rank].combine(y, got, batch.weights[rank], out=batch.out[rank], stream=stream)
+
+    def steps(self) -> dict[str, Step]:
+        return {form: functools.partial(self.there_and_back, form) for form in (COPYING, IN_OUTPUTS)}
+
+    def check_rows(self) -> None:
+        for rank, got in enumerate(self._gots):
+            self._batch.check_rows(rank, got)
+
+
+def _timed(ranks: Ranks, batch: Batch, step: Step) -> Callable[[], float]:
+    repeats = 2 if ranks.session.quick else 20 if batch.tokens > 16 else 100
+    return ranks.in_graphs(step, repeats, PLAYS)
+
+
+def _decoding(ranks: Ranks, batch: Batch, rival: TensorRtLlm | None) -> Iterator[Row]:
+    series = f"{batch.ranks} ranks of {batch.tokens} tokens"
+    with contextlib.ExitStack() as stack:
+        layer = Layer(ranks, batch, stack)
+        ours, theirs = layer.steps(), rival.forms(batch) if rival else {}
+
+        def check(name: str) -> None:
+            batch.check_sums()
+            if name in ours:
+                layer.check_rows()
+
+        sides = {name: _timed(ranks, batch, step) for name, step in (ours | theirs).items()}
+        batch.clear_sums()
+        times = ranks.session.measure(sides, check)
+        best = min(theirs, key=times.__getitem__, default="")
+        for name in ours:
+            yield Row(name, times[name], "us", baseline=times.get(best), series=series, note=best or "no baseline")
+        if (batch.ranks, batch.tokens) == (MOST_RANKS, DECODING[-1]) or not ranks.session.on_gpu:
+            casts: dict[bool, Figure] = {}
+            for fp8 in (False, True):
+                side = _timed(ranks, batch, functools.partial(layer.dispatch, fp8=fp8))
+                casts |= ranks.session.measure({fp8: side}, lambda _: layer.check_rows())
+            yield Row("fp8 dispatch", casts[True], "us", baseline=casts[False], against="our bfloat16", series=series)
+
+
+def _prefill(ranks: Ranks, batch: Batch) -> Iterator[Row]:
+    xp, one_way = batch.xp, batch.choices.size * batch.row_bytes
+    source, target = xp.arange(one_way // 8, dtype="int64"), xp.zeros(one_way // 8, "int64")
+
+    def copy(rank: int, stream: Any) -> None:
+        if rank == 0:
+            with stream or contextlib.nullcontext():
+                xp.copyto(target, source)
+                xp.copyto(target, source)
+
+    def check(name: str) -> None:
+        if name == "copy":
+            return verify("last word of the plain copy", int(target[-1]), len(target) - 1)
+        batch.check_sums()
+        return layer.check_rows()
+
+    with contextlib.ExitStack() as stack:
+        layer = Layer(ranks, batch, stack, compact=True)
+        steps = layer.steps() | {"copy": copy}
+        times = ranks.session.measure({name: ranks.eagerly(step, 10) for name, step in steps.items()}, check)
+    series = f"{batch.ranks} ranks of {batch.tokens:,} tokens, compact"
+    note = f"one plain copy of {2 * one_way / 1e6:,.0f} MB: a row for each choice, there and back"
+    for name in (COPYING, IN_OUTPUTS):
+        yield Row(name, times[name], "us", baseline=times["copy"], against="a copy", series=series, note=note)
+
+
+def _run(session: Session) -> Iterator[Row]:
+    xp, rival = session.device.xp, None
+    if not session.on_gpu:
+        with open_ranks(session, 2) as ranks:
+            yield from _decoding(ranks, Batch(xp, SMALL, 2, 4), None)
+            yield from _prefill(ranks, Batch(xp, SMALL, 2, 64))
+        return
+    try:
+        rival = TensorRtLlm(xp) if session.races("TensorRT-LLM") else None
+    except gpunetio.Unavailable as error:
+        yield not_run(f"TensorRT-LLM: {error}")
+    with open_ranks(session, MOST_RANKS) as ranks:
+        for tokens in DECODING:
+            fits = rival and rival.fits(MOST_RANKS, tokens)
+            yield from _decoding(ranks, Batch(xp, FULL, MOST_RANKS, tokens), rival if fits else None)
+        yield from _prefill(ranks, Batch(xp, FULL, MOST_RANKS, session.scaled(PREFILL)))
+    if rival and not rival.fits(MOST_RANKS, DECODING[-1]):
+        count = 4 if rival.fits(4, DECODING[-1]) else 2
+        with open_ranks(session, count) as ranks:
+            yield from _decoding(ranks, Batch(xp, FULL, count, DECODING[-1]), rival)
+
+
+BENCHMARK = Benchmark(
+    "team-experts",
+    "Each rank dispatches bfloat16 tokens of 7,168 to its top 8 of 256 experts, and combines the rows, in CUDA graphs "
+    "but for the compact form. No expert runs between. The cpu executor takes smaller sizes.",
+    "TensorRT-LLM's one-sided kernels in their best form, with two kernels that give the same layout, on as many "
+    "ranks as fit the GPU",
+    _run,
+    runs_on="ranks in one process, on one GPU or the cpu executor, over dma/p2p",
+    echoes=True,
+)
