@@ -53,7 +53,7 @@ lint: $(PACKAGE) $(VENV)/.group-lint
 	$(RUN) ruff check
 	$(RUN) ruff format --check
 	$(RUN) mypy
-	PYTHONPATH=backends/libfabric/src $(VENV)/bin/lint-imports  # libfabric is a distribution of its own
+	PYTHONPATH=backends/libfabric/src:integrations/deep_ep/src $(VENV)/bin/lint-imports  # distributions of their own
 
 docs: $(PACKAGE) $(VENV)/.group-docs
 	$(RUN) sphinx --fail-on-warning --fresh-env --quiet --conf-dir docs . build/docs

@@ -47,7 +47,7 @@ def test_each_form_gives_the_bits_of_a_plain_reference(teams, random, dtype, mas
     [
         {"experts": 4, "hidden": 8, "top_k": 1, "max_tokens": 1},
         {"experts": 8, "hidden": 8200 + 1024, "top_k": 9, "max_tokens": 3},  # a row spans two entries of the ring
-        {"experts": 4096, "hidden": 16, "top_k": 32, "max_tokens": 110},  # a manifest takes two batches
+        {"experts": 2048, "hidden": 16, "top_k": 32, "max_tokens": 110},  # a manifest takes two batches
         {"experts": 8, "hidden": 24, "top_k": 2, "max_tokens": 1100},
     ],
     ids=lambda sizes: "-".join(map(str, sizes.values())),
@@ -119,15 +119,15 @@ def test_fp8_rows_come_with_their_scales(teams, random, scale_format):
         batches[0].x[0, :128] = 0
         batches[1].x[:, 1::2] *= 2**-12  # these become fp8's subnormals
         data, scales = zip(*(cast(one.x, scale_format.replace("given", "float32")) for one in batches), strict=True)
-        for compact in (False, True):
+        for options in ({}, {"compact": True}, {"scales_in_columns": True}):
             if scale_format == "given":
                 given = [[give(made[0], one) for one in row] for row in zip(data, (b.ids for b in batches), scales, strict=True)]
-                gots = [one.dispatch(x, ids, scales=s, compact=compact) for one, (x, ids, s) in zip(made, given, strict=True)]
+                gots = [one.dispatch(x, ids, scales=s, **options) for one, (x, ids, s) in zip(made, given, strict=True)]
             else:
-                gots = dispatch_all(made, batches, fp8=True, scale_format=scale_format, compact=compact)
+                gots = dispatch_all(made, batches, fp8=True, scale_format=scale_format, **options)
             for one, got in zip(made, gots, strict=True):
                 got.launch.wait()
-                assert compact or got.scales.strides[1] == 4
+                assert got.scales.strides[-2 if "scales_in_columns" in options else -1] == 4
                 for number, rows in enumerate(by_expert(got), one.team.rank * one.local_experts):
                     assert_same(fetch(got.tokens)[rows], rows_of(data, senders(batches, number)))
                     assert_same(fetch(got.scales)[rows], rows_of(scales, senders(batches, number)))

@@ -76,7 +76,7 @@ class Batch:
         rows = on_host((got.tokens[0] if got.tokens.ndim == 3 else got.tokens)[: counts[0]])
         if got.scales is None:
             return verify(f"value in rank {rank}'s rows", rows, bfloat16_bits(values))
-        scales = on_host(got.scales[0, : counts[0]]).repeat(128, 1)
+        scales = on_host((got.scales[0] if got.tokens.ndim == 3 else got.scales)[: counts[0]]).repeat(128, 1)
         return verify(f"value in rank {rank}'s rows", rows.view(self._fp8).astype("float32") * scales, values)
 
     def check_sums(self) -> None:

@@ -15,6 +15,7 @@ from gpunetio_benchmarks.moe.tensorrt_llm import TensorRtLlm
 MOST_RANKS = 8
 DECODING, PREFILL = (1, 16, 128), 4096
 COPYING, IN_OUTPUTS = "from any array", "from got.outputs"
+CASTS = {"fp8 dispatch": {"fp8": True}, "the same, scales in columns": {"fp8": True, "scales_in_columns": True}}
 PLAYS = 5
 
 
@@ -33,9 +34,9 @@ class Layer:
             for got in self._gots:
                 got.outputs.view("uint16")[...] = got.tokens.view("uint16")
 
-    def dispatch(self, rank: int, stream: Any, *, fp8: bool = False) -> Any:
+    def dispatch(self, rank: int, stream: Any, **options: Any) -> Any:
         batch = self._batch
-        self._gots[rank] = self._exchanges[rank].dispatch(batch.x[rank], batch.ids[rank], fp8, stream=stream, **self._layout)
+        self._gots[rank] = self._exchanges[rank].dispatch(batch.x[rank], batch.ids[rank], stream=stream, **self._layout, **options)
         return self._gots[rank]
 
     def there_and_back(self, form: str, rank: int, stream: Any) -> None:
@@ -74,11 +75,12 @@ def _decoding(ranks: Ranks, batch: Batch, rival: TensorRtLlm | None) -> Iterator
         for name in ours:
             yield Row(name, times[name], "us", baseline=times.get(best), series=series, note=best or "no baseline")
         if (batch.ranks, batch.tokens) == (MOST_RANKS, DECODING[-1]) or not ranks.session.on_gpu:
-            casts: dict[bool, Figure] = {}
-            for fp8 in (False, True):
-                side = _timed(ranks, batch, functools.partial(layer.dispatch, fp8=fp8))
-                casts |= ranks.session.measure({fp8: side}, lambda _: layer.check_rows())
-            yield Row("fp8 dispatch", casts[True], "us", baseline=casts[False], against="our bfloat16", series=series)
+            casts: dict[str, Figure] = {}
+            for name, options in ({"": {}} | CASTS).items():  # one by one, since they share the results' memory
+                side = _timed(ranks, batch, functools.partial(layer.dispatch, **options))
+                casts |= ranks.session.measure({name: side}, lambda _: layer.check_rows())
+            for name in CASTS:
+                yield Row(name, casts[name], "us", baseline=casts[""], against="our bfloat16", series=series)
 
 
 def _prefill(ranks: Ranks, batch: Batch) -> Iterator[Row]:

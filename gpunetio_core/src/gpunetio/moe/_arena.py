@@ -15,12 +15,12 @@ from gpunetio._runtime._launch import CAPTURED, Argument
 from gpunetio._runtime.waiting import wait_for
 from gpunetio.moe._sizes import LINE, round_up, within
 from gpunetio.moe._staging import Staging
+from gpunetio.moe._turns import Turns
 from gpunetio.team import Team
-from gpunetio.team._joining import Ticket
 
 SOURCE = Path(__file__).with_name("kernels.cu")
 KERNELS = [f"gpunetio::moe::{name}" for name in ("dispatch", "combine", "meet", "mask")]
-THREADS = {"cuda": 1024, "cpu": 1}
+THREADS = {"cuda": 512, "cpu": 1}
 CPU_BLOCKS = 1
 SPARE_SMS = 2  # so that the team can look for dead ranks beside a call that waits
 MOST_BYTES = 1 << 40
@@ -34,7 +34,7 @@ class Arena:
 
     def __init__(self, team: Team, nbytes: int, *, output_bytes: int = 0, mask: bool = False) -> None:
         """`staging_bytes` gives `nbytes`. There are also two buffers of `output_bytes`, for `Dispatched.outputs`."""
-        self._begin(team, nbytes, output_bytes, mask, {})
+        self._begin(team, nbytes, output_bytes, mask, {}, {})
 
     @property
     def masked(self) -> list[int]:
@@ -50,6 +50,12 @@ class Arena:
         return executor.view(self._staging.local["masks"], (self.team.size,), numpy.dtype(numpy.int32))
 
     @property
+    def outputs(self) -> Any:
+        """The two buffers in which `Dispatched.outputs` lie, as one `dev.xp` array of bytes. No call's state is there."""
+        staging = self._staging
+        return staging.memory[staging.outputs_at : staging.outputs_at + 2 * staging.output_bytes].array
+
+    @property
     def nbytes(self) -> int:
         """All the memory that it shares with other ranks."""
         return self._staging.memory.nbytes
@@ -59,7 +65,10 @@ class Arena:
         if not self._staging.may_mask or (rank := self.team._settled.check_rank(rank)) == self.team.rank:
             raise UsageError("Only another rank can be masked, and only with mask=True.")
         self._clear_way()
-        return self._issued(self._mask(1, self._few_threads, (*self._handles, self._staging.plan(), rank), stream), False)
+        launch = self._mask(1, self._few_threads, (*self._handles, self._staging.plan(), rank), stream)
+        if self._turns:
+            self._turns.will_change(launch, masks=[rank])
+        return self._issued(launch, False)
 
     def unmask(self, rank: int | None = None, stream: object = None) -> Launch:
         """Takes back that rank, or all. Every rank calls it at the same place among its calls, the returning one too,
@@ -88,13 +97,14 @@ class Arena:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _begin(self, team: Team, nbytes: int, output_bytes: int, mask: bool, facts: Mapping[str, object]) -> None:
+    def _begin(self, team: Team, nbytes: int, output_bytes: int, mask: bool, facts: Mapping[str, object], known: Mapping[str, int]) -> None:
+        """`known` has the sizes of the one exchange that will use it."""
         if not isinstance(team, Team):
             raise TypeError(f"An exchange needs a gpunetio.Team, not {team!r:.60}.")
         within("The number of ranks", team.size, lib.GPUNETIO_MOE_MOST_RANKS)
         slot_bytes = round_up(within("nbytes", nbytes, MOST_BYTES, 2 * LINE) // 2)
         output_bytes = round_up(within("output_bytes", output_bytes, MOST_BYTES, 0))
-        self.team = team
+        self.team, self._is_private = team, bool(known)
         self.launch: Any = None
         """Of the latest call. Its `wait()` raises that call's failure."""
         self._unfinished: Callable[[], object] | None = None  # completes the call that has only sent
@@ -102,10 +112,12 @@ class Arena:
         self._staging = staging = Staging(team, slot_bytes, output_bytes, bool(mask), facts)
         staging.on_restart = lambda: setattr(self, "_unfinished", None)
         self._handles = team, staging.memory, staging.words
-        self._turn = f"arena {team._workspace._numbers}"
+        self._turns = Turns(team._local, staging) if team._local else None
 
         executor = team.device._executor
-        defines = {"GPUNETIO_TEAM_NETWORK": staging.routes.spans_hosts}
+        defines: dict[str, int] = {"GPUNETIO_TEAM_NETWORK": staging.routes.spans_hosts}
+        if executor.gpu is not None and not staging.routes.spans_hosts:  # elsewhere, a build for each would gain little
+            defines |= {f"GPUNETIO_MOE_{name.upper()}": value for name, value in known.items()}
         module = compile(SOURCE, team.device, defines=defines, name_expressions=KERNELS)
         self._dispatch, self._combine, self._meet, self._mask = (module[name] for name in KERNELS)
         for kernel in (self._dispatch, self._combine):
@@ -118,6 +130,7 @@ class Arena:
 
     def _check_open(self) -> None:
         if self._staging.memory.closed:
+            self._staging.words._await_peers()  # in `Team.local`, this raises why it could not be made
             raise UsageError("The exchange, its arena or its team is closed. Make a new one.")
 
     def _clear_way(self) -> None:
@@ -128,7 +141,10 @@ class Arena:
 
     def _meeting(self, plan: Argument, stream: object, *, unmasks: int = -1, detail: int = 0) -> Launch:
         self._clear_way()
-        return self._issued(self._meet(1, self._few_threads, (*self._handles, plan, unmasks, detail), stream), True)
+        launch = self._meet(1, self._few_threads, (*self._handles, plan, unmasks, detail), stream)
+        if self._turns and unmasks >= 0:
+            self._turns.will_change(launch, unmasks=range(unmasks) if unmasks == self.team.size else [unmasks])
+        return self._issued(launch, True, starts_epoch=unmasks >= 0)
 
     def _withdraw(self, layout: Mapping[str, int], fault: int, detail: int, stream: object) -> None:
         """A call that raises still takes its turn, so that it fails on every rank, and they stay in step."""
@@ -140,19 +156,16 @@ class Arena:
         except (TypeError, UsageError):  # the stream itself is what was wrong
             self._meeting(plan, None, detail=detail)
 
-    def _issued(self, launch: Launch, needs_peers: bool, blocks: bool = False) -> Launch:
+    def _issued(self, launch: Launch, needs_peers: bool, blocks: bool = False, starts_epoch: bool = False) -> Launch:
         """As a team's call, one on plain host arrays `blocks`. Its failure is left for whoever asks."""
-        self.launch, team = launch, self.team
-        if team._local:
-            turns = team._turn(self._turn) if needs_peers else ()
-            masked = self._staging.masks() if self._staging.may_mask else ()
-            tickets = [Ticket(*turn[:2], [rank for rank in turn.sides if rank not in masked]) for turn in turns]
-            blocks = team._local.joiner.add(team._workspace.connections.rank, launch, tickets, blocks=blocks)
+        self.launch = launch
+        if self._turns:
+            blocks = self._turns.add(launch, needs_peers=needs_peers, starts_epoch=starts_epoch, blocks=blocks)
         if blocks:
             try:
                 wait_for([launch], math.inf)  # its kernel has a deadline
             except KeyboardInterrupt:
                 launch._abort()
                 raise
-            team.device._executor.tidy()  # unpins the arrays
+            self.team.device._executor.tidy()  # unpins the arrays
         return launch

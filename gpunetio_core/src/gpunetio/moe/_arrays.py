@@ -33,20 +33,22 @@ class Library:
 
     def empty(self, shape: Shape, dtype: str, stream: object = None) -> Any:
         """A pool gives its memory out again in the order of the stream that is current now."""
-        if self.is_host or (stream is None and self._module.cuda.runtime.getDevice() == self._executor.gpu):
+        if self.is_host:
             return self._module.empty(shape, self.dtype(dtype))
-        cuda = self._module.cuda
+        cuda, element = self._module.cuda, self.dtype(dtype)
+        if stream is None and element.itemsize > 1 and cuda.runtime.getDevice() == self._executor.gpu:
+            return self._module.empty(shape, element)
         is_own = isinstance(stream, cuda.Stream | cuda.ExternalStream)
         with cuda.Device(self._executor.gpu), stream if is_own else contextlib.nullcontext():  # type: ignore[attr-defined]
-            return self._module.empty(shape, self.dtype(dtype))
+            return self._module.empty(shape, f"u{element.itemsize}").view(element)  # CuPy has fp8 only as a view
 
     def maker(self, shape: Shape, dtype: str) -> Callable[[], Any]:
         """As `empty` with no stream, for a call that is made often."""
         return functools.partial(self.empty, shape, dtype)
 
-    def lasting(self, shape: Shape, dtype: str, stream: object) -> Any:
-        """For one that the exchange keeps."""
-        return self.empty(shape, dtype, stream)
+    def lasting(self) -> contextlib.AbstractContextManager[object]:
+        """Around the making of arrays that the exchange keeps."""
+        return contextlib.nullcontext()
 
     def zero(self, array: Any) -> None:
         array.view("uint8").fill(0)
@@ -80,9 +82,8 @@ class Torch(Library):
     def maker(self, shape: Shape, dtype: str) -> Callable[[], Any]:
         return functools.partial(self._module.empty, *shape, dtype=self.dtype(dtype), device=self._device)
 
-    def lasting(self, shape: Shape, dtype: str, stream: object) -> Any:
-        with self._module.inference_mode(False):  # else later calls outside that mode could not write to it
-            return self.empty(shape, dtype, stream)
+    def lasting(self) -> Any:
+        return self._module.inference_mode(False)  # else nothing outside that mode could write to them
 
     def zero(self, array: Any) -> None:
         array.view(self._module.uint8).zero_()

@@ -52,7 +52,7 @@ def combine(exchange: Any, form: CombineForm, given: Terms, got: Dispatched, spl
         raise UsageError(f"Only the combine of a dispatch with compact=True has a gradient. {NO_GRAD}")
     if given.out is not None or given.extras is not None:
         raise UsageError(f"A combine with out= or extras= has no gradient. {NO_GRAD}")
-    route = got._route()
+    route = got.route()
 
     def backward(grad: Any, y: Any = None, weights: Any = None) -> Sequence[Any]:
         back = _run(exchange, exchange.repeat, grad, route, weights=weights)

@@ -37,7 +37,7 @@ class CombineForm:
         self._must_pin = self._blocks and self._executor.gpu is not None
         self._fields = setup.fields | {
             "signature": setup.sign("combine", *(one is None for one in given[:3])),
-            "hidden": 0 if given.y is None else own.hidden,
+            "has_rows": given.y is not None,
             "outputs_at": outputs_at,
             "tokens": dispatch.tokens,
             "most_arrivals": got._rows.most_arrivals,

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpunetio._core.checks import check_choice
@@ -11,7 +12,7 @@ from gpunetio._runtime._launch import Argument
 from gpunetio.moe import _arrays
 from gpunetio.moe._arena import Arena
 from gpunetio.moe._arrays import ALIGNMENT, Library
-from gpunetio.moe._refusals import TOO_MANY, because
+from gpunetio.moe._refusals import TOO_MANY, because, too_many
 from gpunetio.moe._results import BY_RANK, COMPACT, FIXED, FP8, Dispatched, FixedRows, Pending, Record, Rows, scale_form
 from gpunetio.moe._sizes import GROUP, Sizes, within
 
@@ -24,7 +25,8 @@ SCALE_FORMATS = {
 }
 
 
-class Setup(NamedTuple):
+@dataclass
+class Setup:
     """What all of an exchange's calls share."""
 
     arena: Arena
@@ -47,16 +49,26 @@ class Inputs(NamedTuple):
     waits: Any
 
 
+class Choices(NamedTuple):
+    fp8: bool = False
+    scale_format: str = "float32"
+    scales_in_columns: bool = False
+    compact: bool = False
+    by_rank: bool = False
+    capacity: int | None = None
+
+
 class DispatchForm:
-    def __init__(
-        self, setup: Setup, given: Inputs, fp8: bool, scale_format: str, compact: bool, by_rank: bool, capacity: int | None
-    ) -> None:
+    def __init__(self, setup: Setup, given: Inputs, choices: Choices) -> None:
+        fp8, scale_format, self._in_columns, compact, by_rank, capacity = choices
         self.arena, self.sizes, self.dtype = setup.arena, setup.sizes, setup.dtype
         self._setup, self._executor = setup, setup.arena.team.device._executor
         self.cast = self._choose_cast(given, fp8, scale_format)
         self.layout = BY_RANK if by_rank else COMPACT if compact else FIXED
         if capacity is not None and self.layout == FIXED:
             raise UsageError("capacity= goes with compact=True or by_rank=True.")
+        if self._in_columns and not (self.cast and self.layout == FIXED):
+            raise UsageError("scales_in_columns= goes with fp8 and the fixed capacity.")
         self._capacity = None if capacity is None else within("capacity", capacity, 2**31 - 1, 0)
         checked = self.check(given)
         self.tokens, self.library = checked[0].shape[0], _arrays.library_of(self._executor, given.x, checked[0])
@@ -67,6 +79,7 @@ class DispatchForm:
             "tokens": self.tokens,
             "layout": self.layout,
             "cast": self.cast,
+            "has_scales_in_columns": bool(self._in_columns),
             "has_wide_ids": checked[1].dtype == "int64",
             "has_weights": given.weights is not None,
         }
@@ -81,7 +94,7 @@ class DispatchForm:
         x = _arrays.check(executor, "x", given.x, ("tokens", sizes.hidden), [dtype], alignment=ALIGNMENT)
         if (tokens := x.shape[0]) > sizes.max_tokens:
             words = f"x has {tokens} tokens, and max_tokens is {sizes.max_tokens}. Make an exchange with a larger one."
-            raise because(TOO_MANY, UsageError(words), tokens)
+            raise because(TOO_MANY, too_many(UsageError(words), tokens), tokens)
         wanted = {
             "weights": (given.weights, (tokens, sizes.top_k), "float32"),
             "scales": (given.scales, (tokens, sizes.hidden // GROUP), "float32"),
@@ -191,9 +204,10 @@ class DispatchForm:
 
     def _make_fixed(self, stream: object) -> list[Rows]:
         library, fixed = self.library, self._setup.fixed
-        if library not in fixed:
-            fixed[library] = [FixedRows(library, self.sizes, self.dtype, stream) for _ in range(2)]
-        self._fixed = [one.cast_as(self.cast) for one in fixed[library]]
+        with library.lasting():
+            if library not in fixed:
+                fixed[library] = [FixedRows(library, self.sizes, self.dtype, stream) for _ in range(2)]
+            self._fixed = [one.cast_as(self.cast, self._in_columns) for one in fixed[library]]
         return self._fixed
 
     def _make_compact(self, routing: Record, arrivals: int, rows: int, stream: object) -> Rows:

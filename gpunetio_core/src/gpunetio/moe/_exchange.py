@@ -11,14 +11,14 @@ from gpunetio._runtime import dtypes
 from gpunetio.moe._arena import Arena
 from gpunetio.moe._arrays import FORMS, form
 from gpunetio.moe._combining import CombineForm, Terms
-from gpunetio.moe._dispatching import DispatchForm, Inputs, Setup
+from gpunetio.moe._dispatching import Choices, DispatchForm, Inputs, Setup
 from gpunetio.moe._refusals import EARLIER, STALE, because, reason
 from gpunetio.moe._results import BY_RANK, FIXED, Dispatched
 from gpunetio.moe._sizes import Sizes, within
 from gpunetio.moe._staging import routes_of
 from gpunetio.team import Team
 
-MOST_FORMS = 2048
+MOST_FORMS, MOST_SMS = 2048, 1 << 16
 ScaleFormat = Literal["float32", "power_of_two", "ue8m0"]
 
 
@@ -51,6 +51,8 @@ class Exchange:
         self.team = team.team if isinstance(team, Arena) else team
         if not isinstance(self.team, Team):
             raise TypeError(f"An exchange needs a gpunetio.Team or an Arena, not {team!r:.60}.")
+        if arena and arena._is_private:
+            raise UsageError("That arena is another exchange's own. Make an Arena for both.")
         if arena and (mask or output_rows):
             raise UsageError("mask= and the room for outputs belong to the arena. Give them to it.")
         sizes = Sizes.checked(self.team.size, experts, hidden, top_k, max_tokens)
@@ -58,18 +60,19 @@ class Exchange:
             raise TypeError(f"An exchange carries bfloat16 or float16, not {name}. For fp8, dispatch with fp8=True.")
         sum_order = sum_order or self.team._settled.connections.options.sum_order
         check_choice("sum_order", sum_order, ("rank", "host"))
-        sms = None if sms is None else within("sms", sms, 1 << 16)
+        sms = None if sms is None else within("sms", sms, MOST_SMS)
 
         mask = arena._staging.may_mask if arena else bool(mask)
         routes = routes_of(self.team, mask=mask)
         sums_by_host = sum_order == "host" and routes.has_gateways
         slot_bytes = sizes.slot_bytes(mask=mask, areas=routes.areas, sums_by_host=sums_by_host)
-        self._owns_arena = arena is None
         if arena is None:
             facts = sizes._asdict() | {"dtype": name, "sum_order": sum_order}
             output_bytes = within("output_rows", output_rows, 2**31 - 1, 0) * 2 * sizes.hidden
             arena = Arena.__new__(Arena)
-            arena._begin(self.team, 2 * slot_bytes, output_bytes, mask, facts)
+            known = {size: getattr(sizes, size) for size in ("ranks", "local_experts", "hidden", "top_k")}
+            known |= {"is_float16": name == "float16", "may_mask": mask}
+            arena._begin(self.team, 2 * slot_bytes, output_bytes, mask, facts, known)
         elif slot_bytes > arena._staging.slot_bytes:
             raise UsageError(
                 f"These sizes need an arena of {2 * slot_bytes:,} bytes, and this one has "
@@ -80,7 +83,8 @@ class Exchange:
         self.local_experts, self.capacity, self.dtype = sizes.local_experts, sizes.capacity, name
         self._layout = sizes.layout(arena._staging.slot_bytes, mask)
         fields = self._layout | {"is_float16": name == "float16", "sums_by_host": sums_by_host}
-        self._setup = Setup(arena, sizes, name, min(sms or arena._most_blocks, arena._most_blocks), fields, {})
+        self._setup = Setup(arena, sizes, name, arena._most_blocks, fields, {})
+        self.sms = sms or arena._most_blocks
         self._forms: dict[Hashable, Any] = {}
 
     def __repr__(self) -> str:
@@ -96,6 +100,7 @@ class Exchange:
         split: bool = False,
         stream: object = None,
         scale_format: ScaleFormat = "float32",
+        scales_in_columns: bool = False,
         scales: Any = None,
         weights: Any = None,
         by_rank: bool = False,
@@ -105,7 +110,8 @@ class Exchange:
         """Gives a `Dispatched`; or with `split`, only sends, and gives a `Pending` whose `receive()` does.
 
         `x` is `[tokens, hidden]`, and `expert_ids` is `[tokens, top_k]` of int32 or int64, with -1 for none. `fp8` casts
-        on the way; an `x` that is fp8 already comes with its `scales`. `weights` of float32 travel with their choices.
+        on the way; an `x` that is fp8 already comes with its `scales`. With `scales_in_columns`, an expert's
+        scales for one group of channels are neighbours in memory. `weights` of float32 travel with their choices.
 
         `compact` gives `[rows, hidden]`, grouped by expert, and supports autograd. `by_rank` is compact too, with a
         row for each token that comes. Both wait on the host for their counts, unless `capacity` gives the rows.
@@ -114,14 +120,15 @@ class Exchange:
         try:
             if self.arena._unfinished or not self.team._is_quiet():
                 self._clear_way()
-            key: Any = FORMS[type(x)](x), FORMS[type(expert_ids)](expert_ids), fp8, scale_format, compact, by_rank, capacity
+            choices = fp8, scale_format, scales_in_columns, compact, by_rank, capacity
+            key: Any = FORMS[type(x)](x), FORMS[type(expert_ids)](expert_ids), choices
             if weights is not None or scales is not None or waits is not None:
                 key = key, form(weights), form(scales), form(waits)
             elif (made := self._forms.get(key)) and made.is_plain and not split:
                 return made.start_plainly(x, expert_ids, stream)
             given = Inputs(x, expert_ids, weights, scales, waits)
             if not (made := self._forms.get(key)):
-                made = self._keep(key, DispatchForm(self._setup, given, fp8, scale_format, compact, by_rank, capacity))
+                made = self._keep(key, DispatchForm(self._setup, given, Choices(*choices)))
             if made.has_gradient and sys.modules["torch"].is_grad_enabled():
                 got = self._autograd().dispatch(self, made, given, split, stream)
             else:
@@ -145,7 +152,7 @@ class Exchange:
                 raise UsageError("That result is of an exchange with other sizes. Pass it to that one.")
             given, by_rank = Inputs(x, got._rows.routing["ids"], weights, scales, None), got._form.layout == BY_RANK
             if not (made := self._forms.get(key := ("repeat", by_rank, *map(form, given)))):
-                made = self._keep(key, DispatchForm(self._setup, given, False, "float32", True, by_rank, None))
+                made = self._keep(key, DispatchForm(self._setup, given, Choices(compact=True, by_rank=by_rank)))
             return made.start(given, False, stream, got)
         except Exception as error:
             self._refuse(error, stream, made, given)
@@ -206,6 +213,15 @@ class Exchange:
         return self.arena.launch  # type: ignore[no-any-return]
 
     @property
+    def sms(self) -> int:
+        """The most SMs that its kernels take. Set it to change later calls on this rank."""
+        return self._setup.blocks
+
+    @sms.setter
+    def sms(self, most: int) -> None:
+        self._setup.blocks = min(within("sms", most, MOST_SMS), self.arena._most_blocks)
+
+    @property
     def masked(self) -> list[int]:
         """The ranks that this one skips, after the work on the caller's stream."""
         return self.arena.masked
@@ -226,7 +242,7 @@ class Exchange:
         """Frees its results, and its arena unless it was given one."""
         self._forms.clear()
         self._setup.fixed.clear()
-        if self._owns_arena:
+        if self.arena._is_private:
             self.arena.close()
 
     def __enter__(self) -> Self:

@@ -18,3 +18,9 @@ def reason(error: Exception) -> tuple[int, int]:
     """A gpunetio_moe_fault, and its detail."""
     fault, detail = vars(error).pop("_moe_fault", (lib.GPUNETIO_MOE_FAULT_ARGUMENTS, 0))
     return fault, detail
+
+
+def too_many(error: AnyError, tokens: int) -> AnyError:
+    """So that a caller can tell this error from others on every rank, and make a larger exchange."""
+    vars(error)["too_many_tokens"] = tokens
+    return error

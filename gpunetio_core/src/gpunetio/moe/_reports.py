@@ -10,6 +10,7 @@ from gpunetio._core import outcomes
 from gpunetio._core.outcomes import Failure
 from gpunetio._errors import Error, QueueStatus, TeamError
 from gpunetio._native import ffi, lib
+from gpunetio.moe._refusals import too_many
 from gpunetio.team import Team
 from gpunetio.team._wording import name_ranks
 
@@ -76,4 +77,5 @@ class Reports:
         words = _WORDS.get(fault, "A stray store overwrote the exchange's report").format(
             ranks=name_ranks(ranks), rank=team.rank, detail=detail, timeout=team._workspace.reports.deadline
         )
-        return TeamError(f"{words}.", _STATUSES.get(fault, "error"), () if fault == "ABORTED" else ranks, fault == "LOST")
+        error = TeamError(f"{words}.", _STATUSES.get(fault, "error"), () if fault == "ABORTED" else ranks, fault == "LOST")
+        return too_many(error, detail) if fault == "TOO_MANY" else error

@@ -28,7 +28,7 @@ class Record:
         self._shapes = shapes
         starts = list(itertools.accumulate(map(math.prod, shapes.values()), initial=0))
         self._starts = dict(zip(shapes, starts, strict=False))
-        self._words = library.lasting((max(starts[-1], 1),), "int32", stream)
+        self._words = library.empty((max(starts[-1], 1),), "int32", stream)
         self.pointer = pointer(library._executor, self._words)
 
     def __getitem__(self, name: str) -> Any:
@@ -49,8 +49,8 @@ class Record:
 
     @classmethod
     def of_arrivals(cls, library: Library, sizes: Sizes, arrivals: int, rows: Shape, stream: object) -> "Record":
-        choices = dict.fromkeys(("ids", "rows", "weights"), (arrivals, sizes.top_k))
-        return cls(library, {"origins": (arrivals,), "firsts": (arrivals,), **choices, "sources": rows}, stream)
+        choices = dict.fromkeys(("ids", "rows", "weights", "ordinals"), (arrivals, sizes.top_k))
+        return cls(library, {"origins": (arrivals,), **choices, "sources": rows}, stream)
 
 
 class Rows(NamedTuple):
@@ -67,10 +67,8 @@ class Rows(NamedTuple):
 
     @classmethod
     def over(cls, library: Library, tokens: Any, scales: Any, routing: Record, arrivals: Record) -> "Rows":
-        """`scales` is as the kernel writes it."""
         pointers = *(pointer(library._executor, one) for one in (tokens, scales)), routing.pointer, arrivals.pointer
         shape = tuple(tokens.shape[:-1])
-        scales = scales.swapaxes(1, 2) if scales is not None and len(shape) == 2 else scales
         return cls(tokens, scales, routing["counts"], routing, arrivals, shape, len(arrivals["origins"]), pointers)
 
 
@@ -86,20 +84,23 @@ class FixedRows:
     def __init__(self, library: Library, sizes: Sizes, dtype: str, stream: object) -> None:
         self._library, self._hidden, self._dtype = library, sizes.hidden, dtype
         self._shape = sizes.local_experts, sizes.capacity
-        self._bytes = library.lasting((2 * math.prod(self._shape) * sizes.hidden,), "uint8", stream)
+        self._bytes = library.empty((2 * math.prod(self._shape) * sizes.hidden,), "uint8", stream)
         self._routing = Record.of_routing(library, sizes, sizes.max_tokens, stream)
         self._arrivals = Record.of_arrivals(library, sizes, sizes.capacity, self._shape, stream)
-        self._casts: dict[int, Rows] = {}
+        self._casts: dict[tuple[int, bool], Rows] = {}
 
-    def cast_as(self, cast: int) -> Rows:
-        if cast not in self._casts:
+    def cast_as(self, cast: int, in_columns: bool) -> Rows:
+        if (cast, in_columns) not in self._casts:
             library, (local, capacity), middle = self._library, self._shape, len(self._bytes) // 2
             columns, scale_type = scale_form(self._hidden, cast)
             data, rest = self._bytes[:middle] if cast else self._bytes, self._bytes[middle:]
             tokens = library.view(data, FP8 if cast else self._dtype, (local, capacity, self._hidden))
-            scales = library.view(rest[: 4 * local * columns * capacity], scale_type, (local, columns, capacity))
-            self._casts[cast] = Rows.over(library, tokens, scales if cast else None, self._routing, self._arrivals)
-        return self._casts[cast]
+            scales = library.view(rest[: 4 * local * columns * capacity], scale_type, (local, capacity, columns))
+            rows = Rows.over(library, tokens, scales if cast else None, self._routing, self._arrivals)
+            if in_columns:
+                rows = rows._replace(scales=scales.reshape(local, columns, capacity).swapaxes(1, 2))
+            self._casts[cast, in_columns] = rows
+        return self._casts[cast, in_columns]
 
 
 class Pending(Generic[Result]):
@@ -237,11 +238,11 @@ class Dispatched:
         assert self._made
         if track := self._track:
             self._track = None
-            self._made = self._made._replace(tokens=track(self._made.tokens, self._route()))
+            self._made = self._made._replace(tokens=track(self._made.tokens, self.route()))
         return self._made
 
-    def _route(self) -> "Dispatched":
-        """All that a backward pass needs, which is not the tokens."""
+    def route(self) -> "Dispatched":
+        """The same without its tokens and scales, to keep for a later `combine` or `repeat`."""
         return Dispatched(self._form, self._serial, self._rows._replace(tokens=None, scales=None, pointers=(None, None, *self._rows.pointers[2:])))
 
     def _is_recent(self) -> bool:

@@ -14,7 +14,7 @@ from gpunetio.moe._reports import Reports
 from gpunetio.moe._routes import Routes
 from gpunetio.rdma._signals import SignalWords
 from gpunetio.team import Shared, Team
-from gpunetio.team._exchange import Steps
+from gpunetio.team._exchange import Steps, failing
 
 WORD = 8
 RING_ENTRIES = 2048
@@ -65,7 +65,12 @@ class Staging:
             "may_mask": mask,
             "has_gateways": self.routes.has_gateways,
         }
-        self.words = self._share(_Words, lib.GPUNETIO_MOE_WORDS * team.size * WORD)
+        try:
+            self.words = self._share(_Words, lib.GPUNETIO_MOE_WORDS * team.size * WORD)
+        except Exception as error:
+            if team._local:  # the other ranks did not wait, and have gone on to share their rows
+                team._start_exchange("Sharing memory", failing(error))
+            raise
         try:
             self.memory = self._share(_Part, ring_at + ring_entries * lib.GPUNETIO_MOE_RING_BYTES)
         except BaseException:

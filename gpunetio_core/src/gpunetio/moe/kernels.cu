@@ -3,7 +3,7 @@
 #include <gpunetio/moe/taking.cuh>
 
 #ifndef GPUNETIO_MOE_THREADS
-#define GPUNETIO_MOE_THREADS 1024
+#define GPUNETIO_MOE_THREADS 512
 #endif
 
 namespace gpunetio::moe {
@@ -13,6 +13,7 @@ __global__ void __launch_bounds__(GPUNETIO_MOE_THREADS, 1)
              const float* given_scales, Vector* tokens, void* scales, gpunetio_moe_routing* routing, int32_t* arrivals,
              gpunetio_moe_routing* earlier, int64_t* waits) {
     enter(team, memory, words, plan, waits);
+    if (plan.phases & GPUNETIO_MOE_SEND) prefetch_start(ids, plan.tokens * plan.top_k * (plan.has_wide_ids ? 8 : 4));
     const gpunetio_moe_routing repeated = earlier ? *earlier : gpunetio_moe_routing{};
     __syncthreads();
     Call& c = call();
@@ -24,7 +25,7 @@ __global__ void __launch_bounds__(GPUNETIO_MOE_THREADS, 1)
     __syncthreads();  // everyone has read the fault
     if (has_borrowed) Tally::read_manifests({earlier});
     if (c.has_gateways() && !c.fault) {  // only a GPU that has seen a NIC's signal can vouch for its writes
-        if (share_out(kRelayed, 1, [](unsigned) {})) announce(kRelayed, false, true);
+        run_round(kRelayed, 1, false, true, [](unsigned) {});
         await_round(kRelayed, true);
     }
     Tally::add_up();
@@ -37,9 +38,10 @@ __global__ void __launch_bounds__(GPUNETIO_MOE_THREADS, 1)
     }
 
     platform::admit_next_kernel();
-    if (threadIdx.x == blockDim.x - 1) depart();
+    const uint64_t departed = depart();
     Results{tokens, scales, {routing}, {arrivals}}.take();
     end_reading([&](unsigned) { return has_borrowed; });
+    end_call(departed);
 }
 
 __global__ void __launch_bounds__(GPUNETIO_MOE_THREADS, 1)
@@ -56,9 +58,11 @@ __global__ void __launch_bounds__(GPUNETIO_MOE_THREADS, 1)
     if (!c.fault) await_round(kSent);
     const bool has_headers = !c.fault;
     __syncthreads();  // everyone has read the fault
+    prefetch_start(Routing{routing}.cells(), 4 * plan.tokens * plan.top_k);
+    if (weights) prefetch_start(weights, 4 * plan.tokens * plan.top_k);
     each(c.ranks(), [&](unsigned rank) {
         lent_rows()[rank] = 0;
-        if (!has_headers || c.is_masked[rank]) return;
+        if (!has_headers || c.is_masked(rank)) return;
         const gpunetio_moe_header header = *c.header_from(rank);
         check_header(rank, header, dispatch.call);
         if (rank == c.rank()) lent_rows()[rank] = keeps_own_rows() ? reinterpret_cast<uint64_t>(y) : 0;
@@ -68,8 +72,8 @@ __global__ void __launch_bounds__(GPUNETIO_MOE_THREADS, 1)
     if (sums_by_host() && !c.fault) relay_sums(), await_round(kRelayed);
 
     platform::admit_next_kernel();
-    if (threadIdx.x == blockDim.x - 1) depart();
-    const unsigned tokens = plan.tokens, vectors = plan.hidden / kChannels, share = even_share(tokens, Sum::most_tokens());
+    const uint64_t departed = depart();
+    const unsigned tokens = plan.tokens, vectors = c.plan.hidden / kChannels, share = even_share(tokens, Sum::most_tokens());
     const auto each_batch = [&](auto act) {
         for (unsigned start = blockIdx.x * share; start < tokens; start += gridDim.x * share) act(start, least(share, tokens - start));
     };
@@ -78,9 +82,11 @@ __global__ void __launch_bounds__(GPUNETIO_MOE_THREADS, 1)
         each_batch([&](unsigned start, unsigned count) {
             sum.run(start, count, [&](unsigned token) { return out + uint64_t(token) * vectors; }, [&](unsigned token) { return summed_extras + token * plan.top_k; });
         });
-    if (end_reading([&](unsigned rank) { return lent_rows()[rank] && (rank != c.rank() || plan.outputs_at); }) && !c.fault) return;
+    const bool is_whole = end_reading([&](unsigned rank) { return lent_rows()[rank] && (rank != c.rank() || plan.outputs_at); });
+    end_call(departed);
+    if (is_whole && !c.fault) return;
     each_batch([&](unsigned start, unsigned count) {
-        teams::fill_with_nan(reinterpret_cast<uint64_t>(out + uint64_t(start) * vectors), uint64_t(count) * vectors * sizeof(Vector), 0xff);
+        if (out) teams::fill_with_nan(reinterpret_cast<uint64_t>(out + uint64_t(start) * vectors), uint64_t(count) * vectors * sizeof(Vector), 0xff);
         if (summed_extras) teams::fill_with_nan(reinterpret_cast<uint64_t>(summed_extras + start * plan.top_k), count * plan.top_k * sizeof(float), 0xff);
     });
 }
@@ -101,8 +107,8 @@ __global__ void __launch_bounds__(GPUNETIO_MOE_THREADS, 1) meet(Team team, Share
         if (leads_block()) c.number = uint64_t(epoch) << GPUNETIO_MOE_EPOCH_SHIFT, c.fault = {}, c.state().halted = 0;
         __syncthreads();
         each(c.ranks(), [&](unsigned rank) {
-            if (unmasks == rank || unmasks == c.ranks()) *c.mask(rank) = c.is_masked[rank] = false;
-            else if (c.is_masked[rank] == GPUNETIO_MOE_MASK_OWN) mask_rank(rank);
+            if (unmasks == rank || unmasks == c.ranks()) *c.mask(rank) = c.masks[rank] = 0;
+            else if (c.may_mask() && c.masks[rank] == GPUNETIO_MOE_MASK_OWN) mask_rank(rank);
         });
         __syncthreads();
     }
@@ -113,13 +119,14 @@ __global__ void __launch_bounds__(GPUNETIO_MOE_THREADS, 1) meet(Team team, Share
                 send_manifest(rank, sizeof(gpunetio_moe_header));
             });
         __syncthreads();
-        announce(kSent, false);
+        announce(kSent, false, false);
         await_round(kSent);
         each(c.ranks(), [&](unsigned rank) {  // it takes nothing that they have laid out
-            if (c.is_near(rank) && !c.is_masked[rank]) platform::store<platform::system>(word_on(rank, GPUNETIO_MOE_WORD_READING + c.number % 2), uint64_t(0));
+            if (c.is_near(rank) && !c.is_masked(rank)) platform::store<platform::system>(word_on(rank, GPUNETIO_MOE_WORD_READING + c.number % 2), uint64_t(0));
         });
     }
-    if (leads_block()) depart();
+    __syncthreads();
+    end_call(depart());
 }
 
 __global__ void __launch_bounds__(GPUNETIO_MOE_THREADS, 1) mask(Team team, Shared memory, Shared words, gpunetio_moe_plan plan, int rank) {

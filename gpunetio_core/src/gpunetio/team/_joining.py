@@ -18,6 +18,7 @@ class Ticket(NamedTuple):
     channel: Hashable  # on which launches match in order
     side: Hashable
     sides: Collection[Hashable]
+    has_launched_sides: bool = False  # none is made in a kernel of the user's, so each comes here
 
 
 @dataclass(eq=False)
@@ -59,9 +60,16 @@ class Joiner:
         wait_for([one.launch for one in joined if one.blocks], math.inf)
         return blocks and call.is_joined
 
+    def forget_ended(self, channel: Hashable) -> None:
+        """For a channel whose sides have made different numbers of calls, and start afresh."""
+        with CONTROL:
+            for waiting in self._unmatched.get(channel, {}).values():
+                while waiting and waiting[0].has_ended:
+                    waiting.popleft()
+
     def _match(self, call: _Call, ticket: Ticket) -> None:
         sides = self._unmatched.setdefault(ticket.channel, collections.defaultdict(collections.deque))
-        for waiting in sides.values():
+        for waiting in () if ticket.has_launched_sides else sides.values():
             # One that has succeeded needs no match. Its counterparts were made in kernels, and will never come here.
             while waiting and waiting[0].launch._state == ENDED and not waiting[0].launch._failure:
                 waiting.popleft()

@@ -8,14 +8,15 @@
 #include <gpunetio/core/abi.h>
 
 enum {
-    GPUNETIO_MOE_MOST_RANKS = 1024,
-    GPUNETIO_MOE_MOST_EXPERTS = 4096,
+    GPUNETIO_MOE_MOST_RANKS = 512,
+    GPUNETIO_MOE_MOST_EXPERTS = 2048,
     GPUNETIO_MOE_MOST_LOCAL_EXPERTS = 1024,
     GPUNETIO_MOE_MOST_CHOICES = 32,
     GPUNETIO_MOE_MOST_TOKENS = 65536,
     GPUNETIO_MOE_GROUP = 128,         /* channels that share an fp8 scale */
     GPUNETIO_MOE_RING_BYTES = 16384,  /* of one entry of the ring through which rows leave for the network */
-    GPUNETIO_MOE_EPOCH_SHIFT = 44     /* a call's number is its epoch above its count; unmasking starts an epoch */
+    GPUNETIO_MOE_SHARE_BITS = 10,     /* of a round's control word, below the call: the blocks add up its last step */
+    GPUNETIO_MOE_EPOCH_SHIFT = 38     /* a call's number is its epoch above its count; unmasking starts an epoch */
 };
 
 /* What one launch does of a call. One that takes also waits. */
@@ -112,11 +113,11 @@ typedef struct gpunetio_moe_plan {
     uint32_t local_experts, hidden, top_k, max_tokens, tokens;
     uint32_t most_arrivals, most_rows;
     uint8_t phases, layout, cast, fault;
-    uint8_t is_float16, has_wide_ids, has_weights, has_extras, sums_by_host;
+    uint8_t is_float16, has_wide_ids, has_rows, has_weights, has_extras, has_scales_in_columns, sums_by_host;
 } gpunetio_moe_plan;
 
 /* A dispatch's manifest follows it with the rows for each expert, and an entry for each arrival: its token, a bit for
- * each choice that starts a row, each choice's expert above its place among this source's rows, and its weights.
+ * each choice of that rank's experts, a word for each such choice, and their weights.
  * A combine's to a gateway follows it with the cells of the routing, and the weights. */
 typedef struct gpunetio_moe_header {
     uint64_t call, signature;
@@ -128,7 +129,7 @@ typedef struct gpunetio_moe_header {
 
 /* The start of what a dispatch records for its combine. Arrays of int32_t follow: ranges [local experts, ranks, 2],
  * counts [local experts], arrivals from each rank [ranks], ids [tokens, top_k] and cells [tokens, top_k].
- * A second record has origins [arrivals], firsts [arrivals], ids, rows and weights [arrivals, top_k], sources [rows]. */
+ * A second record has origins [arrivals]; ids, rows, weights and ordinals [arrivals, top_k]; and sources [rows]. */
 typedef struct gpunetio_moe_routing {
     uint64_t call;
     uint32_t has_failed, arrivals;

@@ -22,13 +22,16 @@ GPUNETIO_DEVICE RowList& row_list() {
 }
 
 GPUNETIO_DEVICE bool sums_by_host() { return call().has_gateways() && call().plan.sums_by_host; }
-// The caller may reuse the rows as soon as a launch that only sends has ended.
-GPUNETIO_DEVICE bool keeps_own_rows() { return call().plan.outputs_at || call().plan.phases == (GPUNETIO_MOE_SEND | GPUNETIO_MOE_WAIT | GPUNETIO_MOE_TAKE); }
+// Not if the call is split, since the caller may then reuse them. For few tokens, a copy is quicker than a look at its number.
+GPUNETIO_DEVICE bool keeps_own_rows() {
+    constexpr unsigned kFewTokens = 4, kWhole = GPUNETIO_MOE_SEND | GPUNETIO_MOE_WAIT | GPUNETIO_MOE_TAKE;
+    return call().plan.outputs_at || (call().plan.phases == kWhole && call().plan.tokens > kFewTokens);
+}
 
 // With masks, each owner has an inbox of its own, so a masked rank that wakes overwrites no other's rows.
 GPUNETIO_DEVICE uint64_t cell_at(unsigned area, unsigned token, Cell cell) {
     const Call& c = call();
-    return c.plan.arena.may_mask ? c.cell_in(cell.owner(), token, cell.ordinal()) : c.cell_in(area, token, cell.first());
+    return c.may_mask() ? c.cell_in(cell.owner(), token, cell.ordinal()) : c.cell_in(area, token, cell.first());
 }
 
 struct Answer {
@@ -40,11 +43,11 @@ struct Answer {
     // By the whole block.
     GPUNETIO_DEVICE void send(gpunetio_moe_routing dispatch) const {
         const unsigned total = dispatch.arrivals, share = even_share(total, RowList::kLength / (call().plan.top_k + 1));
-        const bool is_last = share_out(kSent, total ? divide_up(total, share) : 1, [&](unsigned item) {
+        const unsigned items = least(total ? divide_up(total, share) : 1, kMostItems);
+        run_round(kSent, items, call().plan.outputs_at, false, [&](unsigned item) {
             if (!item) write_headers(dispatch);
-            send_rows(item * share, least(share, total - item * share));
+            for (unsigned first = item * share; first < total; first += items * share) send_rows(first, least(share, total - first));
         });
-        if (is_last) announce(kSent, call().plan.outputs_at);
     }
 
 private:
@@ -60,7 +63,7 @@ private:
             }
             __syncthreads();
         }
-        each(c.ranks(), [&](unsigned rank) {
+        teams::each_index(c.ranks(), [&](unsigned rank) {
             const unsigned fault = dispatch.has_failed ? GPUNETIO_MOE_FAULT_FAILED_DISPATCH : 0;
             *c.header_to(rank) = {c.number, c.plan.signature, dispatch.call, c.plan.outputs_at, fault, c.plan.tokens, 0};
             send_manifest(rank, sizeof(gpunetio_moe_header) + (sums_for_this_rank(rank) ? choices * (1 + c.plan.has_weights) * sizeof(int32_t) : 0));
@@ -71,6 +74,7 @@ private:
         const Call& c = call();
         const unsigned top_k = c.plan.top_k, vectors = c.plan.hidden / kChannels;
         RowList& list = row_list();
+        __syncthreads();  // everyone has used the last list
         if (leads_block()) list.length = 0;
         __syncthreads();
         each(count * top_k, [&](unsigned i) { list_row(first + i / top_k, i % top_k); });
@@ -85,10 +89,10 @@ private:
     GPUNETIO_DEVICE void list_row(unsigned arrival, unsigned k) const {
         const Call& c = call();
         const unsigned top_k = c.plan.top_k, row_bytes = 2 * c.plan.hidden;
-        const uint32_t origin = arrivals.origins[arrival], firsts = arrivals.firsts()[arrival];
-        const int32_t row = arrivals.rows()[uint64_t(arrival) * top_k + k];
-        const unsigned source = origin >> 16, ordinal = __popc(firsts & ((1u << k) - 1));
-        if (!(firsts >> k & 1) || row < 0 || c.is_masked[source]) return;
+        const uint64_t at = uint64_t(arrival) * top_k + k;
+        const uint32_t origin = arrivals.origins[arrival], source = origin >> 16;
+        const int32_t row = arrivals.rows()[at], ordinal = arrivals.ordinals()[at];
+        if (ordinal < 0 || c.is_masked(source)) return;
         const unsigned to = sums_by_host() ? c.link(source).relay : source;
         const uint64_t cell = cell_at(to == source ? 0 : c.link(source).area, origin & 0xffff, Cell::of(c.rank(), k, ordinal));
 
@@ -99,7 +103,7 @@ private:
             else
                 append(given, to | kExtras, cell + row_bytes);
         }
-        if (!row_bytes) return;  // only extras travel
+        if (!c.plan.has_rows) return;
         if (to == c.rank() ? keeps_own_rows() : c.is_near(to) && c.plan.outputs_at) *c.at<int32_t>(to, cell) = row;
         else if (!c.is_near(to) && c.plan.outputs_at) network::put(to, cell, c.plan.outputs_at + uint64_t(row) * row_bytes, row_bytes);
         else append(y + uint64_t(row) * (row_bytes / sizeof(Vector)), to, cell);
@@ -115,7 +119,7 @@ private:
         constexpr unsigned kPieces = GPUNETIO_MOE_RING_BYTES / sizeof(Vector) / kPiece;
         const Call& c = call();
         const RowList& list = row_list();
-        each_piece(list.length, vectors ? divide_up(vectors, kPieces * kPiece) : 1, [&](unsigned row, unsigned part) {
+        each_piece(list.length, divide_up(vectors, kPieces * kPiece), [&](unsigned row, unsigned part) {
             const unsigned to = list.word[row] % kExtras, skipped = part * kPieces * kPiece, length = least(vectors - skipped, kPieces * kPiece);
             const bool is_extras = list.word[row] & kExtras;
             if (c.is_near(to) || (is_extras && part)) return;

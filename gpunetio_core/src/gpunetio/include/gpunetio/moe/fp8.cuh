@@ -42,12 +42,21 @@ struct Scale {
         if (is_power_of_two) stored = __uint_as_float((__float_as_uint(stored) + kFraction) & ~kFraction);
         applied = is_power_of_two ? platform::divide(1, stored) : platform::divide(kLargest, magnitude);
     }
-
-    GPUNETIO_DEVICE uint2 encode(const Floats& floats) const {
-        const auto pair = [&](unsigned i) { return encode_pair(platform::multiply(floats.values[2 * i], applied), platform::multiply(floats.values[2 * i + 1], applied)); };
-        return {pair(0) | pair(1) << 16, pair(2) | pair(3) << 16};
-    }
 };
+
+GPUNETIO_DEVICE uint2 encode(const Floats& floats, float factor) {
+    const auto pair = [&](unsigned i) { return encode_pair(platform::multiply(floats.values[2 * i], factor), platform::multiply(floats.values[2 * i + 1], factor)); };
+    return {pair(0) | pair(1) << 16, pair(2) | pair(3) << 16};
+}
+
+#ifndef GPUNETIO_CPU
+// By a whole warp, of which each half has a group.
+GPUNETIO_DEVICE float most_in_group(float magnitude) {
+#pragma unroll
+    for (unsigned step = 1; step < kGroupVectors; step *= 2) magnitude = fmaxf(magnitude, __shfl_xor_sync(~0u, magnitude, step));
+    return magnitude;
+}
+#endif
 
 // By a whole warp.
 template <class Half>
@@ -57,21 +66,23 @@ GPUNETIO_DEVICE void cast_piece(const Vector* row, unsigned vectors, unsigned pi
         float most = 0;
         for (unsigned i = first; i < first + kGroupVectors; ++i) most = fmaxf(most, magnitude(widen<Half>(row[i])));
         const Scale scale(most, is_power_of_two);
-        for (unsigned i = first; i < first + kGroupVectors; ++i) bytes[i] = scale.encode(widen<Half>(row[i]));
+        for (unsigned i = first; i < first + kGroupVectors; ++i) bytes[i] = encode(widen<Half>(row[i]), scale.applied);
         scales[first / kGroupVectors] = scale.stored;
     }
 #else
+    // Half a warp holds kLoads groups. Its lanes each work out one group's scale, since divisions are slow.
     load_piece(row, vectors, piece, [&](const Loaded& loaded) {
+        const unsigned turn = lane() % kLoads;
+        float own = 0;
+#pragma unroll
+        for (unsigned i = 0; i < kLoads; ++i)
+            if (const float most = most_in_group(magnitude(widen<Half>(loaded.vectors[i]))); i == turn) own = most;
+        const Scale scale(own, is_power_of_two);
+        if (lane() % kGroupVectors < kLoads && loaded.index(turn) < loaded.end) scales[loaded.index(turn) / kGroupVectors] = scale.stored;
 #pragma unroll
         for (unsigned i = 0; i < kLoads; ++i) {
-            const Floats floats = widen<Half>(loaded.vectors[i]);
-            float most = magnitude(floats);
-#pragma unroll
-            for (unsigned step = 1; step < kGroupVectors; step *= 2) most = fmaxf(most, __shfl_xor_sync(~0u, most, step));
-            const Scale scale(most, is_power_of_two);
-            if (loaded.index(i) >= loaded.end) continue;
-            bytes[loaded.index(i)] = scale.encode(floats);
-            if (lane() % kGroupVectors == 0) scales[loaded.index(i) / kGroupVectors] = scale.stored;
+            const uint2 encoded = encode(widen<Half>(loaded.vectors[i]), __shfl_sync(~0u, scale.applied, i, kGroupVectors));
+            if (loaded.index(i) < loaded.end) bytes[loaded.index(i)] = encoded;
         }
     });
 #endif

@@ -52,14 +52,11 @@ GPUNETIO_DEVICE void await_or_lose(unsigned, uint64_t) {}
 #endif
 }  // namespace network
 
-GPUNETIO_DEVICE uint64_t* own_word(unsigned word, unsigned rank) { return call().words.local().ptr<uint64_t>() + word * call().ranks() + rank; }
+GPUNETIO_DEVICE uint64_t* own_word(unsigned word, unsigned rank) { return call().control_words[call().rank()] + word * call().ranks() + rank; }
 GPUNETIO_DEVICE uint64_t read_word(unsigned word, unsigned rank) { return platform::load<platform::system>(own_word(word, rank)); }
 
 // This rank's word in a near rank's memory.
-GPUNETIO_DEVICE uint64_t* word_on(unsigned rank, unsigned word) {
-    const Call& c = call();
-    return rank == c.rank() ? own_word(word, rank) : c.words.on(rank).ptr<uint64_t>() + word * c.ranks() + c.rank();
-}
+GPUNETIO_DEVICE uint64_t* word_on(unsigned rank, unsigned word) { return call().control_words[rank] + word * call().ranks() + call().rank(); }
 
 GPUNETIO_DEVICE void set_word(unsigned rank, unsigned word, uint64_t value) {
     if (call().is_near(rank)) platform::store<platform::system>(word_on(rank, word), value);
@@ -74,7 +71,7 @@ GPUNETIO_DEVICE bool is_delivered(unsigned rank) {
 // By one thread, after a barrier of those that wrote it.
 GPUNETIO_DEVICE void send_manifest(unsigned to, uint64_t bytes) {
     const Call& c = call();
-    if (!c.is_near(to) && !c.is_masked[to]) network::put(to, c.manifest_from(c.rank()), c.manifest_from(to) + c.plan.manifest_bytes, bytes);
+    if (!c.is_near(to) && !c.is_masked(to)) network::put(to, c.manifest_from(c.rank()), c.manifest_from(to) + c.plan.manifest_bytes, bytes);
 }
 
 // A NIC reads only registered memory, so a row of the caller's leaves through a ring. Its entries go to warps in the

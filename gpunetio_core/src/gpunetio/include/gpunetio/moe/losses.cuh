@@ -38,8 +38,8 @@ GPUNETIO_DEVICE bool has_masked_this_rank(unsigned rank) {
 inline GPUNETIO_OUTLINED void mask_rank(unsigned rank) {
     Call& c = call();
     const bool is_answer = has_masked_this_rank(rank);
-    c.is_masked[rank] = is_answer ? GPUNETIO_MOE_MASK_IN_ANSWER : GPUNETIO_MOE_MASK_OWN;
-    platform::store<platform::gpu>(c.mask(rank), uint32_t(c.is_masked[rank]));
+    c.masks[rank] = is_answer ? GPUNETIO_MOE_MASK_IN_ANSWER : GPUNETIO_MOE_MASK_OWN;
+    platform::store<platform::gpu>(c.mask(rank), uint32_t(c.masks[rank]));
     if (is_answer) return;
     give_up_on(rank, Fault::of(GPUNETIO_MOE_FAULT_LATE, rank));
     platform::fence<platform::system>();  // that word, before the next calls' stores
@@ -76,14 +76,14 @@ GPUNETIO_DEVICE Fault answer_masks() {
     if (leads_block()) against = others = 0;
     __syncthreads();
     each(c.ranks(), [&](unsigned rank) {
-        const bool is_against = c.is_masked[rank] != GPUNETIO_MOE_MASK_OWN && has_masked_this_rank(rank);
+        const bool is_against = c.masks[rank] != GPUNETIO_MOE_MASK_OWN && has_masked_this_rank(rank);
         if (is_against) atomicAdd(&against, 1), atomicExch(&witness, rank), blame(Fault::of(GPUNETIO_MOE_FAULT_MISSED, rank));
-        if (is_against || (rank != c.rank() && !c.is_masked[rank])) atomicAdd(&others, 1);
+        if (is_against || (rank != c.rank() && !c.is_masked(rank))) atomicAdd(&others, 1);
     });
     __syncthreads();
     if (2 * against > others) return Fault::of(GPUNETIO_MOE_FAULT_MISSED, witness);
     each(c.ranks(), [&](unsigned rank) {
-        if (!c.is_masked[rank] && has_masked_this_rank(rank)) mask_rank(rank);
+        if (!c.is_masked(rank) && has_masked_this_rank(rank)) mask_rank(rank);
     });
     __syncthreads();
     return {};
@@ -95,8 +95,8 @@ inline GPUNETIO_OUTLINED Fault lead_wait(unsigned word, bool only_near) {
     Call& c = call();
     const uint64_t start = platform::now_ns();
     const auto is_awaited = [&](unsigned rank) {
-        if (has_come[rank] || c.is_masked[rank]) return false;
-        if (read_word(word, rank) < c.number || !is_delivered(rank)) return true;
+        if (has_come[rank] || c.is_masked(rank)) return false;
+        if (read_word(word, rank) < c.round_over() || !is_delivered(rank)) return true;
         if (c.waits) c.waits[rank] += platform::now_ns() - start;
         has_come[rank] = teams::wait_state().has_moved = true;
         return false;
@@ -116,18 +116,18 @@ inline GPUNETIO_OUTLINED Fault lead_wait(unsigned word, bool only_near) {
             const Fault missing = why_missing(rank);
             if (!missing || !is_awaited(rank)) return {!missing};  // it may have sent just before it left
             if (!is_delivered(rank) && missing.code() == GPUNETIO_MOE_FAULT_LATE) network::lose(rank);
-            if (!c.plan.arena.may_mask || missing.code() == GPUNETIO_MOE_FAULT_ABORTED) return blame(missing), teams::Seen{false, {missing.packed}};
+            if (!c.may_mask() || missing.code() == GPUNETIO_MOE_FAULT_ABORTED) return blame(missing), teams::Seen{false, {missing.packed}};
             return mask_rank(rank), teams::Seen{};
         }).packed;
     }
     __syncthreads();
-    if (!fault && c.plan.arena.may_mask) fault = answer_masks();
+    if (!fault && c.may_mask()) fault = answer_masks();
     if (fault) {
         if (leads_block()) platform::store<platform::gpu>(&c.state().halted, uint64_t(fault.packed));
         // With masks, a fault that names its reader says that it was masked.
-        const Fault told = c.plan.arena.may_mask ? Fault::of(fault.code(), c.rank()) : fault;
+        const Fault told = c.may_mask() ? Fault::of(fault.code(), c.rank()) : fault;
         each(c.ranks(), [&](unsigned rank) {
-            if (rank != c.rank() && !c.is_masked[rank]) give_up_on(rank, told);
+            if (rank != c.rank() && !c.is_masked(rank)) give_up_on(rank, told);
         });
     } else if (kHasNetwork && leads_block()) {
         teams::network::acquire();

@@ -7,12 +7,22 @@
 
 namespace gpunetio::moe {
 
-constexpr unsigned kPlaceBits = 16;  // of a manifest's choice, below its expert
+// A manifest's word for one choice.
+struct Choice {
+    uint32_t packed;
+
+    static GPUNETIO_DEVICE Choice of(unsigned expert, unsigned place, bool starts_row, unsigned ordinal) { return {expert << 22 | starts_row << 21 | ordinal << 16 | place}; }
+    GPUNETIO_DEVICE unsigned expert() const { return packed >> 22; }  // among its owner's
+    GPUNETIO_DEVICE bool starts_row() const { return packed >> 21 & 1; }
+    GPUNETIO_DEVICE unsigned ordinal() const { return packed >> 16 & 31; }  // as a cell's
+    GPUNETIO_DEVICE unsigned place() const { return packed & 0xffff; }      // among this source's rows for that expert
+};
 
 // Both halves use these, one after the other.
 struct Tables {
-    uint32_t large[GPUNETIO_MOE_MOST_EXPERTS];
-    uint32_t by_expert[GPUNETIO_MOE_MOST_LOCAL_EXPERTS + 1];
+    static constexpr unsigned kLarge = 4096;
+    uint32_t large[kLarge];
+    uint32_t by_expert[GPUNETIO_MOE_MOST_EXPERTS + GPUNETIO_MOE_MOST_RANKS];
 };
 
 GPUNETIO_DEVICE Tables& tables() {
@@ -23,7 +33,7 @@ GPUNETIO_DEVICE Tables& tables() {
 GPUNETIO_DEVICE unsigned entry_words() { return 2 + call().plan.top_k * (1 + call().plan.has_weights); }
 
 // In a build with no network, each rank has one area; with masks, the one that has its own number.
-GPUNETIO_DEVICE unsigned area_of(unsigned rank) { return kHasNetwork ? call().link(rank).area : call().plan.arena.may_mask * rank; }
+GPUNETIO_DEVICE unsigned area_of(unsigned rank) { return kHasNetwork ? call().link(rank).area : call().may_mask() * rank; }
 
 struct Offer {
     const Vector* x;
@@ -36,19 +46,18 @@ struct Offer {
         return call().plan.has_wide_ids ? static_cast<const int64_t*>(ids)[choice] : static_cast<const int32_t*>(ids)[choice];
     }
 
-    // By the whole block. The manifests come first, since they take longest when the tokens are few.
+    // By the whole block. The manifests are the first item, since they take longest when the tokens are few.
     GPUNETIO_DEVICE void send() const {
-        constexpr unsigned kLeastVectors = 1536;  // for an item: about one load for each thread
+        constexpr unsigned kManyTokens = 512;  // from which on each block has several items, so that all end together
         const Call& c = call();
-        const unsigned tokens = c.plan.tokens, blocks = gridDim.x > c.ranks() ? gridDim.x - c.ranks() : gridDim.x;
-        const unsigned share = max(divide_up(tokens, tokens < 512 ? blocks : 4 * gridDim.x), divide_up(kLeastVectors, c.plan.hidden / kChannels));
-        const bool is_last = share_out(kSent, c.ranks() + divide_up(tokens, share), [&](unsigned item) {
-            if (item < c.ranks()) return write_manifest(item);
-            const unsigned first = (item - c.ranks()) * share, count = least(share, tokens - first);
+        const unsigned tokens = c.plan.tokens, parts = least(tokens < kManyTokens ? max(gridDim.x - 1, 1u) : 4 * gridDim.x, kMostItems - 1);
+        const unsigned share = max(divide_up(tokens, parts), 1u);
+        run_round(kSent, 1 + divide_up(tokens, share), true, false, [&](unsigned item) {
+            if (!item) return write_manifests();
+            const unsigned first = (item - 1) * share, count = least(share, tokens - first);
             lay(first, count);
             if (kHasNetwork) put(first, count);
         });
-        if (is_last) announce(kSent, true);
     }
 
 private:
@@ -75,7 +84,7 @@ private:
         const unsigned top_k = c.plan.top_k, local = c.plan.local_experts;
         const auto far_owner = [&](unsigned choice) -> int {
             const uint64_t owner = uint64_t(id(choice)) / local;
-            return owner < c.ranks() && !c.is_near(owner) && !c.is_masked[owner] ? int(owner) : -1;
+            return owner < c.ranks() && !c.is_near(owner) && !c.is_masked(owner) ? int(owner) : -1;
         };
         __syncthreads();  // a post releases what the block has laid
         each(count * top_k, [&](unsigned i) {
@@ -90,84 +99,92 @@ private:
         });
     }
 
-    // Rows are in the order of their tokens, so results never depend on timing. For a batch of tokens, each of that
-    // rank's experts has a bit for each token that chose it, and a token's place is the number of bits before its own.
-    // One more such bitmap, after the experts', is for the rank as a whole.
-    GPUNETIO_DEVICE void write_manifest(unsigned to) const {
+    // Rows are in the order of their tokens, so results never depend on timing. For a batch of tokens, each expert has
+    // a bit for each token that chose it, and a token's place is the number of bits before its own. After the experts'
+    // bitmaps, each rank has one too.
+    struct Bitmaps {
+        unsigned words;  // of each
+
+        GPUNETIO_DEVICE uint32_t* of(unsigned index) const { return tables().large + index * words; }
+        GPUNETIO_DEVICE void set(unsigned index, unsigned token) const { atomicOr(of(index) + token / 32, 1u << token % 32); }
+        // With the earlier batches' tokens.
+        GPUNETIO_DEVICE unsigned before(unsigned index, unsigned token) const {
+            unsigned count = tables().by_expert[index];
+#pragma unroll 1
+            for (unsigned word = 0; word < token / 32; ++word) count += __popc(of(index)[word]);
+            return count + (token % 32 ? __popc(of(index)[token / 32] << (32 - token % 32)) : 0);
+        }
+    };
+
+    static constexpr unsigned kBatchChoices = 2048;
+    static constexpr uint16_t kNoExpert = 0xffff;
+
+    GPUNETIO_DEVICE void write_manifests() const {
+        __shared__ uint16_t experts_of_batch[kBatchChoices];
         __shared__ uint32_t first_bad;
         const Call& c = call();
-        const unsigned tokens = c.plan.tokens, top_k = c.plan.top_k, local = c.plan.local_experts;
-        const unsigned words = least(least(GPUNETIO_MOE_MOST_EXPERTS / (local + 1), 32u), divide_up(tokens, 32u));
-        uint32_t *const bits = tables().large, *const before = tables().by_expert;
-        gpunetio_moe_header* const header = c.header_to(to);
-        uint32_t* const counts = reinterpret_cast<uint32_t*>(header + 1);
-        const auto place_of = [&](unsigned expert, unsigned token) {
-            unsigned place = before[expert] + __popc(bits[expert * words + token / 32] & ((1u << token % 32) - 1));
-            for (unsigned word = 0; word < token / 32; ++word) place += __popc(bits[expert * words + word]);
-            return place;
-        };
-
+        const unsigned tokens = c.plan.tokens, top_k = c.plan.top_k, local = c.plan.local_experts, experts = local * c.ranks(), count = experts + c.ranks();
+        const Bitmaps bitmaps{least(least(Tables::kLarge / count, kBatchChoices / 32 / top_k), divide_up(tokens, 32u))};
         if (leads_block()) first_bad = ~0u;
-        each(local + 1, [&](unsigned expert) { before[expert] = 0; });
-        for (unsigned first = 0; first < tokens; first += 32 * words) {
-            const unsigned count = least(32 * words, tokens - first);
-            each((local + 1) * words, [&](unsigned word) { bits[word] = 0; });
+        each(count, [&](unsigned index) { tables().by_expert[index] = 0; });
+        unsigned first = 0, batch;
+        for (;; first += batch) {
+            batch = least(32 * bitmaps.words, tokens - first);
+            each(count * bitmaps.words, [&](unsigned word) { tables().large[word] = 0; });
             __syncthreads();
-            each(count * top_k, [&](unsigned i) {
-                const unsigned token = i / top_k, choice = first * top_k + i;
-                const int64_t chosen = id(choice);
-                const bool is_expert = uint64_t(chosen) < local * c.ranks();
-                if (!is_expert && chosen != -1) atomicMin(&first_bad, choice);
-                if (to == c.rank()) {
-                    routing.ids()[choice] = is_expert ? int32_t(chosen) : -1;
-                    if (!is_expert) routing.cells()[choice] = -1;
-                }
-                if (const uint64_t expert = chosen - to * local; expert < local)
-                    atomicOr(bits + expert * words + token / 32, 1u << token % 32), atomicOr(bits + local * words + token / 32, 1u << token % 32);
+            each(batch * top_k, [&](unsigned i) {
+                const int64_t chosen = id(first * top_k + i);
+                const bool is_expert = uint64_t(chosen) < experts;
+                experts_of_batch[i] = is_expert ? uint16_t(chosen) : kNoExpert;
+                if (is_expert) bitmaps.set(unsigned(chosen), i / top_k), bitmaps.set(experts + unsigned(chosen) / local, i / top_k);
+                else if (chosen != -1) atomicMin(&first_bad, first * top_k + i);
             });
             __syncthreads();
-            each(count, [&](unsigned token) {
-                if (bits[local * words + token / 32] >> token % 32 & 1)
-                    write_entry(to, first + token, counts + local + place_of(local, token) * entry_words(), [&](unsigned expert) { return place_of(expert, token); });
-            });
+            each(batch * top_k, [&](unsigned i) { write_choice(bitmaps, experts_of_batch + i / top_k * top_k, first, i / top_k, i % top_k); });
+            if (first + batch == tokens) break;
             __syncthreads();
-            each(local + 1, [&](unsigned expert) {
-                for (unsigned word = 0; word < words; ++word) before[expert] += __popc(bits[expert * words + word]);
-            });
+            each(count, [&](unsigned index) { tables().by_expert[index] = bitmaps.before(index, batch); });
             __syncthreads();
         }
-        if (!tokens) __syncthreads();
-        each(local, [&](unsigned expert) { counts[expert] = before[expert]; });
-        if (leads_block()) {
+        teams::each_index(count, [&](unsigned index) {
+            const unsigned total = bitmaps.before(index, batch);
+            if (index < experts) return void(reinterpret_cast<uint32_t*>(c.header_to(index / local) + 1)[index % local] = total);
             const bool has_bad_id = first_bad != ~0u;
             const unsigned fault = has_bad_id ? GPUNETIO_MOE_FAULT_BAD_ID : repeated.has_failed ? GPUNETIO_MOE_FAULT_FAILED_DISPATCH : 0;
-            *header = {c.number, c.plan.signature, repeated.call, 0, fault, before[local], has_bad_id ? id(first_bad) : 0};
-        }
+            *c.header_to(index - experts) = {c.number, c.plan.signature, repeated.call, 0, fault, total, has_bad_id ? id(first_bad) : 0};
+        });
         if (!kHasNetwork) return;
         __syncthreads();
-        if (leads_block()) send_manifest(to, sizeof *header + (local + before[local] * entry_words()) * sizeof(uint32_t));
+        each(c.ranks(), [&](unsigned rank) {
+            send_manifest(rank, sizeof(gpunetio_moe_header) + (local + bitmaps.before(experts + rank, batch) * entry_words()) * sizeof(uint32_t));
+        });
     }
 
-    template <class PlaceOf>
-    GPUNETIO_DEVICE void write_entry(unsigned to, unsigned token, uint32_t* entry, PlaceOf place_of) const {
+    // `chosen` has the token's experts.
+    GPUNETIO_DEVICE void write_choice(Bitmaps bitmaps, const uint16_t* chosen, unsigned first_token, unsigned token, unsigned k) const {
         const Call& c = call();
-        const unsigned top_k = c.plan.top_k, local = c.plan.local_experts, choices = token * top_k;
-        const bool has_one_row = c.plan.layout == GPUNETIO_MOE_LAYOUT_BY_RANK;
-        int32_t* const cells = routing.cells() + choices;
-        uint32_t firsts = 0;
-        for (unsigned k = 0; k < top_k; ++k) {
-            const int64_t chosen = id(choices + k);
-            const uint64_t expert = chosen - to * local;
-            entry[2 + k] = expert < local ? unsigned(expert) << kPlaceBits | place_of(unsigned(expert)) : ~0u;
-            if (expert >= local) continue;
-            if (c.plan.has_weights) entry[2 + top_k + k] = __float_as_uint(weights[choices + k]);
-            unsigned first = k;
-            for (uint32_t rest = firsts; rest && first == k; rest &= rest - 1)
-                if (has_one_row || id(choices + __ffs(rest) - 1) == chosen) first = __ffs(rest) - 1;
-            firsts |= 1u << first;
-            cells[k] = Cell::of(to, first, __popc(firsts & ((1u << first) - 1))).packed;
+        const unsigned top_k = c.plan.top_k, local = c.plan.local_experts, expert = chosen[k], at = (first_token + token) * top_k + k;
+        if (expert == kNoExpert) return void(routing.ids()[at] = routing.cells()[at] = -1);
+        const unsigned owner = expert / local;
+        const auto choices_among = [&](unsigned lowest, unsigned count) {
+            uint32_t found = 0;
+            for (unsigned other = 0; other < top_k; ++other) found |= uint32_t(chosen[other] - lowest < count) << other;
+            return found;
+        };
+        const uint32_t owned = choices_among(owner * local, local);
+        const unsigned first = __ffs(c.plan.layout == GPUNETIO_MOE_LAYOUT_BY_RANK ? owned : choices_among(expert, 1)) - 1;
+        const uint32_t earlier = owned & ((1u << first) - 1);
+        unsigned ordinal = __popc(earlier);
+        if (c.may_mask()) {  // its inboxes have no room for repeated ids
+            ordinal = 0;
+            for (uint32_t rest = earlier; rest; rest &= ~choices_among(chosen[__ffs(rest) - 1], 1)) ++ordinal;
         }
-        entry[0] = token, entry[1] = firsts;
+        routing.ids()[at] = expert, routing.cells()[at] = Cell::of(owner, first, ordinal).packed;
+
+        uint32_t* const entry = reinterpret_cast<uint32_t*>(c.header_to(owner) + 1) + local + bitmaps.before(local * c.ranks() + owner, token) * entry_words();
+        entry[2 + k] = Choice::of(expert % local, bitmaps.before(expert, token), first == k, ordinal).packed;
+        if (c.plan.has_weights) entry[2 + top_k + k] = __float_as_uint(weights[at]);
+        if (k == __ffs(owned) - 1) entry[0] = first_token + token, entry[1] = owned;
     }
 };
 

@@ -1,4 +1,4 @@
-// A call's rounds. In each, the blocks share out some work, the last to finish tells the ranks, and all wait for theirs.
+// A call's rounds. In each, the blocks share out some work, they tell the ranks, and all wait for theirs.
 //
 // Blocks claim the work as they go, so they wait only for blocks that are running, and a grid of any size finishes.
 #pragma once
@@ -13,49 +13,59 @@ enum Round : unsigned { kSent = GPUNETIO_MOE_WORD_SENT, kRelayed = GPUNETIO_MOE_
 // What a rank sets another's READING word to. Each block of that one takes its share away.
 constexpr uint64_t kReading = 1 << 16;
 
-// By the whole block. True in the block that finishes the last item.
+// By the whole block, once all of a round's work is done. `lends` says that near ranks go on to load from this one.
+GPUNETIO_DEVICE void announce(Round round, bool lends, bool only_near) {
+    using namespace platform;
+    const Call& c = call();
+    each(c.ranks(), [&](unsigned rank) {
+        if (c.is_masked(rank) || (!c.is_near(rank) && only_near)) return;
+        if (!c.is_near(rank)) return fence<gpu>(), network::set(rank, round, c.round_over());  // after every block's posts
+        if (lends) store<platform::system>(own_word(GPUNETIO_MOE_WORD_READING + c.number % 2, rank), kReading);
+        if (rank == c.rank()) return;
+        fence<platform::system>();  // every block's stores, before the word
+        store<platform::system>(word_on(rank, round), c.round_over());
+    });
+    __syncthreads();  // the leader starts at this rank's own word, and needs the tickets of the others
+    if (leads_block()) fence<gpu>(), store<platform::system>(own_word(round, c.rank()), c.round_over());
+}
+
+// By the whole block. On one host, each item adds its share to the ranks' words, so none waits to learn if it is the last.
+GPUNETIO_DEVICE void announce_item(unsigned item, unsigned items, bool lends) {
+    constexpr unsigned kShares = 1 << GPUNETIO_MOE_SHARE_BITS;
+    const Call& c = call();
+    each(c.ranks(), [&](unsigned rank) {
+        if (c.is_masked(rank)) return;
+        if (lends && !item) platform::store<platform::system>(own_word(GPUNETIO_MOE_WORD_READING + c.number % 2, rank), kReading);
+        platform::fence_release<platform::system>();  // the block's stores, before its share
+        platform::add_system(word_on(rank, kSent), item ? 1 : kShares - (items - 1));
+    });
+}
+
+constexpr unsigned kMostItems = 1 << GPUNETIO_MOE_SHARE_BITS;  // of the first round
+
+// By the whole block: calls `work` for the items that it claims, and tells the ranks.
 template <class Work>
-GPUNETIO_DEVICE bool share_out(Round round, unsigned items, Work work) {
+GPUNETIO_DEVICE void run_round(Round round, unsigned items, bool lends, bool only_near, Work work) {
     using namespace platform;
     Call& c = call();
     if (round == kRelayed) {  // the first round's claim was made on entry
         if (leads_block()) c.item = fetch_add(c.state().claimed + round, 1);
         __syncthreads();
     }
-    while (c.item < items) {
-        work(unsigned(c.item));
+    for (unsigned item; (item = unsigned(c.item)) < items;) {
+        work(item);
         __syncthreads();
         bool is_last = false;
-        if (leads_block()) {
-            fence<gpu>();  // the block's stores and posts, before its count
-            const uint64_t finished = fetch_add(c.state().finished + round, 1);
+        if (threadIdx.x == blockDim.x - 1) {
+            if (kHasNetwork) fence<gpu>(), is_last = fetch_add(c.state().finished + round, 1) + 1 == items;  // the block's stores and posts come first
             c.item = fetch_add(c.state().claimed + round, 1);
-            is_last = finished + 1 == items;
         }
-        if (__syncthreads_or(is_last)) return true;
+        if (!kHasNetwork) announce_item(item, items, lends);
+        if (__syncthreads_or(is_last) && kHasNetwork) return announce(round, lends, only_near);
     }
-    return false;
 }
 
-// By the whole of that block. `lends` says that near ranks go on to load from this one's memory.
-GPUNETIO_DEVICE void announce(Round round, bool lends, bool only_near = false) {
-    using namespace platform;
-    const Call& c = call();
-    each(c.ranks(), [&](unsigned rank) {
-        if (c.is_masked[rank] || (!c.is_near(rank) && only_near)) return;
-        if (!c.is_near(rank)) return fence<gpu>(), network::set(rank, round, c.number);  // after every block's posts
-        uint64_t* const word = word_on(rank, round);
-        if (lends) store<platform::system>(own_word(GPUNETIO_MOE_WORD_READING + c.number % 2, rank), kReading);
-        if (kHasNetwork && rank == c.rank()) return;
-        fence<platform::system>();  // every block's stores, before the word
-        store<platform::system>(word, c.number);
-    });
-    if (!kHasNetwork) return;
-    __syncthreads();  // the leader starts at this rank's own word, and needs the tickets of the others
-    if (leads_block()) fence<gpu>(), store<platform::system>(own_word(round, c.rank()), c.number);
-}
-
-// By the whole block. It leaves the call's fault and masks as they are for the whole grid.
+// By the whole block, before a barrier. It leaves the call's fault and masks as they are for the whole grid.
 GPUNETIO_DEVICE void await_round(Round round, bool only_near = false) {
     using namespace platform;
     constexpr uint64_t kDecided = uint64_t(1) << 32;
@@ -64,10 +74,7 @@ GPUNETIO_DEVICE void await_round(Round round, bool only_near = false) {
     const bool needs_no_leader = c.needs_no_leader();
     const auto all_have_come = [&] {
         bool have_come = true;
-        each(c.ranks(), [&](unsigned rank) {
-            if (read_word(round, rank) < c.number) have_come = false;
-            else fence_acquire<platform::system>();  // what that rank wrote before its word
-        });
+        each(c.ranks(), [&](unsigned rank) { have_come &= read_word(round, rank) >= c.round_over(); });
         return have_come;
     };
     bool has_stood = false;
@@ -75,10 +82,13 @@ GPUNETIO_DEVICE void await_round(Round round, bool only_near = false) {
     for (unsigned polls = 0;; ++polls) {
         if (leads_block()) verdict = load<gpu>(state.verdicts + round);
         const bool is_over = needs_no_leader && all_have_come();
-        if (__syncthreads_and(is_over && verdict <= kDecided)) return;
+        if (__syncthreads_and(is_over && verdict <= kDecided)) {
+            if (threadIdx.x < c.ranks()) fence_acquire<platform::system>();  // what the ranks wrote before their words
+            return;
+        }
         if (needs_no_leader && polls < teams::kQuickPolls) continue;
         bool leads = false;
-        if (leads_block() && !verdict && !has_stood && load_acquire<gpu>(own_word(round, c.rank())) >= c.number)
+        if (leads_block() && !verdict && !has_stood && load_acquire<gpu>(own_word(round, c.rank())) >= c.round_over())
             has_stood = true, leads = !fetch_add(state.leaders + round, 1);
         if (__syncthreads_or(leads)) {
             const Fault fault = lead_wait(round, only_near);
@@ -91,7 +101,7 @@ GPUNETIO_DEVICE void await_round(Round round, bool only_near = false) {
     }
     if (leads_block()) fence_acquire<platform::system>(), c.fault = {uint32_t(verdict)};  // all that the leader has seen
     __syncthreads();
-    if (c.plan.arena.may_mask) each(c.ranks(), [&](unsigned rank) { c.is_masked[rank] = load<gpu>(c.mask(rank)); });
+    if (c.may_mask()) each(c.ranks(), [&](unsigned rank) { c.masks[rank] = load<gpu>(c.mask(rank)); });
     __syncthreads();
 }
 
@@ -106,16 +116,20 @@ GPUNETIO_DEVICE void check_header(unsigned rank, const gpunetio_moe_header& head
     atomicMax(&c.fault.packed, Fault::of(code, rank).packed);
 }
 
-// By one thread of each block that takes, once the block is past its last round. The last makes all ready for the next call.
-GPUNETIO_DEVICE void depart() {
-    using namespace platform;
+// By the whole block, once it is past its last round. Its leader gets how many blocks were before it, and should use
+// that last of all, so that nothing waits for the trip.
+GPUNETIO_DEVICE uint64_t depart() { return leads_block() ? platform::fetch_add(&call().state().departed, 1) : 0; }
+
+// By the whole block. The first reports the call's fault, and the last to depart makes all ready for the next call.
+GPUNETIO_DEVICE void end_call(uint64_t departed) {
     const Call& c = call();
     gpunetio_moe_state& state = c.state();
+    if (!leads_block()) return;
     if (c.fault && !blockIdx.x) {
         const bool is_in_header = c.fault.code() >= GPUNETIO_MOE_FAULT_BAD_ID && c.fault.code() <= GPUNETIO_MOE_FAULT_TOO_MANY;
         fail_launch(c.fault, is_in_header ? c.header_from(c.fault.rank())->detail : c.item);
     }
-    if (fetch_add(&state.departed, 1) + 1 < gridDim.x) return;
+    if (departed + 1 < gridDim.x) return;
     state.calls = c.number, state.departed = 0;
     for (unsigned round = 0; round < 2; ++round) state.claimed[round] = state.finished[round] = state.leaders[round] = state.verdicts[round] = 0;
 }
@@ -128,13 +142,13 @@ GPUNETIO_DEVICE bool end_reading(HasLent has_lent) {
     bool is_cut_off = false;
     __syncthreads();
     each(c.ranks(), [&](unsigned rank) {
-        if (!c.is_near(rank) || c.is_masked[rank] || !has_lent(rank)) return;
+        if (!c.is_near(rank) || c.is_masked(rank) || !has_lent(rank)) return;
         platform::add_system(word_on(rank, GPUNETIO_MOE_WORD_READING + c.number % 2), 0 - share);
-        if (!c.plan.arena.may_mask || c.fault) return;
+        if (!c.may_mask() || c.fault) return;
         platform::fence<platform::system>();  // the block's loads, before this one
         if (has_masked_this_rank(rank)) is_cut_off = true, fail_launch(Fault::of(GPUNETIO_MOE_FAULT_CUT_OFF, rank), 0);
     });
-    return !c.plan.arena.may_mask || !__syncthreads_or(is_cut_off);
+    return !c.may_mask() || !__syncthreads_or(is_cut_off);
 }
 
 }  // namespace gpunetio::moe

@@ -33,10 +33,14 @@ struct Loaded {
     unsigned first, end;
 
     GPUNETIO_DEVICE unsigned index(unsigned i) const { return first + i * lanes(); }
-    GPUNETIO_DEVICE void store(Vector* row) const {
+    // What `streams` gives way in the cache to the rows that ranks have yet to load.
+    GPUNETIO_DEVICE void store(Vector* row, bool streams = false) const {
 #pragma unroll
-        for (unsigned i = 0; i < kLoads; ++i)
-            if (index(i) < end) row[index(i)] = vectors[i];
+        for (unsigned i = 0; i < kLoads; ++i) {
+            if (index(i) >= end) continue;
+            if (streams) __stcs(row + index(i), vectors[i]);
+            else row[index(i)] = vectors[i];
+        }
     }
 };
 

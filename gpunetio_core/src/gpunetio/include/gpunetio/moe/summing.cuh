@@ -27,7 +27,7 @@ struct Sum {
         const Call& c = call();
         each(count * terms(), [&](unsigned i) { list_term(i, start + i / terms(), i % terms()); });
         __syncthreads();
-        c.plan.is_float16 ? add_rows<Float16>(start, count, row_of) : add_rows<BFloat16>(start, count, row_of);
+        if (c.plan.has_rows) c.plan.is_float16 ? add_rows<Float16>(start, count, row_of) : add_rows<BFloat16>(start, count, row_of);
         if (c.plan.has_extras)
             each(count * c.plan.top_k, [&](unsigned i) {
                 const unsigned token = i / c.plan.top_k, column = i % c.plan.top_k;
@@ -67,7 +67,7 @@ private:
         }
         const Cell cell = cell_of(token, k);
         const float weight = c.plan.has_weights ? weights[token * top_k + k] : 1;
-        if (!cell || c.is_masked[cell.owner()] || (!c.plan.has_weights && cell.first() != k)) return;
+        if (!cell || c.is_masked(cell.owner()) || (!c.plan.has_weights && cell.first() != k)) return;
         const unsigned owner = cell.owner();
         if (sums_by_host() && !c.is_near(owner)) {
             if (area || first_on(c.link(owner).host, token) != k) return;
@@ -77,7 +77,7 @@ private:
         const Vector* const row = c.own<Vector>(cell_at(area, token, cell));
         if (cell.first() == k && !cell.ordinal()) list.cell[at] = reinterpret_cast<uint64_t>(row + vectors);
         list.from[at] = row;
-        if (!lent_rows()[owner]) return;
+        if (!lent_rows()[owner] || !c.plan.has_rows) return;
         const uint64_t offset = uint64_t(*reinterpret_cast<const uint32_t*>(row)) * vectors * sizeof(Vector);
         const bool is_in_range = owner == c.rank() || lent_rows()[owner] - c.memories[owner] + offset + vectors * sizeof(Vector) <= c.memory.size();
         list.from[at] = is_in_range ? pointer<Vector>(lent_rows()[owner] + offset) : nullptr;
@@ -109,7 +109,7 @@ private:
         unsigned present = 0;
 #pragma unroll
         for (unsigned i = 0; i < kMost; ++i)
-            if (const Vector* const row = i < count ? rows[i] : nullptr) loaded[i] = row[index], present |= 1 << i;
+            if (const Vector* const row = i < count ? rows[i] : nullptr) loaded[i] = __ldcs(row + index), present |= 1 << i;
 #pragma unroll
         for (unsigned i = 0; i < kMost; ++i) {
             if (!(present >> i & 1)) continue;
@@ -126,7 +126,7 @@ private:
 GPUNETIO_DEVICE void relay_sums() {
     const Call& c = call();
     const unsigned top_k = c.plan.top_k, row_bytes = 2 * c.plan.hidden, sources = c.plan.arena.relayed_sources, host = c.link(c.rank()).host;
-    const bool is_last = share_out(kRelayed, sources ? sources * gridDim.x : 1, [&](unsigned item) {
+    run_round(kRelayed, sources ? sources * gridDim.x : 1, false, false, [&](unsigned item) {
         if (!sources) return;
         const unsigned area = 1 + item % sources, source = c.link(area).relayed_source, tokens = c.header_from(source)->count;
         const int32_t* const cells = reinterpret_cast<const int32_t*>(c.header_from(source) + 1);
@@ -141,12 +141,11 @@ GPUNETIO_DEVICE void relay_sums() {
             sum.run(start, count, [&](unsigned token) { return reinterpret_cast<Vector*>(cell_of(token)); },
                     [&](unsigned token) { return cell_of(token) ? reinterpret_cast<float*>(cell_of(token) + row_bytes) : nullptr; });
             each(count, [&](unsigned i) {
-                if (const unsigned k = sum.first_on(host, start + i); k < top_k)
-                    network::put(source, c.cell_in(0, start + i, k), c.cell_in(area, start + i, k), row_bytes + c.plan.has_extras * top_k * sizeof(float));
+                const unsigned k = sum.first_on(host, start + i), from = c.plan.has_rows ? 0 : row_bytes, to = row_bytes + c.plan.has_extras * top_k * sizeof(float);
+                if (k < top_k) network::put(source, c.cell_in(0, start + i, k) + from, c.cell_in(area, start + i, k) + from, to - from);
             });
         }
     });
-    if (is_last) announce(kRelayed, false);
 }
 
 }  // namespace gpunetio::moe

@@ -13,12 +13,13 @@ public:
     GPUNETIO_DEVICE static void read_manifests(Routing earlier) {
         Call& c = call();
         const unsigned local = c.plan.local_experts, ranks = c.ranks();
+        teams::each_index(ranks, [&](unsigned rank) { platform::prefetch(reinterpret_cast<const uint32_t*>(c.header_from(rank) + 1) + local); });
         each(ranks * (local + 1), [&](unsigned i) {
             if (i < ranks * local) {
                 const unsigned rank = i / local, expert = i % local;
-                const unsigned kept = earlier.start && c.is_masked[rank] ? earlier.ranges()[2 * (expert * ranks + rank)] : 0;
-                tables().large[i] = c.is_masked[rank] ? kept : least(reinterpret_cast<const uint32_t*>(c.header_from(rank) + 1)[expert], c.plan.max_tokens);
-            } else if (const unsigned rank = i - ranks * local; c.is_masked[rank]) {
+                const unsigned kept = earlier.start && c.is_masked(rank) ? earlier.ranges()[2 * (expert * ranks + rank)] : 0;
+                tables().large[i] = c.is_masked(rank) ? kept : least(reinterpret_cast<const uint32_t*>(c.header_from(rank) + 1)[expert], c.plan.max_tokens);
+            } else if (const unsigned rank = i - ranks * local; c.is_masked(rank)) {
                 arrivals_before()[rank] = earlier.start ? earlier.from_ranks()[rank] : 0;
             } else {
                 const gpunetio_moe_header header = *c.header_from(rank);
@@ -66,6 +67,7 @@ private:
     // Replaces counts by the sums of those before them, and gives the total.
     GPUNETIO_DEVICE static unsigned to_starts(uint32_t* counts, unsigned length, unsigned stride, bool clears) {
         unsigned total = 0;
+#pragma unroll 8
         for (unsigned i = 0; i < length; ++i) {
             const unsigned count = clears ? 0 : counts[i * stride];
             counts[i * stride] = total, total += count;
@@ -94,6 +96,8 @@ struct Results {
         if (blockIdx.x == gridDim.x - 1) record_counts();
         for (unsigned first = blockIdx.x * share; first < total; first += gridDim.x * share) {
             const unsigned count = least(share, total - first);
+            each(count, [&](unsigned token) { batch().counts[token] = 0; });
+            __syncthreads();
             each(count * top_k, [&](unsigned i) { place(first + i / top_k, i / top_k, i % top_k); });
             __syncthreads();
             move(count);
@@ -109,8 +113,8 @@ private:
 
     struct Batch {
         const char* from[kBatch];
-        uint32_t firsts[kBatch];
-        int32_t rows[kChoices];
+        uint32_t counts[kBatch];  // of each token's rows
+        uint32_t rows[kChoices];
     };
 
     GPUNETIO_DEVICE static Batch& batch() {
@@ -138,21 +142,21 @@ private:
         for (unsigned step = 1u << (31 - __clz(c.ranks())); step; step /= 2)
             if (source + step < c.ranks() && Tally::arrivals_before()[source + step] <= arrival) source += step;
         const uint32_t* const entry = reinterpret_cast<const uint32_t*>(c.header_from(source) + 1) + local + (arrival - Tally::arrivals_before()[source]) * entry_words();
-        const uint32_t token = least(entry[0], c.plan.max_tokens - 1), wanted = c.is_masked[source] ? 0 : ~0u;
-        const uint32_t firsts = entry[1] & wanted >> (32 - top_k), choice = entry[2 + k] | ~wanted;
-        const uint32_t weight = c.plan.has_weights ? entry[2 + top_k + k] : 0, expert = choice >> kPlaceBits;
+        const uint32_t token = least(entry[0], c.plan.max_tokens - 1), weight = c.plan.has_weights ? entry[2 + top_k + k] : 0;
+        const Choice choice{entry[2 + k]};
+        const unsigned expert = choice.expert();
         int32_t row = -1;
-        if (expert < local) {
-            const unsigned in_expert = Tally::rows_before(source, expert) + choice % (1 << kPlaceBits);
+        if (entry[1] >> k & 1 && expert < local && !c.is_masked(source)) {
+            const unsigned in_expert = Tally::rows_before(source, expert) + choice.place();
             if (in_expert < Tally::count(expert)) row = Tally::is(GPUNETIO_MOE_LAYOUT_BY_RANK) ? arrival : Tally::first_row(expert) + in_expert;
         }
+        const bool starts_row = row >= 0 && choice.starts_row();
         const uint64_t at = uint64_t(arrival) * top_k + k;
-        batch().rows[in_batch * top_k + k] = arrivals.rows()[at] = row;
-        arrivals.ids()[at] = row < 0 ? -1 : expert, arrivals.weights()[at] = row < 0 ? 0 : weight;
-        if (row >= 0) arrivals.sources()[row] = token;
+        arrivals.rows()[at] = row, arrivals.ids()[at] = row < 0 ? -1 : expert, arrivals.weights()[at] = row < 0 ? 0 : weight;
+        arrivals.ordinals()[at] = starts_row ? least(choice.ordinal(), c.plan.cells_per_token - 1) : -1;
+        if (starts_row) arrivals.sources()[row] = token, batch().rows[in_batch * top_k + atomicAdd(batch().counts + in_batch, 1)] = row;
         if (k) return;
         batch().from[in_batch] = c.at<char>(kHasNetwork ? c.link(source).relay : source, c.token_in(area_of(source), token));
-        batch().firsts[in_batch] = arrivals.firsts()[arrival] = firsts;
         arrivals.origins[arrival] = source << 16 | token;
     }
 
@@ -161,15 +165,15 @@ private:
         const unsigned hidden = c.plan.hidden, top_k = c.plan.top_k, vectors = hidden / (c.plan.cast ? 2 * kChannels : kChannels);
         const unsigned pieces = divide_up(vectors, kPiece);
         each_piece(count, pieces + bool(c.plan.cast), [&](unsigned token, unsigned piece) {
-            if (!batch().firsts[token]) return;
+            const unsigned rows = batch().counts[token];
+            if (!rows) return;
             const auto each_row = [&](auto act) {
 #pragma unroll 1
-                for (uint32_t rest = batch().firsts[token]; rest; rest &= rest - 1)
-                    if (const int32_t row = batch().rows[token * top_k + __ffs(rest) - 1]; row >= 0) act(unsigned(row));
+                for (unsigned i = 0; i < rows; ++i) act(batch().rows[token * top_k + i]);
             };
             if (piece < pieces)
                 return load_piece(reinterpret_cast<const Vector*>(batch().from[token]), vectors, piece, [&](const Loaded& loaded) {
-                    each_row([&](unsigned row) { loaded.store(tokens + uint64_t(row) * vectors); });
+                    each_row([&](unsigned row) { loaded.store(tokens + uint64_t(row) * vectors, true); });
                 });
             for (unsigned group = lane(); group < hidden / GPUNETIO_MOE_GROUP; group += lanes()) {
                 const float scale = reinterpret_cast<const float*>(batch().from[token] + hidden)[group];
@@ -178,13 +182,14 @@ private:
         });
     }
 
-    // In the fixed layout, an expert's scales for one group are neighbours, as grouped matrix products read them.
+    // In columns, an expert's scales for one group are neighbours, as some grouped matrix products read them.
     GPUNETIO_DEVICE void store_scale(unsigned row, unsigned group, float scale) const {
         const Call& c = call();
         const bool is_packed = c.plan.cast == GPUNETIO_MOE_CAST_UE8M0;
         const unsigned columns = c.plan.hidden / GPUNETIO_MOE_GROUP / (is_packed ? 4 : 1), column = is_packed ? group / 4 : group;
-        const unsigned capacity = Tally::is(GPUNETIO_MOE_LAYOUT_FIXED) ? c.ranks() * c.plan.max_tokens : 1;
-        const uint64_t at = (uint64_t(row / capacity) * columns + column) * capacity + row % capacity;
+        const unsigned capacity = c.ranks() * c.plan.max_tokens;
+        uint64_t at = uint64_t(row) * columns + column;
+        if (c.plan.has_scales_in_columns) at = (uint64_t(row / capacity) * columns + column) * capacity + row % capacity;
         if (is_packed) static_cast<uint8_t*>(scales)[4 * at + group % 4] = uint8_t(__float_as_uint(scale) >> 23);
         else static_cast<float*>(scales)[at] = scale;
     }
