@@ -75,6 +75,10 @@ $(VENV)/.witnesses: $(VENV)/.pip
 	$(INSTALL) --no-deps nixl-cu13==1.5.2 nvidia-nvshmem-cu13==3.9.1 pyelftools
 	@touch $@
 
+# DeepSeek's reference dispatch and combine. It stays off the path, since its module has the name of ours.
+$(VENV)/deepseek: | $(VENV)/.pip
+	$(INSTALL) --no-deps --no-compile --only-binary :all: --python-version 3.12 --target $@ sgl-deep-ep==0.1.2
+
 sanitize: $(PACKAGE) $(VENV)/.group-test
 	$(RUN) pytest gpunetio_core/tests/test_sanitizers.py
 
@@ -87,6 +91,7 @@ lab-guest: $(PACKAGE) $(VENV)/.group-test
 
 # A cuda extra brings its own NVRTC, of the driver's version.
 tools: $(PACKAGE) $(addprefix $(VENV)/.group-,test lint $(if $(EXTRA),,nvrtc builds))
+tools: $(VENV)/deepseek
 tools: $(addprefix $(VENV)/.extra-,plot $(if $(filter cuda12,$(EXTRA)),,baseline))
 
 clean:

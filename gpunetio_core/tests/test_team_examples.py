@@ -14,7 +14,6 @@ import pytest
 from gpunetio_core.tests.test_nvrtc import quickly
 
 import gpunetio
-import gpunetio_benchmarks
 from gpunetio._core.kernels import headers
 from gpunetio._core.kernels.compile import make_program
 from gpunetio._core.selection import registry
@@ -90,9 +89,11 @@ def two_ranks(missing_tool):
     [([], "dma"), pytest.param(["--no-p2p"], "verbs_open", marks=pytest.mark.thorough)],
     ids=["p2p", "soft"],
 )
-def test_experts(any_device, arguments, backend):
-    how = "as CUDA graphs" if any_device.info.executor == "cuda" else "eagerly"
-    assert f"match NumPy: {how}, through {backend}." in run([sys.executable, FOLDER / "experts.py", *arguments])
+def test_experts(any_device, missing_tool, arguments, backend):
+    if not importlib.util.find_spec("torch"):
+        missing_tool("pip install torch")
+    how = "as a CUDA graph" if any_device.info.executor == "cuda" else "eagerly"
+    assert f"match one process: {how}, through {backend}." in run([sys.executable, FOLDER / "experts.py", *arguments])
 
 
 def test_shrink():
@@ -128,6 +129,6 @@ def test_kv_transfer_says_when_it_has_no_model(two_ranks, tmp_path):
 def test_an_examples_kernels_build_for_a_gpu(nvrtc, tmp_path, name):
     """With p2p alone, which is quickest. test_nvrtc.py builds these calls with every backend."""
     folders = headers.include_path({("rdma", "dma"): registry.load()[0]["dma"].families["rdma"]}, Cache(tmp_path))
-    source, exchange = source_of(name), Path(gpunetio_benchmarks.__file__).parent / "teams"
-    built = read_signatures(nvrtc.build(quickly(make_program(source, (*folders, exchange), {}, ()))))
+    source = source_of(name)
+    built = read_signatures(nvrtc.build(quickly(make_program(source, folders, {}, ()))))
     assert set(built) >= set(re.findall(r"__global__ void (\w+)\(", source)) > set()

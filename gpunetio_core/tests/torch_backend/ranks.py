@@ -24,7 +24,9 @@ def on_ranks(body=None, *, timeout=60, joins=True, loses=()):
         return functools.partial(on_ranks, timeout=timeout, joins=joins, loses=loses)
 
     def test(ranks, **arguments):
-        ranks.run(Path(inspect.getfile(body)).stem, body.__name__, arguments, timeout if joins else None, loses)
+        path = Path(inspect.getfile(body))
+        module = path.stem if path.parent == Path(__file__).parent else body.__module__
+        ranks.run(module, body.__name__, arguments, timeout if joins else None, loses)
 
     own = inspect.Parameter("ranks", inspect.Parameter.POSITIONAL_OR_KEYWORD)
     test.__signature__ = inspect.Signature([own, *inspect.signature(body).parameters.values()])
@@ -116,7 +118,7 @@ def serve(line):
     while True:
         module, name, arguments, os.environ["TEMP_DIR"], timeout = line.recv()
         try:
-            body = getattr(importlib.import_module(f"torch_backend.{module}"), name)
+            body = getattr(importlib.import_module(module if "." in module else f"torch_backend.{module}"), name)
             dist.distributed_c10d._world.group_count = 0  # a start that failed has used a name up
             if timeout:
                 join(timeout)
