@@ -44,7 +44,7 @@ def test_an_id_out_of_range(made, random, bad, dtype):
     assert not any(fetch(got.counts).any() for got in gots)
     outs = [one.combine(got.tokens, got) for one, got in zip(made, gots, strict=True)]
     for one, out in zip(made, outs, strict=True):
-        assert "dispatch that this call follows had failed" in str(failure(one.launch))
+        assert "out of range" in str(failure(one.launch))
         assert numpy.isnan(fetch(out).astype("float32")).all()
 
 
@@ -142,7 +142,7 @@ def test_more_rows_than_the_capacity(made, random):
     assert_all_name([gots[0].launch], "12 rows, which is over its capacity", 0)
     for one, got in zip(made, gots, strict=True):
         one.combine(got.tokens, got)
-    assert_all_name((one.launch for one in made), "had failed on rank 0", 0)
+    assert_all_name((one.launch for one in made[1:]), "had failed on rank 0", 0)
     for one, got in zip(made, dispatch_all(made, batches, compact=True, capacity=12), strict=True):
         got.launch.wait()
         run_experts(one, got, batches)

@@ -1,14 +1,20 @@
 """PyTorch's tensors, gradients and graphs."""
 
 import contextlib
+import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import numpy
 import pytest
+from gpunetio_core.tests.team.support import local
+from gpunetio_core.tests.torch_backend.ranks import Ranks, on_ranks
 
 import gpunetio
 from gpunetio import moe
 
-from .support import SIZES, alone, draw
+from .support import SIZES, draw, exchanges
 
 pytestmark = pytest.mark.slow
 
@@ -36,62 +42,66 @@ def on_its_own(torch):
         yield moe.Exchange(team, **SIZES)
 
 
-@pytest.mark.parametrize("split", [False, True])
+def check_gradients(exchange, split, by_rank):
+    """On each rank: two layers through the exchange, beside all ranks' in plain PyTorch."""
+    import torch
+
+    rank, count, random = exchange.team.rank, exchange.local_experts, numpy.random.default_rng(split + 2 * by_rank)
+    batches = [draw(random, exchange, tokens) for tokens in (7, 0, 3, 5)[: exchange.team.size]]
+    given = [tensors(torch, exchange, one._replace(x=random.standard_normal(one.x.shape))) for one in batches]
+    gains, *targets = (torch.tensor(random.standard_normal(shape)).to(given[0][2]) for shape in [(12, 32), *(one.x.shape for one in batches)])
+
+    def through_the_exchange(x, ids, weights, gains):
+        got = exchange.dispatch(x, ids, compact=True, split=split, weights=weights if by_rank else None)
+        got = got.receive() if split else got
+        y = (got.tokens * gains[rank * count :][:count].repeat_interleave(got.counts, 0)).tanh().half()
+        out = exchange.combine(y, got, got.weights if by_rank else weights, by_rank=by_rank, add=[x], split=split)
+        out = out.receive() if split else out
+        exchange.launch.wait()
+        return out
+
+    def plainly(x, ids, weights, gains):
+        return (x + ((x[:, None] * gains[ids]).tanh() * (weights * (ids >= 0))[..., None]).sum(1)).half()
+
+    def gradients(mix, rank):
+        x, weights, own_gains = leaves = [one.clone().requires_grad_() for one in (*given[rank][::2], gains)]
+        for _ in range(2):
+            x = mix(x, given[rank][1], weights, own_gains)
+        return torch.autograd.grad((x * targets[rank]).sum(), leaves)
+
+    found, expected = gradients(through_the_exchange, rank), [gradients(plainly, one) for one in range(len(given))]
+    torch.testing.assert_close(found[:2], expected[rank][:2], atol=0.05, rtol=0.02)
+    own = slice(rank * count, (rank + 1) * count)
+    torch.testing.assert_close(found[2][own], sum(one[2] for one in expected)[own], atol=0.05, rtol=0.02)
+
+
+@pytest.mark.parametrize(("split", "by_rank"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("route", ["p2p", "hosts"])
-def test_gradients_match_those_of_one_process(torch, random, route, split):
-    with alone(route, dtype="float16", hidden=32) as made:
-        batches = [draw(random, one, tokens) for one, tokens in zip(made, (7, 0, 3, 5), strict=True)]
-        batches = [one._replace(x=random.standard_normal(one.x.shape).astype("float16")) for one in batches]
-        given = [tensors(torch, one, batch) for one, batch in zip(made, batches, strict=True)]
-        where = given[0][0].device
-        gains, targets = torch.randn(12, 32, device=where), [torch.randn_like(x) for x, *_ in given]
+def test_gradients_match_those_of_one_process(torch, route, split, by_rank):
+    with (
+        local(4, route, executor="cpu") as teams,
+        exchanges(teams, dtype="float16", hidden=32) as made,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        list(pool.map(lambda one: check_gradients(one, split, by_rank), made))
 
-        def leaves():
-            return [[one.clone().requires_grad_() for one in (x, weights, gains)] for x, _, weights in given]
 
-        def two_layers(rank, x, weights, gains, mix):
-            for _ in range(2):
-                x = mix(rank, x, weights, gains)
-            (x * targets[rank]).sum().backward()
+@pytest.fixture
+def ranks():
+    processes = Ranks(PYTHONPATH=os.pathsep.join([str(Path(__file__).parents[3]), *sys.path]))
+    yield processes
+    processes.end()
 
-        def through_the_exchange(rank, x, weights, gains):
-            got = made[rank].dispatch(x, given[rank][1], compact=True, split=split, stream=streams[rank])
-            got = got.receive() if split else got
-            factors = gains[3 * rank : 3 * rank + 3].repeat_interleave(got.counts, 0, output_size=len(got.tokens))
-            y = (got.tokens * factors).tanh().half()
-            out = made[rank].combine(y, got, weights, add=[x], split=split, stream=streams[rank])
-            out = out.receive() if split else out
-            made[rank].launch.wait()
-            return out
 
-        def plainly(rank, x, weights, gains):
-            ids = given[rank][1].long()
-            return (x + ((x[:, None] * gains[ids]).tanh() * (weights * (ids >= 0))[..., None]).sum(1)).half()
+@pytest.mark.gpu
+@on_ranks
+def test_gradients_on_a_gpu_with_a_process_for_each_rank():
+    import gpunetio.torch
 
-        def run(rank):
-            with torch.cuda.stream(streams[rank]):
-                two_layers(rank, *found[rank], through_the_exchange)
-
-        def warm_up():  # a kernel's first use would wait for the other ranks' kernels
-            with on_its_own(torch) as one:
-                x, ids, weights = tensors(torch, one, draw(random, one, 4))
-                got = one.dispatch(x.requires_grad_(), ids, compact=True)
-                one.combine(got.tokens, got, weights.requires_grad_()).sum().backward()
-
-        streams = [torch.cuda.Stream() if where.type == "cuda" else None for _ in made]
-        found, expected = leaves(), leaves()
-        for rank in range(4):
-            two_layers(rank, *expected[rank], plainly)
-        warm_up()
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(run, range(4)))
-        for one in made:
-            one.launch.wait()
-        for ours, theirs in zip(found, expected, strict=True):
-            for index in (0, 1):
-                torch.testing.assert_close(ours[index].grad, theirs[index].grad, atol=0.05, rtol=0.02)
-        totals = [sum(gains.grad for *_, gains in each) for each in (found, expected)]
-        torch.testing.assert_close(*totals, atol=0.1, rtol=0.02)
+    with moe.Exchange(gpunetio.torch.team(), **SIZES | {"dtype": "float16", "hidden": 32}) as exchange:
+        assert exchange.team.device.info.executor == "cuda"
+        for split, by_rank in ((False, False), (True, True)):
+            check_gradients(exchange, split, by_rank)
 
 
 def test_a_call_with_no_gradient_refuses_tensors_that_want_one(torch, random):

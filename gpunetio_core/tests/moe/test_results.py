@@ -100,6 +100,28 @@ def test_sums_by_host_round_each_far_hosts_part(teams, route, random):
             layer(made, batches, split=split, in_outputs=in_outputs, host_of=hosts_of(route) if has_gateways else None)
 
 
+@pytest.mark.parametrize("keywords", [{"hidden": 8200 + 1024}, {"mask": True}, {"sum_order": "host"}], ids=str)
+@pytest.mark.usefixtures("like_a_gpu")
+def test_sums_by_rank_round_each_owners_part(teams, random, keywords):
+    with exchanges(teams, **keywords) as made:
+        batches = [draw(random, one) for one in made]
+        if "sum_order" in keywords:  # each host's part is rounded too, unless all is exact
+            batches = [Batch(one.x * 0, one.ids % 8, numpy.sign(one.weights)) for one in batches]
+        given = [[give(made[0], array) for array in batch] for batch in batches]
+        gots = [one.dispatch(x, ids, weights=weights) for one, (x, ids, weights) in zip(made, given, strict=True)]
+        for got in gots:
+            got.launch.wait()
+        ys = [run_experts(one, got, batches) for one, got in zip(made, gots, strict=True)]
+        results = [
+            one.combine(y, got, got.weights, by_rank=True, extras=got.weights)
+            for one, y, got in zip(made, ys, gots, strict=True)
+        ]
+        for one, (out, sums), batch in zip(made, results, batches, strict=True):
+            one.launch.wait()
+            assert_same(out, combined(batch, one.local_experts, host_of=dict(enumerate(range(4)))))
+            assert_same(sums, numpy.where(batch.ids >= 0, batch.weights, 0))
+
+
 def cast(x, scale_format):
     groups = x.astype("float32").reshape(len(x), x.shape[1] // 128, 128)
     largest = numpy.maximum(abs(groups).max(2), numpy.float32(1e-4))

@@ -14,7 +14,7 @@ from gpunetio_benchmarks.moe.tensorrt_llm import TensorRtLlm
 
 MOST_RANKS = 8
 DECODING, PREFILL = (1, 16, 128), 4096
-COPYING, IN_OUTPUTS = "from any array", "from got.outputs"
+FORMS = COPYING, BY_RANK, IN_OUTPUTS = "from any array", "the same, summed by rank", "from got.outputs"
 CASTS = {"fp8 dispatch": {"fp8": True}, "the same, scales in columns": {"fp8": True, "scales_in_columns": True}}
 PLAYS = 5
 
@@ -40,12 +40,13 @@ class Layer:
         return self._gots[rank]
 
     def there_and_back(self, form: str, rank: int, stream: Any) -> None:
-        got, batch = self.dispatch(rank, stream), self._batch
+        weights, out, by_rank = self._batch.weights[rank], self._batch.out[rank], form == BY_RANK
+        got = self.dispatch(rank, stream, weights=weights if by_rank else None)
         y = got.outputs if form == IN_OUTPUTS else got.tokens
-        self._exchanges[rank].combine(y, got, batch.weights[rank], out=batch.out[rank], stream=stream)
+        self._exchanges[rank].combine(y, got, got.weights if by_rank else weights, by_rank=by_rank, out=out, stream=stream)
 
     def steps(self) -> dict[str, Step]:
-        return {form: functools.partial(self.there_and_back, form) for form in (COPYING, IN_OUTPUTS)}
+        return {form: functools.partial(self.there_and_back, form) for form in FORMS}
 
     def check_rows(self) -> None:
         for rank, got in enumerate(self._gots):
@@ -105,7 +106,7 @@ def _prefill(ranks: Ranks, batch: Batch) -> Iterator[Row]:
         times = ranks.session.measure({name: ranks.eagerly(step, 10) for name, step in steps.items()}, check)
     series = f"{batch.ranks} ranks of {batch.tokens:,} tokens, compact"
     note = f"one plain copy of {2 * one_way / 1e6:,.0f} MB: a row for each choice, there and back"
-    for name in (COPYING, IN_OUTPUTS):
+    for name in FORMS:
         yield Row(name, times[name], "us", baseline=times["copy"], against="a copy", series=series, note=note)
 
 

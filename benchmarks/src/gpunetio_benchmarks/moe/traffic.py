@@ -29,7 +29,7 @@ def bytes_received() -> int:
     return total
 
 
-def _layer(exchanges: list[moe.Exchange], batch: Batch) -> tuple[int, int]:
+def _layer(exchanges: list[moe.Exchange], batch: Batch, by_rank: bool) -> tuple[int, int]:
     """The bytes of the dispatch, and of the combine."""
 
     def count() -> int:
@@ -38,12 +38,14 @@ def _layer(exchanges: list[moe.Exchange], batch: Batch) -> tuple[int, int]:
         return bytes_received()
 
     start = bytes_received()
-    gots = [one.dispatch(x, ids, compact=True) for one, x, ids in zip(exchanges, batch.x, batch.ids, strict=True)]
+    given = zip(exchanges, batch.x, batch.ids, batch.weights, strict=True)
+    gots = [one.dispatch(x, ids, compact=True, weights=weights) for one, x, ids, weights in given]
     middle = count()
     for rank, got in enumerate(gots):
         batch.check_rows(rank, got)
     for rank, (exchange, got) in enumerate(zip(exchanges, gots, strict=True)):
-        exchange.combine(got.tokens, got, batch.weights[rank], out=batch.out[rank])
+        weights = got.weights if by_rank else batch.weights[rank]
+        exchange.combine(got.tokens, got, weights, by_rank=by_rank, out=batch.out[rank])
     end = count()
     batch.check_sums()
     return middle - start, end - middle
@@ -58,10 +60,12 @@ def _rows(teams: list[gpunetio.Team], batch: Batch) -> Iterator[Row]:
         with contextlib.ExitStack() as stack:
             made = [moe.Exchange(team, **sizes, max_tokens=batch.tokens, sum_order=order) for team in teams]
             exchanges = list(map(stack.enter_context, made))
-            _layer(exchanges, batch)  # opens the connections
-            there, back = _layer(exchanges, batch)
-        counted = {"dispatch": there} if order == "rank" else {}
-        for case, nbytes in (counted | {f'combine with sum_order="{order}"': back}).items():
+            _layer(exchanges, batch, False)  # opens the connections
+            there, back = _layer(exchanges, batch, False)
+            counted = {'combine with sum_order="host"': back}
+            if order == "rank":
+                counted = {"dispatch": there, "combine": back, "combine by rank": _layer(exchanges, batch, True)[1]}
+        for case, nbytes in counted.items():
             yield Row(case, nbytes / 1e6, "MB", baseline=crossings * batch.row_bytes / 1e6)
 
 

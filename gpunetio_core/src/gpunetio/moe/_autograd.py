@@ -33,12 +33,20 @@ class Exchanged(torch.autograd.Function):
 def dispatch(exchange: Any, form: DispatchForm, given: Inputs, split: bool, stream: object) -> Any:
     if form.layout == FIXED or form.cast:
         raise UsageError(f"Only a dispatch with compact=True and no fp8 has a gradient. {NO_GRAD}")
-    if getattr(given.weights, "requires_grad", False):
-        raise UsageError("Weights that travel with a dispatch have no gradient. Detach them, and give them to combine().")
 
-    def track(tokens: Any, route: Dispatched) -> Any:
+    def track(got: Dispatched) -> None:
+        route, rows = got.route(), got._rows
+
+        def of_tokens(grad: Any) -> Sequence[Any]:
+            return [_run(exchange, exchange.combine, grad, route)]
+
+        def of_weights(grad: Any) -> Sequence[Any]:
+            return [_run(exchange, exchange.combine, None, route, extras=grad.where(route.rows >= 0, 0))]
+
         with torch.enable_grad():
-            return Exchanged.apply([tokens], lambda grad: [_run(exchange, exchange.combine, grad, route)], 0, given.x)
+            got._made = rows._replace(tokens=Exchanged.apply([rows.tokens], of_tokens, 0, given.x))
+            if given.weights is not None:
+                got._weights = Exchanged.apply([route.weights.detach()], of_weights, 0, given.weights)
 
     def attach(got: Dispatched) -> Dispatched:
         got._track = track
@@ -55,15 +63,15 @@ def combine(exchange: Any, form: CombineForm, given: Terms, got: Dispatched, spl
     route = got.route()
 
     def backward(grad: Any, y: Any = None, weights: Any = None) -> Sequence[Any]:
-        back = _run(exchange, exchange.repeat, grad, route, weights=weights)
+        back = _run(exchange, exchange.repeat, grad, route, weights=None if form.by_rank else weights)
         if weights is None:
             return back.tokens, None, grad, grad
         # A row's weight is the sum of its choices'. A choice of another rank's expert gets a row past the last.
-        rows = back.rows.long().remainder(len(y) + 1)
-        factors = back.weights.new_zeros(len(y) + 1).index_add_(0, rows.view(-1), back.weights.view(-1))
-        products = torch.cat([(back.tokens.float() * y).sum(1), factors.new_zeros(1)])
-        grad_weights = _run(exchange, exchange.combine, None, route, extras=products[rows])
-        return (back.tokens * factors[:-1, None]).to(y.dtype), grad_weights, grad, grad
+        rows, here = back.rows.long().remainder(len(y) + 1), weights if form.by_rank else back.weights
+        factors = here.new_zeros(len(y) + 1).index_add_(0, rows.view(-1), here.view(-1))
+        products = torch.cat([(back.tokens.float() * y).sum(1), factors.new_zeros(1)])[rows]
+        of_weights = products if form.by_rank else _run(exchange, exchange.combine, None, route, extras=products)
+        return (back.tokens * factors[:-1, None]).to(y.dtype), of_weights, grad, grad
 
     def attach(out: Any) -> Any:
         with torch.enable_grad():

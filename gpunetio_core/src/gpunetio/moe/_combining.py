@@ -21,7 +21,7 @@ class Terms(NamedTuple):
 
 
 class CombineForm:
-    def __init__(self, setup: Setup, given: Terms, got: Dispatched, outputs_at: int) -> None:
+    def __init__(self, setup: Setup, given: Terms, got: Dispatched, outputs_at: int, by_rank: bool) -> None:
         self._setup, self._executor, dispatch = setup, setup.arena.team.device._executor, got._form
         if dispatch.arena.team is not setup.arena.team:
             raise UsageError("That result is of another team or rank. Pass this one's.")
@@ -29,19 +29,21 @@ class CombineForm:
         if (theirs.experts, theirs.top_k) != (own.experts, own.top_k) or theirs.max_tokens > own.max_tokens:
             raise UsageError("That result is of an exchange with other sizes. Pass it to that one.")
         if dispatch.layout == BY_RANK and given.weights is not None:
-            raise UsageError("With by_rank=True a row serves all of a rank's experts. Apply got.weights to it there.")
+            raise UsageError("After a dispatch by rank, a row serves all of a rank's experts. Weight their outputs there.")
+        self.by_rank = bool(by_rank)
         self._shape = dispatch.tokens, own.hidden
         checked = self.check(given, got)
         self._library = _arrays.library_of(self._executor, given.extras if given.y is None else given.y, checked[0])
         self._blocks = any(one.is_host for one in checked)
         self._must_pin = self._blocks and self._executor.gpu is not None
         self._fields = setup.fields | {
-            "signature": setup.sign("combine", *(one is None for one in given[:3])),
+            "signature": setup.sign("combine", self.by_rank, *(one is None for one in given[:3])),
             "has_rows": given.y is not None,
-            "outputs_at": outputs_at,
+            "outputs_at": 0 if by_rank else outputs_at,
+            "sums_by_rank": self.by_rank,
             "tokens": dispatch.tokens,
             "most_arrivals": got._rows.most_arrivals,
-            "has_weights": given.weights is not None,
+            "has_weights": given.weights is not None and not by_rank,
             "has_extras": given.extras is not None,
         }
         self._plans: dict[int, Argument] = {}
@@ -53,7 +55,7 @@ class CombineForm:
         sizes, dtype, rows = self._setup.sizes, self._setup.dtype, got._rows
         wanted = (
             ("The experts' output", (*rows.shape, sizes.hidden), dtype),
-            ("weights", (self._shape[0], sizes.top_k), "float32"),
+            ("weights", (rows.most_arrivals if self.by_rank else self._shape[0], sizes.top_k), "float32"),
             ("extras", (rows.most_arrivals, sizes.top_k), "float32"),
             *[("An array in add", self._shape, dtype)] * 2,
             ("out", self._shape, dtype),

@@ -85,7 +85,7 @@ class DispatchForm:
         }
         self._plans: dict[int, Argument] = {}
         self._fixed: list[Rows] = []
-        self.has_gradient = _arrays.any_requires_grad([given.x])
+        self.has_gradient = _arrays.any_requires_grad([given.x, given.weights])
         self.is_plain = False  # whether `start_plainly` serves
 
     def check(self, given: Inputs) -> list[_arrays.Checked]:

@@ -166,6 +166,7 @@ class Exchange:
         *,
         split: bool = False,
         stream: object = None,
+        by_rank: bool = False,
         out: Any = None,
         add: Sequence[Any] = (),
         extras: Any = None,
@@ -173,6 +174,9 @@ class Exchange:
     ) -> Any:
         """Gives `[tokens, hidden]`: for each token, its rows of `y` times their `weights`, added in float32 in the order
         of its choices, and rounded once. With no weights, each row counts once. `split` is as for `dispatch`.
+
+        With `by_rank`, each rank first adds its own rows, and sends one for each token, rounded to the exchange's type.
+        The weights are then its arrivals', as in `got.weights`.
 
         `y` has the shape of `got.tokens`, and the exchange's type. The sum starts from one or two arrays in `add`.
         `extras` is `[arrivals, top_k]` of float32. Each token's are added over the ranks, and the result is then a pair;
@@ -190,7 +194,7 @@ class Exchange:
                 words = "That result is stale: it lasted until the second dispatch after its own. Combine it sooner."
                 raise because(STALE, UsageError(words))
             forms = FORMS[type(y)](y), FORMS[type(weights)](weights), FORMS[type(out)](out)
-            key: Any = dispatch, rows.shape, rows.most_arrivals, outputs_at, forms
+            key: Any = dispatch, rows.shape, rows.most_arrivals, outputs_at, by_rank, forms
             if not isinstance(add, (tuple, list)) or len(add) > 2:
                 raise TypeError("add= takes a list of one or two arrays.")
             if add or extras is not None or waits is not None:
@@ -199,7 +203,7 @@ class Exchange:
                 return made.start_plainly(y, rows, weights, out)
             given = Terms(y, weights, extras, *(*add, None, None)[:2], out, waits)
             if not (made := self._forms.get(key)):
-                made = self._keep(key, CombineForm(self._setup, given, got, outputs_at))
+                made = self._keep(key, CombineForm(self._setup, given, got, outputs_at, by_rank))
             if made.has_gradient and sys.modules["torch"].is_grad_enabled():
                 return self._autograd().combine(self, made, given, got, split, stream)
             return made.start(given, got, split, stream)

@@ -14,6 +14,7 @@ from gpunetio.moe._refusals import too_many
 from gpunetio.team import Team
 from gpunetio.team._wording import name_ranks
 
+RECENT = 2  # failed calls that a combine may yet follow
 _HALTED = "Every call of this exchange now fails, until all ranks call resume()"
 _WORDS = {
     "OTHER_DISPATCH": "This call was given the result of another dispatch than on {ranks}. Every rank must pass that of "
@@ -50,9 +51,10 @@ class Reports:
         self.counts = self.memory.host_bytes()[counts_at:].view(numpy.uint32)
         self._blame = self.memory.host_bytes()[header:counts_at].view(numpy.uint64)
         self._halt: tuple[int, Failure] | None = None  # with its epoch
+        self._recent: dict[int, Failure] = {}  # by call
 
     def start_anew(self) -> None:
-        self._blame[:], self._halt = 0, None
+        self._blame[:], self._halt, self._recent = 0, None, {}
 
     def _failure_for(self, code: int, details: Sequence[int]) -> Failure:
         fault, culprit = divmod(code, 1 << lib.GPUNETIO_TEAM_RANK_BITS)
@@ -60,12 +62,15 @@ class Reports:
         halts = fault >= lib.GPUNETIO_MOE_FAULT_LATE
         if halts and self._halt and self._halt[0] == epoch:  # one cause is one failure, however many calls it fails
             return self._halt[1]
+        if fault == lib.GPUNETIO_MOE_FAULT_FAILED_DISPATCH and details[1] in self._recent:  # likewise
+            return self._recent[details[1]]
         blamed = self._blame == (call << 8 | fault) % 2**64
         ranks = sorted({culprit, *blamed.nonzero()[0].tolist()})
         name = ffi.string(ffi.cast("enum gpunetio_moe_fault", fault % 16)).removeprefix("GPUNETIO_MOE_FAULT_")
         detail = int(ffi.cast("int64_t", details[1]))
         failure = Failure(self._team._workspace.reports, functools.partial(self._explain, name, ranks, detail))
         self._team.device._uncollected.add(failure)
+        self._recent = dict(list(self._recent.items())[-RECENT:]) | {call: failure}
         if halts:
             self._halt = epoch, failure
         return failure

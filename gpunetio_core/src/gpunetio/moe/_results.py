@@ -143,7 +143,8 @@ class Dispatched:
     tokens that came, each counted once."""
 
     _sizing: "Pending[Any] | None" = None  # in `Team.local`, a compact one waits for the others only when it is used
-    _track: "Callable[[Any, Dispatched], Any] | None" = None  # gives the tokens a gradient
+    _track: "Callable[[Dispatched], object] | None" = None  # gives the tokens and weights their gradients
+    _weights: Any = None
     _sizes: list[int] | None = None
     _outputs: Any = None
     _outputs_at = 0  # in the arena's memory, if they lie there
@@ -206,8 +207,10 @@ class Dispatched:
     @property
     def weights(self) -> Any:
         """`[arrivals, top_k]`: each choice's weight, if the dispatch was given them; 0 for another rank's expert."""
-        weights = self._rows.arrivals["weights"]
-        return self._form.library.view(weights, "float32", weights.shape)
+        bits = self._rows.arrivals["weights"]
+        if self._weights is None:
+            self._weights = self._form.library.view(bits, "float32", bits.shape)
+        return self._weights
 
     @property
     def outputs(self) -> Any:
@@ -238,7 +241,7 @@ class Dispatched:
         assert self._made
         if track := self._track:
             self._track = None
-            self._made = self._made._replace(tokens=track(self._made.tokens, self.route()))
+            track(self)
         return self._made
 
     def route(self) -> "Dispatched":

@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(GPUNETIO_MOE_THREADS, 1)
     const uint64_t departed = depart();
     Results{tokens, scales, {routing}, {arrivals}}.take();
     end_reading([&](unsigned) { return has_borrowed; });
-    end_call(departed);
+    end_call(departed, c.fault.code() == GPUNETIO_MOE_FAULT_CAPACITY ? c.item : repeated.call);
 }
 
 __global__ void __launch_bounds__(GPUNETIO_MOE_THREADS, 1)
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(GPUNETIO_MOE_THREADS, 1)
     const bool has_headers = !c.fault;
     __syncthreads();  // everyone has read the fault
     prefetch_start(Routing{routing}.cells(), 4 * plan.tokens * plan.top_k);
-    if (weights) prefetch_start(weights, 4 * plan.tokens * plan.top_k);
+    if (plan.has_weights) prefetch_start(weights, 4 * plan.tokens * plan.top_k);
     each(c.ranks(), [&](unsigned rank) {
         lent_rows()[rank] = 0;
         if (!has_headers || c.is_masked(rank)) return;
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(GPUNETIO_MOE_THREADS, 1)
             sum.run(start, count, [&](unsigned token) { return out + uint64_t(token) * vectors; }, [&](unsigned token) { return summed_extras + token * plan.top_k; });
         });
     const bool is_whole = end_reading([&](unsigned rank) { return lent_rows()[rank] && (rank != c.rank() || plan.outputs_at); });
-    end_call(departed);
+    end_call(departed, dispatch.call);
     if (is_whole && !c.fault) return;
     each_batch([&](unsigned start, unsigned count) {
         if (out) teams::fill_with_nan(reinterpret_cast<uint64_t>(out + uint64_t(start) * vectors), uint64_t(count) * vectors * sizeof(Vector), 0xff);
@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(GPUNETIO_MOE_THREADS, 1) meet(Team team, Share
         });
     }
     __syncthreads();
-    end_call(depart());
+    end_call(depart(), 0);
 }
 
 __global__ void __launch_bounds__(GPUNETIO_MOE_THREADS, 1) mask(Team team, Shared memory, Shared words, gpunetio_moe_plan plan, int rank) {

@@ -113,7 +113,7 @@ typedef struct gpunetio_moe_plan {
     uint32_t local_experts, hidden, top_k, max_tokens, tokens;
     uint32_t most_arrivals, most_rows;
     uint8_t phases, layout, cast, fault;
-    uint8_t is_float16, has_wide_ids, has_rows, has_weights, has_extras, has_scales_in_columns, sums_by_host;
+    uint8_t is_float16, has_wide_ids, has_rows, has_weights, has_extras, has_scales_in_columns, sums_by_rank, sums_by_host;
 } gpunetio_moe_plan;
 
 /* A dispatch's manifest follows it with the rows for each expert, and an entry for each arrival: its token, a bit for

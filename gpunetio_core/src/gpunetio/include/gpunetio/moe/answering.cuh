@@ -25,7 +25,7 @@ GPUNETIO_DEVICE bool sums_by_host() { return call().has_gateways() && call().pla
 // Not if the call is split, since the caller may then reuse them. For few tokens, a copy is quicker than a look at its number.
 GPUNETIO_DEVICE bool keeps_own_rows() {
     constexpr unsigned kFewTokens = 4, kWhole = GPUNETIO_MOE_SEND | GPUNETIO_MOE_WAIT | GPUNETIO_MOE_TAKE;
-    return call().plan.outputs_at || (call().plan.phases == kWhole && call().plan.tokens > kFewTokens);
+    return call().plan.outputs_at || (call().plan.phases == kWhole && call().plan.tokens > kFewTokens && !call().plan.sums_by_rank);
 }
 
 // With masks, each owner has an inbox of its own, so a masked rank that wakes overwrites no other's rows.
@@ -36,7 +36,8 @@ GPUNETIO_DEVICE uint64_t cell_at(unsigned area, unsigned token, Cell cell) {
 
 struct Answer {
     const Vector* y;
-    const float *weights, *extras;
+    const float* weights;  // of this rank's tokens; or in sums by rank, of its arrivals
+    const float* extras;
     Routing routing;
     Arrivals arrivals;
 
@@ -46,7 +47,12 @@ struct Answer {
         const unsigned items = least(total ? divide_up(total, share) : 1, kMostItems);
         run_round(kSent, items, call().plan.outputs_at, false, [&](unsigned item) {
             if (!item) write_headers(dispatch);
-            for (unsigned first = item * share; first < total; first += items * share) send_rows(first, least(share, total - first));
+            for (unsigned first = item * share; first < total; first += items * share) {
+                const Plan& plan = call().plan;
+                const unsigned count = least(share, total - first);
+                if (!plan.sums_by_rank || plan.has_extras) send_rows(first, count);
+                if (plan.sums_by_rank && plan.has_rows) plan.is_float16 ? send_sums<Float16>(first, count) : send_sums<BFloat16>(first, count);
+            }
         });
     }
 
@@ -59,7 +65,7 @@ private:
             for (unsigned rank = 0; rank < c.ranks(); ++rank) {
                 int32_t* const words = reinterpret_cast<int32_t*>(c.header_to(rank) + 1);
                 if (sums_for_this_rank(rank))
-                    each(choices, [&](unsigned i) { words[i] = routing.cells()[i], words[choices + i] = weights ? __float_as_int(weights[i]) : 0; });
+                    each(choices, [&](unsigned i) { words[i] = routing.cells()[i], words[choices + i] = c.plan.has_weights ? __float_as_int(weights[i]) : 0; });
             }
             __syncthreads();
         }
@@ -81,20 +87,31 @@ private:
         __syncthreads();
         each_piece(list.length, divide_up(vectors, kPiece), [&](unsigned row, unsigned piece) {
             if (!kHasNetwork || c.is_near(list.word[row] % kExtras))
-                load_piece(list.from[row], vectors, piece, [&](const Loaded& loaded) { loaded.store(c.at<Vector>(list.word[row], list.cell[row])); });
+                load_piece(list.from[row], vectors, piece, [&](const Loaded& loaded) { loaded.store(c.at<Vector>(list.word[row], list.cell[row])); }, true);
         });
         if (kHasNetwork) put_through_ring(vectors);
     }
+
+    // Where one of an arrival's rows goes.
+    struct Target {
+        unsigned rank;
+        uint64_t cell;
+
+        GPUNETIO_DEVICE static Target of(uint32_t origin, unsigned k, unsigned ordinal) {
+            const Call& c = call();
+            const unsigned source = origin >> 16, rank = sums_by_host() ? c.link(source).relay : source;
+            return {rank, cell_at(rank == source ? 0 : c.link(source).area, origin & 0xffff, Cell::of(c.rank(), k, ordinal))};
+        }
+    };
 
     GPUNETIO_DEVICE void list_row(unsigned arrival, unsigned k) const {
         const Call& c = call();
         const unsigned top_k = c.plan.top_k, row_bytes = 2 * c.plan.hidden;
         const uint64_t at = uint64_t(arrival) * top_k + k;
-        const uint32_t origin = arrivals.origins[arrival], source = origin >> 16;
+        const uint32_t origin = arrivals.origins[arrival];
         const int32_t row = arrivals.rows()[at], ordinal = arrivals.ordinals()[at];
-        if (ordinal < 0 || c.is_masked(source)) return;
-        const unsigned to = sums_by_host() ? c.link(source).relay : source;
-        const uint64_t cell = cell_at(to == source ? 0 : c.link(source).area, origin & 0xffff, Cell::of(c.rank(), k, ordinal));
+        if (ordinal < 0 || c.is_masked(origin >> 16)) return;
+        const auto [to, cell] = Target::of(origin, k, ordinal);
 
         if (extras && !ordinal) {  // they follow the token's first row
             const float* const given = extras + uint64_t(arrival) * top_k;
@@ -103,7 +120,7 @@ private:
             else
                 append(given, to | kExtras, cell + row_bytes);
         }
-        if (!c.plan.has_rows) return;
+        if (!c.plan.has_rows || c.plan.sums_by_rank) return;
         if (to == c.rank() ? keeps_own_rows() : c.is_near(to) && c.plan.outputs_at) *c.at<int32_t>(to, cell) = row;
         else if (!c.is_near(to) && c.plan.outputs_at) network::put(to, cell, c.plan.outputs_at + uint64_t(row) * row_bytes, row_bytes);
         else append(y + uint64_t(row) * (row_bytes / sizeof(Vector)), to, cell);
@@ -116,7 +133,6 @@ private:
     }
 
     GPUNETIO_DEVICE static void put_through_ring(unsigned vectors) {
-        constexpr unsigned kPieces = GPUNETIO_MOE_RING_BYTES / sizeof(Vector) / kPiece;
         const Call& c = call();
         const RowList& list = row_list();
         each_piece(list.length, divide_up(vectors, kPieces * kPiece), [&](unsigned row, unsigned part) {
@@ -134,6 +150,60 @@ private:
         });
     }
 
+    // One row for each arrival goes, to the cell of its first: its rows, weighted and added in the order of its choices.
+    template <class Half>
+    GPUNETIO_DEVICE void send_sums(unsigned first, unsigned count) const {
+        const Call& c = call();
+        const unsigned top_k = c.plan.top_k, vectors = c.plan.hidden / kChannels, stride = top_k + 1;
+        RowList& list = row_list();  // an arrival's choices, and then its target
+        __syncthreads();             // everyone has used the last list
+        each(count * top_k, [&](unsigned i) {
+            const uint64_t at = uint64_t(first) * top_k + i;
+            const uint32_t origin = arrivals.origins[first + i / top_k];
+            const int32_t row = arrivals.rows()[at], ordinal = arrivals.ordinals()[at];
+            const unsigned k = i % top_k, terms = i / top_k * stride;
+            list.word[terms + k] = __float_as_uint(weights ? weights[at] : 1);
+            list.from[terms + k] = (weights ? row : ordinal) >= 0 && !c.is_masked(origin >> 16) ? y + uint64_t(row) * vectors : nullptr;
+            if (ordinal) return;
+            const Target target = Target::of(origin, k, 0);
+            list.word[terms + top_k] = target.rank, list.cell[terms + top_k] = target.cell;
+        });
+        __syncthreads();
+        const auto terms_of = [&](unsigned arrival) {
+            uint32_t terms = 0;
+            for (unsigned k = 0; k < top_k; ++k) terms |= uint32_t(list.from[arrival * stride + k] != nullptr) << k;
+            return terms;
+        };
+        const auto add_piece = [&](unsigned arrival, uint32_t terms, unsigned piece, Vector* to) {
+            const unsigned end = least(vectors, (piece + 1) * kPiece);
+            for (unsigned start = piece * kPiece + lane(); start < end; start += kLoads * lanes()) {
+                Floats sums[kLoads] = {};
+#pragma unroll 1
+                for (uint32_t rest = terms; rest; rest &= rest - 1) {
+                    const unsigned term = arrival * stride + __ffs(rest) - 1;
+                    const Loaded loaded = Loaded::from(list.from[term], start, end, true);
+#pragma unroll
+                    for (unsigned i = 0; i < kLoads; ++i) add_weighted<Half>(sums[i], loaded.vectors[i], __uint_as_float(list.word[term]));
+                }
+                Loaded rounded{{}, start, end};
+#pragma unroll
+                for (unsigned i = 0; i < kLoads; ++i) rounded.vectors[i] = narrow<Half>(sums[i]);
+                rounded.store(to);
+            }
+        };
+        each_piece(count, divide_up(vectors, kPiece), [&](unsigned arrival, unsigned piece) {
+            const unsigned terms = terms_of(arrival), target = arrival * stride + top_k, rank = list.word[target];
+            if (!terms) return;
+            if (!kHasNetwork || c.is_near(rank)) return add_piece(arrival, terms, piece, c.at<Vector>(rank, list.cell[target]));
+            if (piece % kPieces) return;
+            const unsigned skipped = piece * kPiece, length = least(vectors - skipped, kPieces * kPiece);
+            const RingEntry entry;
+            for (unsigned part = 0; part * kPiece < length; ++part) add_piece(arrival, terms, piece + part, c.own<Vector>(entry.offset()) - skipped);
+            entry.put(rank, list.cell[target] + skipped * sizeof(Vector), length * sizeof(Vector));
+        });
+    }
+
+    static constexpr unsigned kPieces = GPUNETIO_MOE_RING_BYTES / sizeof(Vector) / kPiece;  // in an entry of the ring
     static constexpr unsigned kExtras = 1 << 16;  // marks a listed rank
 };
 

@@ -121,13 +121,13 @@ GPUNETIO_DEVICE void check_header(unsigned rank, const gpunetio_moe_header& head
 GPUNETIO_DEVICE uint64_t depart() { return leads_block() ? platform::fetch_add(&call().state().departed, 1) : 0; }
 
 // By the whole block. The first reports the call's fault, and the last to depart makes all ready for the next call.
-GPUNETIO_DEVICE void end_call(uint64_t departed) {
+GPUNETIO_DEVICE void end_call(uint64_t departed, int64_t detail) {
     const Call& c = call();
     gpunetio_moe_state& state = c.state();
     if (!leads_block()) return;
     if (c.fault && !blockIdx.x) {
         const bool is_in_header = c.fault.code() >= GPUNETIO_MOE_FAULT_BAD_ID && c.fault.code() <= GPUNETIO_MOE_FAULT_TOO_MANY;
-        fail_launch(c.fault, is_in_header ? c.header_from(c.fault.rank())->detail : c.item);
+        fail_launch(c.fault, is_in_header ? c.header_from(c.fault.rank())->detail : detail);
     }
     if (departed + 1 < gridDim.x) return;
     state.calls = c.number, state.departed = 0;

@@ -27,13 +27,20 @@ GPUNETIO_DEVICE void each_piece(unsigned rows, unsigned pieces, Act act) {
     for (unsigned unit = threadIdx.x / lanes(); unit < rows * pieces; unit += warps) act(unit / pieces, unit % pieces);
 }
 
-// One lane's part of a piece.
+// One lane's part of a piece. What `streams` is used once, so it gives way in the cache to rows that ranks have yet to load.
 struct Loaded {
     Vector vectors[kLoads];
     unsigned first, end;
 
+    GPUNETIO_DEVICE static Loaded from(const Vector* row, unsigned first, unsigned end, bool streams) {
+        Loaded loaded{{}, first, end};
+#pragma unroll
+        for (unsigned i = 0; i < kLoads; ++i)
+            if (loaded.index(i) < end) loaded.vectors[i] = streams ? __ldcs(row + loaded.index(i)) : row[loaded.index(i)];
+        return loaded;
+    }
+
     GPUNETIO_DEVICE unsigned index(unsigned i) const { return first + i * lanes(); }
-    // What `streams` gives way in the cache to the rows that ranks have yet to load.
     GPUNETIO_DEVICE void store(Vector* row, bool streams = false) const {
 #pragma unroll
         for (unsigned i = 0; i < kLoads; ++i) {
@@ -46,16 +53,10 @@ struct Loaded {
 
 // By a whole warp. A lane past the row's end gets zeros.
 template <class Use>
-GPUNETIO_DEVICE void load_piece(const Vector* row, unsigned vectors, unsigned piece, Use use) {
+GPUNETIO_DEVICE void load_piece(const Vector* row, unsigned vectors, unsigned piece, Use use, bool streams = false) {
     const unsigned end = least(vectors, (piece + 1) * kPiece);
 #pragma unroll 1
-    for (unsigned first = piece * kPiece; first < end; first += kLoads * lanes()) {
-        Loaded loaded{{}, first + lane(), end};
-#pragma unroll
-        for (unsigned i = 0; i < kLoads; ++i)
-            if (loaded.index(i) < end) loaded.vectors[i] = row[loaded.index(i)];
-        use(loaded);
-    }
+    for (unsigned first = piece * kPiece; first < end; first += kLoads * lanes()) use(Loaded::from(row, first + lane(), end, streams));
 }
 
 // How many of `count` things each item takes, so that no item has over `most`, and the blocks have equally many items.
@@ -78,6 +79,14 @@ GPUNETIO_DEVICE Floats widen(Vector vector) {
         floats.values[i] = half;
     }
     return floats;
+}
+
+// The product and the sum are each rounded, as on a CPU.
+template <class Half>
+GPUNETIO_DEVICE void add_weighted(Floats& sum, Vector vector, float weight) {
+    const Floats term = widen<Half>(vector);
+#pragma unroll
+    for (unsigned i = 0; i < kChannels; ++i) sum.values[i] = platform::add(sum.values[i], platform::multiply(term.values[i], weight));
 }
 
 template <class Half>

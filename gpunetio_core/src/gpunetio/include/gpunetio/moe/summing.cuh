@@ -68,6 +68,7 @@ private:
         const Cell cell = cell_of(token, k);
         const float weight = c.plan.has_weights ? weights[token * top_k + k] : 1;
         if (!cell || c.is_masked(cell.owner()) || (!c.plan.has_weights && cell.first() != k)) return;
+        if (c.plan.sums_by_rank && cell.ordinal()) return;
         const unsigned owner = cell.owner();
         if (sums_by_host() && !c.is_near(owner)) {
             if (area || first_on(c.link(owner).host, token) != k) return;
@@ -111,13 +112,8 @@ private:
         for (unsigned i = 0; i < kMost; ++i)
             if (const Vector* const row = i < count ? rows[i] : nullptr) loaded[i] = __ldcs(row + index), present |= 1 << i;
 #pragma unroll
-        for (unsigned i = 0; i < kMost; ++i) {
-            if (!(present >> i & 1)) continue;
-            const Floats term = widen<Half>(loaded[i]);
-#pragma unroll
-            for (unsigned channel = 0; channel < kChannels; ++channel)
-                sum.values[channel] = platform::add(sum.values[channel], platform::multiply(term.values[channel], __uint_as_float(weights[i])));
-        }
+        for (unsigned i = 0; i < kMost; ++i)
+            if (present >> i & 1) add_weighted<Half>(sum, loaded[i], __uint_as_float(weights[i]));
     }
 };
 
