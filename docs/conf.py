@@ -8,7 +8,7 @@ project = "gpunetio"
 release = gpunetio.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
 root_doc = "docs/index"
-include_patterns = ["*.md", "docs/*.md", "docs/*.rst", "docs/reference/*.rst", "backends/libfabric/README.md"]
+include_patterns = ["*.md", "docs/*.md", "docs/*.rst", "docs/reference/*.rst", "*/*/README.md"]
 exclude_patterns = [".*", "build"]
 
 myst_heading_anchors = 3

@@ -1,4 +1,4 @@
-"""Runs the tests of teams, channels and calls from Python on another driver. WHOLE_SUITE=1 runs all that apply."""
+"""Runs tests of teams, experts, channels and calls from Python on another driver. WHOLE_SUITE=1 runs all that fit."""
 
 import os
 import re
@@ -6,11 +6,13 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 FILES = ("test_channel", "test_stream_calls", "team/test_barrier", "team/test_collectives", "team/test_losses")
+FILES += ("moe/test_results",)
 INJECTING_FAULTS = "reuse_the_source or sources_late or a_put_to_a_third_rank"
 OF_OTHER_DRIVERS = f"p2p or test_dma_ or {INJECTING_FAULTS}"
 SUBSET = """
     talks_to_a_waiting_kernel exactly_their_range receive_gives_its_length every_put_of_every_queue
     calls_each_from_a_kernel after_a_kill
+    one_expert_for_all
 """
 
 

@@ -80,7 +80,11 @@ def test_config_in_the_manual_opens(block, tmp_path, monkeypatch):
             assert dev.timeout == config.get("timeout", 30)
 
 
-@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("backends/*/README.md")], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "page",
+    [*PAGES, *ROOT.glob("backends/*/README.md"), *ROOT.glob("integrations/*/README.md")],
+    ids=lambda path: path.name,
+)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
     for name, anchor in re.findall(r"\]\((?!http|\.\.\.)([^)#]*)#?([^)]*)\)", prose):

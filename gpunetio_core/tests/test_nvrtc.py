@@ -13,6 +13,7 @@ import gpunetio
 from gpunetio._core.kernels import deferred
 from gpunetio._core.kernels.compile import make_program
 from gpunetio._runtime.program import read_notes, read_signatures
+from gpunetio.moe import _arena
 
 pytestmark = pytest.mark.slow
 
@@ -98,14 +99,14 @@ def quickly(program):
 
 @pytest.fixture
 def build(missing_tool):
-    def kernels(source, architecture="sm_90", defines=(), *, whole=False):
+    def kernels(source, architecture="sm_90", defines=(), *, whole=False, names=()):
         try:
             from gpunetio._runtime.cuda.nvrtc import Nvrtc
 
             compiler = Nvrtc(architecture)
         except (ImportError, gpunetio.Unavailable):
             missing_tool("NVRTC is missing: pip install --group nvrtc")
-        program = make_program(source, tuple(map(Path, gpunetio.include_dirs())), dict(defines), ())
+        program = make_program(source, tuple(map(Path, gpunetio.include_dirs())), dict(defines), (), names)
         binary = compiler.build(program if whole else quickly(program))
         assert read_notes(binary).warnings == []
         return set(read_signatures(binary))
@@ -117,7 +118,20 @@ def declared(text):
     return set(re.findall(r'extern "C" __global__ void (?:__launch_bounds__\(.*?\)\s)?(\w+)\(', text))
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    ("architecture", "defines"),
+    [
+        ("sm_75", {}),  # with every backend, and no instruction for fp8
+        ("sm_90", {"RANKS": 8, "LOCAL_EXPERTS": 32, "HIDDEN": 7168, "TOP_K": 8, "IS_FLOAT16": 0, "MAY_MASK": 1}),
+    ],
+    ids=["any_sizes", "known_sizes"],
+)
+def test_the_kernels_of_experts_build(build, architecture, defines):
+    macros = {f"GPUNETIO_MOE_{name}": value for name, value in defines.items()} | {"GPUNETIO_TEAM_NETWORK": not defines}
+    assert len(build(_arena.SOURCE, architecture, macros, names=_arena.KERNELS)) == len(_arena.KERNELS)
+
+
+@pytest.mark.parametrize("path", [path for path in FILES if path != _arena.SOURCE], ids=lambda path: path.name)
 def test_a_kernel_file_builds(build, path):
     kernels = build(path, defines=deferred.defines_for("rdma") if path == deferred.SOURCE else {})
     assert kernels

@@ -34,7 +34,8 @@ def assert_all_name(launches, words, rank):
 @pytest.mark.parametrize(("bad", "dtype"), [(12, "int32"), (-2, "int32"), (2**32 + 1, "int64"), (-(2**63), "int64")])
 def test_an_id_out_of_range(made, random, bad, dtype):
     batches = [draw(random, one, 7) for one in made]
-    earlier = [layer(made, batches) for _ in range(2)][0]
+    earlier = layer(made, batches)
+    layer(made, batches)  # the next dispatch has the first one's memory
     before = [fetch(got.tokens).tobytes() for got in earlier]
     batches[2] = batches[2]._replace(ids=batches[2].ids.astype(dtype))
     batches[2].ids[5, 1] = bad
@@ -129,7 +130,10 @@ def test_ranks_that_make_different_calls(made, random):
     assert_all_name((one.launch for one in made[:3]), "result of another dispatch", 3)
     assert failure(made[3].launch).ranks == (0, 1, 2)
 
-    for odd in (lambda: made[3].combine(second[3].tokens, second[3]), lambda: dispatch_all(made[3:], batches, fp8=True)):
+    for odd in (
+        lambda: made[3].combine(second[3].tokens, second[3]),
+        lambda: dispatch_all(made[3:], batches, fp8=True),
+    ):
         gots = dispatch_all(made[:3], batches)
         odd()
         assert_all_name((got.launch for got in gots), "differs from that on rank 3", 3)
@@ -167,7 +171,10 @@ def test_a_failure_that_nobody_collected_is_raised_once(made, random):
 def test_ranks_that_disagree_on_the_sizes_all_raise(random, other):
     with local(2) as teams:
         first = moe.Exchange(teams[0], **SIZES)
-        for use in (lambda: moe.Exchange(teams[1], **SIZES | other), lambda: dispatch_all([first], [draw(random, first)])):
+        for use in (
+            lambda: moe.Exchange(teams[1], **SIZES | other),
+            lambda: dispatch_all([first], [draw(random, first)]),
+        ):
             with pytest.raises(gpunetio.TeamError, match=next(iter(other))):
                 use()
 

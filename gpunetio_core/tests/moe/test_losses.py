@@ -138,7 +138,9 @@ def test_a_repeat_keeps_the_rows_of_a_rank_masked_since_as_zeros(random):
         again = [made[rank].repeat(given[rank], gots[rank]) for rank in (1, 2, 3)]
         for got, rows in zip(again, expected[1:], strict=True):
             got.launch.wait()
-            for start, (count, _) in zip(fetch(got.counts).cumsum() - fetch(got.counts), fetch(got.ranges)[:, 0], strict=True):
+            for start, (count, _) in zip(
+                fetch(got.counts).cumsum() - fetch(got.counts), fetch(got.ranges)[:, 0], strict=True
+            ):
                 rows[start : start + count] = 0
             assert_same(got.tokens, rows)
 

@@ -12,7 +12,7 @@ import pytest
 import gpunetio
 from gpunetio import moe
 
-from .support import SIZES, alone, draw, layer
+from .support import SIZES, alone, draw, give, layer
 
 pytestmark = pytest.mark.slow
 
@@ -21,12 +21,12 @@ RANKS = 3
 
 
 class Rank:
-    def __init__(self, path, rank, route, mask):
+    def __init__(self, path, rank, route, mask, timeout, max_tokens):
         from torch.distributed import FileStore
 
-        device = gpunetio.open("rdma", also=["dma"])
+        device = gpunetio.open("rdma", also=["dma"], timeout=timeout)
         self.team = gpunetio.Team(device, FileStore(path, -1), rank=rank, size=RANKS, timeout=100, p2p=route == "p2p")
-        self.exchange = moe.Exchange(self.team, **SIZES, mask=mask)
+        self.exchange = moe.Exchange(self.team, **SIZES | {"max_tokens": max_tokens}, mask=mask)
 
     def layers(self, count, without=(), compact=False):
         """The ranks that were masked, or that a failure named."""
@@ -52,7 +52,15 @@ class Rank:
             exchange.launch.wait()
             assert (out == (0x40A0 if exchange.masked else 0x40E0)).all()  # 5 or 7
             if exchange.masked:
-                return exchange.masked
+                break
+        return exchange.masked
+
+    def flood(self):
+        """Rank 0 has more for rank 1 than their queue holds, and the others have nothing."""
+        exchange = self.exchange
+        batch = draw(numpy.random.default_rng(0), exchange, exchange.max_tokens * (self.team.rank == 0))
+        exchange.dispatch(give(exchange, batch.x), give(exchange, batch.ids * 0 + 4)).launch.wait(60)
+        return exchange.masked
 
     def set_deadline(self, seconds):
         self.team.deadline = seconds
@@ -105,9 +113,9 @@ def start(request, tmp_path, missing_tool):
         missing_tool("pip install torch")
     started = []
 
-    def start_ranks(mask, ranks=range(RANKS)):
+    def start_ranks(mask, ranks=range(RANKS), timeout=30, max_tokens=7):
         with alone(request.param, RANKS, mask=mask):  # compiles once for all
-            new = [Process(str(tmp_path / "store"), rank, request.param, mask) for rank in ranks]
+            new = [Process(str(tmp_path / "store"), rank, request.param, mask, timeout, max_tokens) for rank in ranks]
         started.extend(new)
         if len(new) == RANKS:
             assert [one.answer() for one in new] == [None] * RANKS
@@ -137,6 +145,7 @@ def test_a_killed_rank_is_masked_while_the_rest_go_on_and_rejoins(start):
     assert ask(restart(start, ranks, mask=True), "layers", 5) == [[]] * RANKS
 
 
+@pytest.mark.thorough
 def test_without_masks_a_killed_rank_fails_the_call_until_it_rejoins(start):
     ranks = start(mask=False)
     ranks.pop(1).kill()
@@ -146,7 +155,8 @@ def test_without_masks_a_killed_rank_fails_the_call_until_it_rejoins(start):
 
 @pytest.mark.thorough
 def test_a_frozen_rank_is_masked_and_the_rest_close_without_it(start):
-    ranks = start(mask=True)
+    ranks = start(mask=True, timeout=3, max_tokens=2000)
     os.kill(ranks.pop(1).process.pid, signal.SIGSTOP)
+    assert ask(ranks, "flood") == [[1]] * 2
     assert ask(ranks, "layers", 3, [1]) == [[1]] * 2
     assert ask(ranks, "close") == [None] * 2

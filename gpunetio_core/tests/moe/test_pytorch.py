@@ -49,7 +49,10 @@ def check_gradients(exchange, split, by_rank):
     rank, count, random = exchange.team.rank, exchange.local_experts, numpy.random.default_rng(split + 2 * by_rank)
     batches = [draw(random, exchange, tokens) for tokens in (7, 0, 3, 5)[: exchange.team.size]]
     given = [tensors(torch, exchange, one._replace(x=random.standard_normal(one.x.shape))) for one in batches]
-    gains, *targets = (torch.tensor(random.standard_normal(shape)).to(given[0][2]) for shape in [(12, 32), *(one.x.shape for one in batches)])
+    gains, *targets = (
+        torch.tensor(random.standard_normal(shape)).to(given[0][2])
+        for shape in [(12, 32), *(one.x.shape for one in batches)]
+    )
 
     def through_the_exchange(x, ids, weights, gains):
         got = exchange.dispatch(x, ids, compact=True, split=split, weights=weights if by_rank else None)
@@ -138,6 +141,18 @@ def test_results_are_tensors_and_repeated_calls_are_checked_like_the_first(torch
 
 
 @pytest.mark.gpu
+def test_a_host_that_runs_ahead_holds_no_layers_rows(torch, random):
+    with on_its_own(torch) as exchange:
+        x, ids, weights = tensors(torch, exchange, draw(random, exchange, 7))
+        before = torch.cuda.memory_allocated()
+        torch.cuda._sleep(10**9)
+        for _ in range(20):
+            got = exchange.dispatch(x, ids, compact=True, capacity=1 << 16)
+            exchange.combine(got.tokens.clone(), got, weights)
+        assert torch.cuda.memory_allocated() - before < 3 * got.tokens.nbytes
+
+
+@pytest.mark.gpu
 def test_a_graph_replays_with_new_routing_and_reports_a_bad_id(torch, random):
     with on_its_own(torch) as exchange:
         x, ids, weights = tensors(torch, exchange, draw(random, exchange, 7))
@@ -151,7 +166,9 @@ def test_a_graph_replays_with_new_routing_and_reports_a_bad_id(torch, random):
             for static, new in zip((x, ids, weights), tensors(torch, exchange, draw(random, exchange, 7)), strict=True):
                 static.copy_(new)
             graph.replay()
-            torch.testing.assert_close(out, (2 * x.float()[:, None] * (weights * (ids >= 0))[..., None]).sum(1).bfloat16())
+            torch.testing.assert_close(
+                out, (2 * x.float()[:, None] * (weights * (ids >= 0))[..., None]).sum(1).bfloat16()
+            )
         ids[0, 0] = 12
         graph.replay()
         assert out.isnan().all()

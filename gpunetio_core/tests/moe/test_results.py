@@ -29,7 +29,11 @@ from .support import (
 
 
 def hosts_of(route):
-    lists = {"p2p": [range(4)], "own": [[0], [1], [2], [3]], "hosts": [[0, 1], [2, 3]]}[route] if isinstance(route, str) else route
+    lists = (
+        {"p2p": [range(4)], "own": [[0], [1], [2], [3]], "hosts": [[0, 1], [2, 3]]}[route]
+        if isinstance(route, str)
+        else route
+    )
     return {rank: host for host, ranks in enumerate(lists) for rank in ranks}
 
 
@@ -73,7 +77,9 @@ def test_a_thousand_layers_back_to_back(random, way):
     """Nothing waits between the calls, and the experts pass their rows on as they are."""
     with alone(way, hidden=16) as made:
         batches = [[draw(random, one) for one in made] for _ in range(1000)]
-        given = [[[give(one, array) for array in batch] for one, batch in zip(made, row, strict=True)] for row in batches]
+        given = [
+            [[give(one, array) for array in batch] for one, batch in zip(made, row, strict=True)] for row in batches
+        ]
         outs = [[give(one, numpy.zeros_like(batch.x)) for one, batch in zip(made, row, strict=True)] for row in batches]
         streams = [one.team.device.stream() for one in made]
         for number, (arrays, results) in enumerate(zip(given, outs, strict=True)):
@@ -143,7 +149,10 @@ def test_fp8_rows_come_with_their_scales(teams, random, scale_format):
         data, scales = zip(*(cast(one.x, scale_format.replace("given", "float32")) for one in batches), strict=True)
         for options in ({}, {"compact": True}, {"scales_in_columns": True}):
             if scale_format == "given":
-                given = [[give(made[0], one) for one in row] for row in zip(data, (b.ids for b in batches), scales, strict=True)]
+                given = [
+                    [give(made[0], one) for one in row]
+                    for row in zip(data, (b.ids for b in batches), scales, strict=True)
+                ]
                 gots = [one.dispatch(x, ids, scales=s, **options) for one, (x, ids, s) in zip(made, given, strict=True)]
             else:
                 gots = dispatch_all(made, batches, fp8=True, scale_format=scale_format, **options)
@@ -245,6 +254,23 @@ def test_exchanges_of_different_sizes_share_an_arena(teams, random):
             layer(made, [draw(random, one) for one in made])
     for arena in arenas:
         arena.close()
+
+
+def test_each_subteam_has_an_exchange_of_its_own(teams, random):
+    halves = [team.split(team.rank % 2, -team.rank) for team in teams]
+    for ranks in ((2, 0), (3, 1)):
+        with exchanges([halves[rank] for rank in ranks]) as made:
+            layer(made, [draw(random, one) for one in made])
+    for half in halves:
+        half.close()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("keywords", [{}, {"mask": True}], ids=["plain", "mask"])
+def test_forty_ranks_on_hosts_of_unequal_size(random, keywords):
+    with alone([range(8), range(8, 11), range(11, 32), range(32, 40)], 40, experts=80, top_k=8, **keywords) as made:
+        for compact in (False, True):
+            layer(made, [draw(random, one) for one in made], compact=compact)
 
 
 def test_one_sm_is_enough_and_waits_are_counted(teams, random):

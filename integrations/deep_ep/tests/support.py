@@ -48,7 +48,10 @@ def deepseeks_reference():
 def draw(tokens, seed, rank=None):
     """On the CPU."""
     generator = torch.Generator().manual_seed(10 * seed + (dist.get_rank() if rank is None else rank))
-    x, weights = torch.randn(tokens, HIDDEN, generator=generator).bfloat16(), torch.rand(tokens, TOP_K, generator=generator)
+    x, weights = (
+        torch.randn(tokens, HIDDEN, generator=generator).bfloat16(),
+        torch.rand(tokens, TOP_K, generator=generator),
+    )
     ids = torch.rand(tokens, EXPERTS, generator=generator).topk(TOP_K).indices
     return x, ids.where(torch.rand(ids.shape, generator=generator) > 0.2, -1), weights
 

@@ -48,7 +48,9 @@ def test_the_normal_calls_match_deepseeks_reference():
             x, ids, weights = draw(tokens[buffer.rank], seed)
             rows, local_ids, all_weights, origins, from_ranks = refs.dispatch(x, ids, weights, 150, EXPERTS)
             given = dict(zip(("x", "topk_idx", "topk_weights"), there(x, ids, weights), strict=True))
-            results = buffer.dispatch(**given, **routed(buffer, given["topk_idx"]), expert_alignment=4, async_finish=True)
+            results = buffer.dispatch(
+                **given, **routed(buffer, given["topk_idx"]), expert_alignment=4, async_finish=True
+            )
             with results[-1]:
                 got, got_ids, got_weights, counts, handle, _ = results
             assert_equal(got, rows)
@@ -63,11 +65,15 @@ def test_the_normal_calls_match_deepseeks_reference():
             assert_equal(buffer.dispatch(*there(-x), handle=handle)[0], -rows)
             made = refs.generate_pre_combine_data(origins, 150, TOP_K, HIDDEN) * (local_ids >= 0)[..., None]
             own = refs.generate_pre_combine_data(150 * buffer.rank + torch.arange(len(x)), 150, TOP_K, HIDDEN)
-            out, sums, _ = buffer.combine(*there(refs.ordered_accumulate(made)), handle, got_weights, tuple(there(x, x)))
+            out, sums, _ = buffer.combine(
+                *there(refs.ordered_accumulate(made)), handle, got_weights, tuple(there(x, x))
+            )
             assert_equal(sums, weights * (ids >= 0))
             if len(x):
                 expected = refs.combine(own * (ids >= 0)[..., None], ids, 1, 2, EXPERTS, (x, x), True, False)
-                torch.testing.assert_close(out.cpu(), expected, rtol=2**-7, atol=1e-6)  # it adds the ranks in another order
+                torch.testing.assert_close(
+                    out.cpu(), expected, rtol=2**-7, atol=1e-6
+                )  # it adds the ranks in another order
 
 
 @pytest.mark.usefixtures("reference")
@@ -76,14 +82,18 @@ def test_fp8_a_routing_with_no_ids_and_the_form_with_no_wait():
     with buffer_on_gloo() as buffer:
         x, ids, weights = draw(6, 1)
         data, scales = x.to(torch.float8_e4m3fn), torch.rand(HIDDEN // 128, 6).T
-        (rows, row_scales), local_ids, *_ = deepseeks_reference().dispatch((data.view(torch.uint8), scales), ids, weights, 6, EXPERTS)
+        (rows, row_scales), local_ids, *_ = deepseeks_reference().dispatch(
+            (data.view(torch.uint8), scales), ids, weights, 6, EXPERTS
+        )
         pair, (ids,) = tuple(there(data, scales)), there(ids)
         (got, got_scales), got_ids, got_weights, counts, *_ = buffer.dispatch(pair, **routed(buffer, ids))
         assert_equal(got.view(torch.uint8), rows)
         assert_equal(got_scales, row_scales)
         assert (got_ids, got_weights, counts) == (None, None, [int((local_ids == e).sum()) for e in range(LOCAL)])
 
-        (got, _), got_ids, _, counts, *_ = buffer.dispatch(pair, **routed(buffer, ids), topk_idx=ids, num_worst_tokens=300)
+        (got, _), got_ids, _, counts, *_ = buffer.dispatch(
+            pair, **routed(buffer, ids), topk_idx=ids, num_worst_tokens=300
+        )
         assert (len(got), counts) == (300, [])
         assert_equal(got[: len(rows)].view(torch.uint8), rows)
         assert_equal(got_ids, torch.cat([local_ids, torch.full((300 - len(rows), TOP_K), -1)]))
@@ -118,7 +128,9 @@ def low_latency_layer(buffer, seed, present=(0, 1), hook=False, zero_copy=False,
         got = torch.zeros_like(got)
     ids[0, 0] = -1  # dropped since the dispatch
     out = torch.empty_like(x)
-    result, _, receive = buffer.low_latency_combine(got, ids, weights, handle, zero_copy=zero_copy, return_recv_hook=hook, out=out)
+    result, _, receive = buffer.low_latency_combine(
+        got, ids, weights, handle, zero_copy=zero_copy, return_recv_hook=hook, out=out
+    )
     assert (result is out, receive is not None) == (True, hook)
     if hook:
         receive()
@@ -175,14 +187,26 @@ def test_it_says_what_it_is_and_what_it_lacks():
     with buffer_on_gloo(8) as buffer:
         x, ids, weights = there(*draw(4, 0))
         refusals = [
-            (NotImplementedError, "lacks use_nvfp4", lambda: buffer.low_latency_dispatch(x, ids, 8, EXPERTS, use_nvfp4=True)),
-            (NotImplementedError, "lacks overlap", lambda: buffer.low_latency_combine(x, ids, weights, (), overlap=True)),
+            (
+                NotImplementedError,
+                "lacks use_nvfp4",
+                lambda: buffer.low_latency_dispatch(x, ids, 8, EXPERTS, use_nvfp4=True),
+            ),
+            (
+                NotImplementedError,
+                "lacks overlap",
+                lambda: buffer.low_latency_combine(x, ids, weights, (), overlap=True),
+            ),
             (TypeError, "the very one", lambda: buffer.low_latency_combine(x, ids, weights, (1, 2, 3, 4, 5))),
             (gpunetio.UsageError, "need an arena of", lambda: buffer.low_latency_dispatch(x, ids, 800, EXPERTS)),
             (gpunetio.UsageError, "enable_shrink", buffer.low_latency_clean_mask_buffer),
             (TypeError, "get_dispatch_layout", lambda: buffer.dispatch(x)),
             (TypeError, "one that dispatch", lambda: buffer.combine(x, None)),
-            (gpunetio.TeamError, "out of range", lambda: buffer.dispatch(x, topk_idx=ids + 9, **routed(buffer, ids + 9))),
+            (
+                gpunetio.TeamError,
+                "out of range",
+                lambda: buffer.dispatch(x, topk_idx=ids + 9, **routed(buffer, ids + 9)),
+            ),
         ]
         for error, words, call in refusals:
             with pytest.raises(error, match=words):

@@ -49,7 +49,7 @@ class Batch:
         self._bfloat16, self._fp8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
         patterns = xp.asarray(bfloat16_bits(self._values))
         self.x = [patterns[xp.asarray(own)].view(self._bfloat16) for own in self._patterns]
-        self.ids = [xp.asarray(numpy.ascontiguousarray(own)) for own in self.choices]
+        self.ids = [xp.asarray(own.copy()) for own in self.choices]
         self.weights = [xp.asarray(own.astype("float32")) for own in weights]
         self.out = [xp.zeros((tokens, model.hidden), "uint16").view(self._bfloat16) for _ in range(ranks)]
 

@@ -15,7 +15,11 @@ from gpunetio_benchmarks.moe.tensorrt_llm import TensorRtLlm
 MOST_RANKS = 8
 DECODING, PREFILL = (1, 16, 128), 4096
 FORMS = COPYING, BY_RANK, IN_OUTPUTS = "from any array", "the same, summed by rank", "from got.outputs"
-CASTS = {"fp8 dispatch": {"fp8": True}, "the same, scales in columns": {"fp8": True, "scales_in_columns": True}}
+CASTS: dict[str, dict[str, bool]] = {
+    "": {},
+    "fp8 dispatch": {"fp8": True},
+    "the same, scales in columns": {"fp8": True, "scales_in_columns": True},
+}
 PLAYS = 5
 
 
@@ -36,14 +40,18 @@ class Layer:
 
     def dispatch(self, rank: int, stream: Any, **options: Any) -> Any:
         batch = self._batch
-        self._gots[rank] = self._exchanges[rank].dispatch(batch.x[rank], batch.ids[rank], stream=stream, **self._layout, **options)
+        self._gots[rank] = self._exchanges[rank].dispatch(
+            batch.x[rank], batch.ids[rank], stream=stream, **self._layout, **options
+        )
         return self._gots[rank]
 
     def there_and_back(self, form: str, rank: int, stream: Any) -> None:
         weights, out, by_rank = self._batch.weights[rank], self._batch.out[rank], form == BY_RANK
         got = self.dispatch(rank, stream, weights=weights if by_rank else None)
         y = got.outputs if form == IN_OUTPUTS else got.tokens
-        self._exchanges[rank].combine(y, got, got.weights if by_rank else weights, by_rank=by_rank, out=out, stream=stream)
+        self._exchanges[rank].combine(
+            y, got, got.weights if by_rank else weights, by_rank=by_rank, out=out, stream=stream
+        )
 
     def steps(self) -> dict[str, Step]:
         return {form: functools.partial(self.there_and_back, form) for form in FORMS}
@@ -77,10 +85,10 @@ def _decoding(ranks: Ranks, batch: Batch, rival: TensorRtLlm | None) -> Iterator
             yield Row(name, times[name], "us", baseline=times.get(best), series=series, note=best or "no baseline")
         if (batch.ranks, batch.tokens) == (MOST_RANKS, DECODING[-1]) or not ranks.session.on_gpu:
             casts: dict[str, Figure] = {}
-            for name, options in ({"": {}} | CASTS).items():  # one by one, since they share the results' memory
+            for name, options in CASTS.items():  # one by one, since they share the results' memory
                 side = _timed(ranks, batch, functools.partial(layer.dispatch, **options))
                 casts |= ranks.session.measure({name: side}, lambda _: layer.check_rows())
-            for name in CASTS:
+            for name in filter(None, CASTS):
                 yield Row(name, casts[name], "us", baseline=casts[""], against="our bfloat16", series=series)
 
 
@@ -97,13 +105,14 @@ def _prefill(ranks: Ranks, batch: Batch) -> Iterator[Row]:
     def check(name: str) -> None:
         if name == "copy":
             return verify("last word of the plain copy", int(target[-1]), len(target) - 1)
-        batch.check_sums()
-        return layer.check_rows()
+        return batch.check_sums()
 
     with contextlib.ExitStack() as stack:
         layer = Layer(ranks, batch, stack, compact=True)
-        steps = layer.steps() | {"copy": copy}
-        times = ranks.session.measure({name: ranks.eagerly(step, 10) for name, step in steps.items()}, check)
+        layer.check_rows()
+        sides = {name: ranks.in_graphs(step, 1, 2 * PLAYS) for name, step in layer.steps().items()}
+        batch.clear_sums()
+        times = ranks.session.measure(sides | {"copy": ranks.eagerly(copy, 2 * PLAYS)}, check)
     series = f"{batch.ranks} ranks of {batch.tokens:,} tokens, compact"
     note = f"one plain copy of {2 * one_way / 1e6:,.0f} MB: a row for each choice, there and back"
     for name in FORMS:
@@ -118,7 +127,7 @@ def _run(session: Session) -> Iterator[Row]:
             yield from _prefill(ranks, Batch(xp, SMALL, 2, 64))
         return
     try:
-        rival = TensorRtLlm(xp) if session.races("TensorRT-LLM") else None
+        rival = TensorRtLlm(xp) if session.races("tensorrt-llm") else None
     except gpunetio.Unavailable as error:
         yield not_run(f"TensorRT-LLM: {error}")
     with open_ranks(session, MOST_RANKS) as ranks:
@@ -134,8 +143,8 @@ def _run(session: Session) -> Iterator[Row]:
 
 BENCHMARK = Benchmark(
     "team-experts",
-    "Each rank dispatches bfloat16 tokens of 7,168 to its top 8 of 256 experts, and combines the rows, in CUDA graphs "
-    "but for the compact form. No expert runs between. The cpu executor takes smaller sizes.",
+    "Each rank dispatches bfloat16 tokens of 7,168 to its top 8 of 256 experts, and combines the rows, in CUDA graphs. "
+    "No expert runs between. The cpu executor takes smaller sizes.",
     "TensorRT-LLM's one-sided kernels in their best form, with two kernels that give the same layout, on as many "
     "ranks as fit the GPU",
     _run,

@@ -59,8 +59,8 @@ def _run(session: Session) -> Iterator[Row]:
 
 BENCHMARK = Benchmark(
     "experts-host",
-    f"The host's time for an eager call of an exchange on PyTorch's tensors, in batches of {CALLS}, on one rank. On the "
-    "cpu executor a call also waits for its kernel.",
+    f"The host's time for an eager call of an exchange on PyTorch's tensors, in batches of {CALLS}, on one rank. On "
+    "the cpu executor a call also waits for its kernel.",
     "PyTorch's x + x",
     _run,
     runs_on="a team of one",

@@ -67,7 +67,7 @@ class Ranks:
 
 @contextlib.contextmanager
 def open_ranks(session: Session, count: int) -> Iterator[Ranks]:
-    where = session.where | ({"timeout": GPU_TIMEOUT} if session.on_gpu else {})
+    where: dict[str, Any] = session.where | ({"timeout": GPU_TIMEOUT} if session.on_gpu else {})
     with contextlib.ExitStack() as stack:
         teams = [stack.enter_context(team) for team in gpunetio.Team.local(count, **where)]
         if (backend := teams[0].queue(1).backend) != "dma":

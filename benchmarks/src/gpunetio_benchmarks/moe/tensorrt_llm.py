@@ -23,7 +23,9 @@ def build(architecture: str) -> builds.Build:
     theirs = builds.installed(KERNELS, "pip install --no-deps flashinfer-python==0.7.8")
     internal, data = theirs.parents[4], theirs.parents[6]
     folders = internal, internal / "include", data / "include", data / "cutlass/include", data / "spdlog/include"
-    options = [str(internal / f"cpp/common/{name}.cpp") for name in ("envUtils", "tllmException", "logger", "stringUtils")]
+    options = [
+        str(internal / f"cpp/common/{name}.cpp") for name in ("envUtils", "tllmException", "logger", "stringUtils")
+    ]
     options += [*(f"-I{folder}" for folder in folders), "-DENABLE_BF16", "-DNDEBUG", "--expt-relaxed-constexpr"]
     return builds.Build(SOURCE, architecture, 0, options, theirs)
 

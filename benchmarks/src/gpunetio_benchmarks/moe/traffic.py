@@ -84,8 +84,8 @@ def _run(session: Session) -> Iterator[Row]:
 
 BENCHMARK = Benchmark(
     "experts-traffic",
-    "The bytes that an exchange sends between two hosts of two ranks, for bfloat16 tokens of 7,168 and the top 8 of 256 "
-    "experts. The hosts are parts of this process, joined by libfabric's tcp provider on loopback. Linux counts.",
+    "The bytes that an exchange sends between two hosts of two ranks, for bfloat16 tokens of 7,168 and the top 8 of "
+    "256 experts. The hosts are parts of this process, joined by libfabric's tcp provider on loopback. Linux counts.",
     "each token's bytes, once for each other host that it chose",
     _run,
     runs_on="libfabric/tcp",

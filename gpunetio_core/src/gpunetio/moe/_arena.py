@@ -51,7 +51,7 @@ class Arena:
 
     @property
     def outputs(self) -> Any:
-        """The two buffers in which `Dispatched.outputs` lie, as one `dev.xp` array of bytes. No call's state is there."""
+        """The two buffers in which `Dispatched.outputs` lie, as a `dev.xp` array of bytes. They hold no state."""
         staging = self._staging
         return staging.memory[staging.outputs_at : staging.outputs_at + 2 * staging.output_bytes].array
 
@@ -97,7 +97,15 @@ class Arena:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _begin(self, team: Team, nbytes: int, output_bytes: int, mask: bool, facts: Mapping[str, object], known: Mapping[str, int]) -> None:
+    def _begin(
+        self,
+        team: Team,
+        nbytes: int,
+        output_bytes: int,
+        mask: bool,
+        facts: Mapping[str, object],
+        known: Mapping[str, int],
+    ) -> None:
         """`known` has the sizes of the one exchange that will use it."""
         if not isinstance(team, Team):
             raise TypeError(f"An exchange needs a gpunetio.Team, not {team!r:.60}.")

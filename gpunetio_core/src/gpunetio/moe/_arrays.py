@@ -160,7 +160,7 @@ class _Forms(dict[type, Callable[[Any], Hashable]]):
 
 def _inspected(value: Any) -> Hashable:
     view = arrays.inspect(value)
-    return type(value), view.dtype, view.shape, view.gpu
+    return repr((type(value), view.dtype, view.shape, view.gpu))
 
 
 FORMS = _Forms({type(None): type})
@@ -169,6 +169,12 @@ FORMS = _Forms({type(None): type})
 
 def form(value: Any) -> Hashable:
     return FORMS[type(value)](value)
+
+
+def are_gpu_tensors(values: Iterable[Any]) -> bool:
+    """PyTorch reuses their memory in the order of the current stream, so a launch there need not keep them. If it did,
+    a host that runs ahead of the GPU, or a graph, would hold every layer's."""
+    return all(value is None or (tensors.is_tensor(value) and value.is_cuda) for value in values)
 
 
 def any_requires_grad(values: Iterable[Any]) -> bool:

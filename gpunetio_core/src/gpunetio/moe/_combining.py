@@ -29,7 +29,9 @@ class CombineForm:
         if (theirs.experts, theirs.top_k) != (own.experts, own.top_k) or theirs.max_tokens > own.max_tokens:
             raise UsageError("That result is of an exchange with other sizes. Pass it to that one.")
         if dispatch.layout == BY_RANK and given.weights is not None:
-            raise UsageError("After a dispatch by rank, a row serves all of a rank's experts. Weight their outputs there.")
+            raise UsageError(
+                "After a dispatch by rank, a row serves all of a rank's experts. Weight their outputs there."
+            )
         self.by_rank = bool(by_rank)
         self._shape = dispatch.tokens, own.hidden
         checked = self.check(given, got)
@@ -49,6 +51,7 @@ class CombineForm:
         self._plans: dict[int, Argument] = {}
         self._make_out = self._library.maker(self._shape, setup.dtype)
         self.has_gradient = _arrays.any_requires_grad(given[:5])
+        self._releases = _arrays.are_gpu_tensors(given) and not setup.arena.team._local
         self.is_plain = False  # whether `start_plainly` serves
 
     def check(self, given: Terms, got: Dispatched) -> list[_arrays.Checked]:
@@ -102,8 +105,22 @@ class CombineForm:
     def start_plainly(self, y: Any, rows: Rows, weights: Any, out: Any) -> Any:
         """As `start` for the usual call, with nothing else given. Each function call here shows in its time."""
         arena, out = self._setup.arena, self._make_out() if out is None else out
-        arguments = *arena._handles, self._plans[WHOLE], *rows.pointers[2:], y, weights, None, None, None, out, None, None
+        arguments = (
+            *arena._handles,
+            self._plans[WHOLE],
+            *rows.pointers[2:],
+            y,
+            weights,
+            None,
+            None,
+            None,
+            out,
+            None,
+            None,
+        )
         arena.launch = arena._combine(self._setup.blocks, arena._threads, arguments)
+        if self._releases:
+            arena.launch.release_arrays()
         return out
 
     def _launch(self, phases: int, arguments: tuple[Any, ...], stream: object) -> None:
@@ -111,4 +128,6 @@ class CombineForm:
         if not (plan := self._plans.get(phases)):
             plan = self._plans[phases] = arena._staging.plan(**self._fields, phases=phases)
         launch = arena._combine(self._setup.blocks, arena._threads, (*arena._handles, plan, *arguments), stream)
+        if self._releases and stream is None:
+            launch.release_arrays()
         arena._issued(launch, phases != SEND, self._blocks and stream is None)

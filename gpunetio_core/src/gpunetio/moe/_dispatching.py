@@ -86,6 +86,7 @@ class DispatchForm:
         self._plans: dict[int, Argument] = {}
         self._fixed: list[Rows] = []
         self.has_gradient = _arrays.any_requires_grad([given.x, given.weights])
+        self._releases = _arrays.are_gpu_tensors(given) and not self.arena.team._local
         self.is_plain = False  # whether `start_plainly` serves
 
     def check(self, given: Inputs) -> list[_arrays.Checked]:
@@ -152,6 +153,8 @@ class DispatchForm:
         arguments = *arena._handles, self._plans[WHOLE], x, ids, None, None, *rows.pointers, None, None
         arena.launch = launch = arena._dispatch(self._setup.blocks, arena._threads, arguments, stream)
         arena._dispatches = serial
+        if self._releases and stream is None:
+            launch.release_arrays()
         return Dispatched(self, serial, rows, launch)
 
     def _start_unsized(
@@ -200,6 +203,8 @@ class DispatchForm:
                 self._plans[phases] = plan
         blocks = 1 if phases == WAIT else self._setup.blocks
         launch = arena._dispatch(blocks, arena._threads, (*arena._handles, plan, *arguments), stream)
+        if self._releases and stream is None:
+            launch.release_arrays()
         return arena._issued(launch, needs_peers and phases != SEND, self._blocks and stream is None)
 
     def _make_fixed(self, stream: object) -> list[Rows]:
@@ -215,7 +220,8 @@ class DispatchForm:
         tokens = library.empty((rows, self.sizes.hidden), FP8 if self.cast else self.dtype, stream)
         scales = library.empty((rows, columns), scale_type, stream) if self.cast else None
         record = Record.of_arrivals(library, self.sizes, arrivals, (rows,), stream)
-        return Rows.over(library, tokens, scales, routing, record)
+        made = Rows.over(library, tokens, scales, routing, record)
+        return made._replace(pointers=(tokens, scales, *made.pointers[2:])) if self._releases else made
 
     def _choose_cast(self, given: Inputs, fp8: bool, scale_format: str) -> int:
         check_choice("scale_format", scale_format, tuple(SCALE_FORMATS))

@@ -109,8 +109,8 @@ class Exchange:
     ) -> Any:
         """Gives a `Dispatched`; or with `split`, only sends, and gives a `Pending` whose `receive()` does.
 
-        `x` is `[tokens, hidden]`, and `expert_ids` is `[tokens, top_k]` of int32 or int64, with -1 for none. `fp8` casts
-        on the way; an `x` that is fp8 already comes with its `scales`. With `scales_in_columns`, an expert's
+        `x` is `[tokens, hidden]`, and `expert_ids` is `[tokens, top_k]` of int32 or int64, with -1 for none. `fp8`
+        casts on the way; an `x` that is fp8 already comes with its `scales`. With `scales_in_columns`, an expert's
         scales for one group of channels are neighbours in memory. `weights` of float32 travel with their choices.
 
         `compact` gives `[rows, hidden]`, grouped by expert, and supports autograd. `by_rank` is compact too, with a
@@ -172,15 +172,15 @@ class Exchange:
         extras: Any = None,
         waits: Any = None,
     ) -> Any:
-        """Gives `[tokens, hidden]`: for each token, its rows of `y` times their `weights`, added in float32 in the order
-        of its choices, and rounded once. With no weights, each row counts once. `split` is as for `dispatch`.
+        """Gives `[tokens, hidden]`: for each token, its rows of `y` times their `weights`, added in float32 in the
+        order of its choices, and rounded once. With no weights, each row counts once. `split` is as for `dispatch`.
 
         With `by_rank`, each rank first adds its own rows, and sends one for each token, rounded to the exchange's type.
         The weights are then its arrivals', as in `got.weights`.
 
         `y` has the shape of `got.tokens`, and the exchange's type. The sum starts from one or two arrays in `add`.
-        `extras` is `[arrivals, top_k]` of float32. Each token's are added over the ranks, and the result is then a pair;
-        with None for `y`, only they travel. A combine that fails gives NaN."""
+        `extras` is `[arrivals, top_k]` of float32. Each token's are added over the ranks, and the result is then a
+        pair; with None for `y`, only they travel. A combine that fails gives NaN."""
         made = given = None
         try:
             arena = self.arena
@@ -201,7 +201,8 @@ class Exchange:
                 key = key, *map(form, (extras, waits, *add))
             elif (made := self._forms.get(key)) and made.is_plain and not split and stream is None:
                 return made.start_plainly(y, rows, weights, out)
-            given = Terms(y, weights, extras, *(*add, None, None)[:2], out, waits)
+            first, second = (*add, None, None)[:2]
+            given = Terms(y, weights, extras, first, second, out, waits)
             if not (made := self._forms.get(key)):
                 made = self._keep(key, CombineForm(self._setup, given, got, outputs_at, by_rank))
             if made.has_gradient and sys.modules["torch"].is_grad_enabled():

@@ -17,13 +17,13 @@ from gpunetio.team._wording import name_ranks
 RECENT = 2  # failed calls that a combine may yet follow
 _HALTED = "Every call of this exchange now fails, until all ranks call resume()"
 _WORDS = {
-    "OTHER_DISPATCH": "This call was given the result of another dispatch than on {ranks}. Every rank must pass that of "
-    "the same one",
+    "OTHER_DISPATCH": "This call was given the result of another dispatch than on {ranks}. Every rank must pass that "
+    "of the same one",
     "DIFFERS": "The call on rank {rank} differs from that on {ranks}: in its kind, its sizes, its type, or in fp8, "
     "compact, by_rank or whether it has weights. Every rank must make the same calls, in order",
     "FAILED_DISPATCH": "The dispatch that this call follows had failed on {ranks}, so it has no result either",
     "CAPACITY": "The dispatch brings rank {rank} {detail} rows, which is over its capacity. Raise capacity=",
-    "BAD_ID": "An expert id on {ranks} is out of range: {detail}. Ids are below the number of experts, with -1 for none",
+    "BAD_ID": "An expert id on {ranks} is out of range: {detail}. Each must be an expert's number, or -1 for none",
     "EARLIER": "The call raised an earlier failure on {ranks}, so it has no result",
     "STALE": "The call on {ranks} was given a stale result. One lasts until the second dispatch after its own",
     "ARGUMENTS": "The call on {ranks} was given an argument of the wrong shape or type. That rank's error says which",
@@ -82,5 +82,7 @@ class Reports:
         words = _WORDS.get(fault, "A stray store overwrote the exchange's report").format(
             ranks=name_ranks(ranks), rank=team.rank, detail=detail, timeout=team._workspace.reports.deadline
         )
-        error = TeamError(f"{words}.", _STATUSES.get(fault, "error"), () if fault == "ABORTED" else ranks, fault == "LOST")
+        error = TeamError(
+            f"{words}.", _STATUSES.get(fault, "error"), () if fault == "ABORTED" else ranks, fault == "LOST"
+        )
         return too_many(error, detail) if fault == "TOO_MANY" else error

@@ -14,7 +14,11 @@ from gpunetio.moe._sizes import GROUP, Sizes
 if TYPE_CHECKING:
     from gpunetio.moe._arena import Arena
 
-FIXED, COMPACT, BY_RANK = lib.GPUNETIO_MOE_LAYOUT_FIXED, lib.GPUNETIO_MOE_LAYOUT_COMPACT, lib.GPUNETIO_MOE_LAYOUT_BY_RANK
+FIXED, COMPACT, BY_RANK = (
+    lib.GPUNETIO_MOE_LAYOUT_FIXED,
+    lib.GPUNETIO_MOE_LAYOUT_COMPACT,
+    lib.GPUNETIO_MOE_LAYOUT_BY_RANK,
+)
 FP8 = "float8_e4m3fn"
 ROUTING_WORDS = ffi.sizeof("gpunetio_moe_routing") // 4
 
@@ -154,7 +158,7 @@ class Dispatched:
 
     @property
     def tokens(self) -> Any:
-        """`[local experts, capacity, hidden]`, packed from row 0; or if compact, `[rows, hidden]`, grouped by expert."""
+        """`[local experts, capacity, hidden]`, packed from row 0; or if compact, `[rows, hidden]`, by expert."""
         return self._rows.tokens
 
     @property
@@ -246,7 +250,11 @@ class Dispatched:
 
     def route(self) -> "Dispatched":
         """The same without its tokens and scales, to keep for a later `combine` or `repeat`."""
-        return Dispatched(self._form, self._serial, self._rows._replace(tokens=None, scales=None, pointers=(None, None, *self._rows.pointers[2:])))
+        return Dispatched(
+            self._form,
+            self._serial,
+            self._rows._replace(tokens=None, scales=None, pointers=(None, None, *self._rows.pointers[2:])),
+        )
 
     def _is_recent(self) -> bool:
         return bool(self._form.arena._dispatches - self._serial < 2)

@@ -74,7 +74,15 @@ class Sizes(NamedTuple):
         sizes, so a masked rank that wakes spoils nothing."""
         fields = {
             name: getattr(self, name)
-            for name in ("manifest_bytes", "token_bytes", "cell_bytes", "local_experts", "hidden", "top_k", "max_tokens")
+            for name in (
+                "manifest_bytes",
+                "token_bytes",
+                "cell_bytes",
+                "local_experts",
+                "hidden",
+                "top_k",
+                "max_tokens",
+            )
         }
         fields["cells_per_token"] = self.cells_per_token(mask)
         if mask:
@@ -100,7 +108,7 @@ def staging_bytes(
     ranks_per_host: int = 1,
     sum_order: str = "rank",
 ) -> int:
-    """The `nbytes` of an arena that serves an exchange of these sizes. `ranks_per_host` is that of the smallest host."""
+    """The `nbytes` of an arena that serves an exchange of these sizes. `ranks_per_host` is the smallest host's."""
     sizes = Sizes.checked(ranks, experts, hidden, top_k, max_tokens)
     areas = areas_for(sizes.ranks, within("ranks_per_host", ranks_per_host, sizes.ranks))
     return 2 * sizes.slot_bytes(mask=mask, areas=areas, sums_by_host=sum_order == "host")

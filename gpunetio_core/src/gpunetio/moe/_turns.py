@@ -25,7 +25,7 @@ class Turns:
         """As `Joiner.add`."""
         joiner, tickets = self._local.joiner, []
         if needs_peers:
-            (turn,), masked = self._team._turn(self._kind), self._masked()
+            (turn,), masked = self._team._turn(self._kind), set() if launch._state == CAPTURED else self._masked()
             if starts_epoch:
                 joiner.forget_ended(turn.channel)
             channel = (turn.channel, "epoch") if starts_epoch else turn.channel

@@ -48,7 +48,9 @@ class Buffer:
         self.num_nvl_bytes, self.num_rdma_bytes, self.low_latency_mode = num_nvl_bytes, num_rdma_bytes, low_latency_mode
         self.explicitly_destroy, self.enable_shrink = explicitly_destroy, enable_shrink
         on_gpu = torch.cuda.is_available()
-        where: dict[str, Any] = {"executor": "cuda", "gpu": torch.cuda.current_device()} if on_gpu else {"executor": "cpu"}
+        where: dict[str, Any] = (
+            {"executor": "cuda", "gpu": torch.cuda.current_device()} if on_gpu else {"executor": "cpu"}
+        )
         with contextlib.ExitStack() as undo:
             device = undo.enter_context(gpunetio.open("rdma", timeout=_deadline(), **where))
             p2p = allow_nvlink_for_low_latency_mode or not low_latency_mode
@@ -101,10 +103,12 @@ class Buffer:
         return _low_latency.size_hint(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
 
     def get_comm_stream(self) -> Any:
-        """The one on which the normal calls run."""
+        """The one on which the normal calls run, with `async_finish`."""
         return self._side.stream
 
-    def get_local_buffer_tensor(self, dtype: Any, size: Any = None, offset: int = 0, use_rdma_buffer: bool = False) -> Any:
+    def get_local_buffer_tensor(
+        self, dtype: Any, size: Any = None, offset: int = 0, use_rdma_buffer: bool = False
+    ) -> Any:
         """Memory that holds none of the calls' state, so zeroing it between layers does no harm. With `use_rdma_buffer`
         it is where `get_next_low_latency_combine_buffer` lies. Else it is `num_nvl_bytes` that nothing else uses."""
         if use_rdma_buffer:
@@ -280,8 +284,7 @@ class Buffer:
         """The current stream then follows all of their calls."""
         if not self.enable_shrink:
             raise gpunetio.UsageError("Masks need a Buffer that was made with enable_shrink=True.")
-        if self._side.stream and self._normal.arenas:
-            torch.cuda.current_stream().wait_stream(self._side.stream)
+        self._side.follow()
         if not self._low_latency:
             return self._normal.arenas
         self._low_latency.streams.follow()

@@ -9,30 +9,42 @@ from deep_ep.utils import EventHandle, EventOverlap
 
 
 class SideStream:
-    """The normal calls run on it, so that they can overlap the caller's work."""
+    """A normal call with `async_finish` runs on it, so that it can overlap the caller's work."""
 
     def __init__(self, on_gpu: bool) -> None:
         self.stream = torch.cuda.Stream(priority=-1) if on_gpu else None
+        self._last: tuple[EventHandle, bool] | None = None  # the end of the last call, and whether a graph has it
 
     def run(
         self, call: Callable[[], tuple[Any, ...]], inputs: Iterable[Any], after: EventOverlap | None, async_finish: bool
     ) -> tuple[Any, ...]:
-        """Gives what `call` does, and an event. It starts `after` that event, or else after the current stream's work."""
+        """Gives what `call` does, and an event. It follows `after`, or else the current stream's work."""
         if self.stream is None:
             return *call(), EventOverlap(EventHandle() if async_finish else None)
-        current, start = torch.cuda.current_stream(), (after and after.event) or EventHandle()
-        with torch.cuda.stream(self.stream):
-            start.current_stream_wait()
+        current, starts = torch.cuda.current_stream(), [after.event] if after and after.event else []
+        if not starts or torch.cuda.is_current_stream_capturing():  # in a graph, that keeps it behind the last call
+            starts.append(EventHandle())
+        with torch.cuda.stream(self.stream if async_finish else current):
+            for start in starts:
+                start.current_stream_wait()
+            self.follow()
             results = call()
-            done = EventHandle()
+            self._last = done, _ = EventHandle(), torch.cuda.is_current_stream_capturing()
+        if not async_finish:
+            return *results, EventOverlap()
         # PyTorch would otherwise reuse a tensor's memory in the order of the stream that made it.
         for tensor in _tensors(inputs):
             tensor.record_stream(self.stream)
         for tensor in _tensors(results):
             tensor.record_stream(current)
-        if not async_finish:
-            done.current_stream_wait()
-        return *results, EventOverlap(done if async_finish else None)
+        return *results, EventOverlap(done)
+
+    def follow(self) -> None:
+        """Puts the current stream after the last call. Across a graph's edge, the caller orders them."""
+        if self._last and not (self._last[1] or torch.cuda.is_current_stream_capturing()):
+            self._last[0].current_stream_wait()
+        elif self._last and self._last[1] and self.stream is not None and _is_capturing(self.stream):
+            torch.cuda.current_stream().wait_stream(self.stream)
 
 
 class CallersStreams:
@@ -50,6 +62,11 @@ class CallersStreams:
         if self._last not in (None, current) and not (is_capturing or self._was_capturing):  # a graph has its own order
             current.wait_stream(self._last)
         self._last, self._was_capturing = current, is_capturing
+
+
+def _is_capturing(stream: Any) -> bool:
+    with torch.cuda.stream(stream):
+        return bool(torch.cuda.is_current_stream_capturing())
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[Any]:

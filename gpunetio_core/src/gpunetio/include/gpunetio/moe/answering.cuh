@@ -43,20 +43,27 @@ struct Answer {
 
     // By the whole block.
     GPUNETIO_DEVICE void send(gpunetio_moe_routing dispatch) const {
-        const unsigned total = dispatch.arrivals, share = even_share(total, RowList::kLength / (call().plan.top_k + 1));
-        const unsigned items = least(total ? divide_up(total, share) : 1, kMostItems);
-        run_round(kSent, items, call().plan.outputs_at, false, [&](unsigned item) {
+        const Plan& plan = call().plan;
+        const unsigned total = dispatch.arrivals, batches = divide_up(total, even_share(total, RowList::kLength / (plan.top_k + 1)));
+        const unsigned items = least(max(batches, 1u), kMostItems);
+        run_round(kSent, items, plan.outputs_at, false, [&](unsigned item) {
             if (!item) write_headers(dispatch);
-            for (unsigned first = item * share; first < total; first += items * share) {
-                const Plan& plan = call().plan;
-                const unsigned count = least(share, total - first);
-                if (!plan.sums_by_rank || plan.has_extras) send_rows(first, count);
-                if (plan.sums_by_rank && plan.has_rows) plan.is_float16 ? send_sums<Float16>(first, count) : send_sums<BFloat16>(first, count);
+            for (unsigned first = item; first < batches; first += items) {
+                const Batch batch{first, batches, divide_up(total - first, batches)};
+                if (!plan.sums_by_rank || plan.has_extras) send_rows(batch);
+                if (plan.sums_by_rank && plan.has_rows) plan.is_float16 ? send_sums<Float16>(batch) : send_sums<BFloat16>(batch);
             }
         });
     }
 
 private:
+    // Its arrivals are spread over the source ranks, so that batches take equally long, and keep every link busy.
+    struct Batch {
+        unsigned first, step, count;
+
+        GPUNETIO_DEVICE unsigned operator[](unsigned index) const { return first + index * step; }
+    };
+
     GPUNETIO_DEVICE void write_headers(gpunetio_moe_routing dispatch) const {
         const Call& c = call();
         const unsigned choices = c.plan.tokens * c.plan.top_k;
@@ -76,14 +83,14 @@ private:
         });
     }
 
-    GPUNETIO_DEVICE void send_rows(unsigned first, unsigned count) const {
+    GPUNETIO_DEVICE void send_rows(Batch batch) const {
         const Call& c = call();
         const unsigned top_k = c.plan.top_k, vectors = c.plan.hidden / kChannels;
         RowList& list = row_list();
         __syncthreads();  // everyone has used the last list
         if (leads_block()) list.length = 0;
         __syncthreads();
-        each(count * top_k, [&](unsigned i) { list_row(first + i / top_k, i % top_k); });
+        each(batch.count * top_k, [&](unsigned i) { list_row(batch[i / top_k], i % top_k); });
         __syncthreads();
         each_piece(list.length, divide_up(vectors, kPiece), [&](unsigned row, unsigned piece) {
             if (!kHasNetwork || c.is_near(list.word[row] % kExtras))
@@ -152,14 +159,14 @@ private:
 
     // One row for each arrival goes, to the cell of its first: its rows, weighted and added in the order of its choices.
     template <class Half>
-    GPUNETIO_DEVICE void send_sums(unsigned first, unsigned count) const {
+    GPUNETIO_DEVICE void send_sums(Batch batch) const {
         const Call& c = call();
         const unsigned top_k = c.plan.top_k, vectors = c.plan.hidden / kChannels, stride = top_k + 1;
         RowList& list = row_list();  // an arrival's choices, and then its target
         __syncthreads();             // everyone has used the last list
-        each(count * top_k, [&](unsigned i) {
-            const uint64_t at = uint64_t(first) * top_k + i;
-            const uint32_t origin = arrivals.origins[first + i / top_k];
+        each(batch.count * top_k, [&](unsigned i) {
+            const uint64_t at = uint64_t(batch[i / top_k]) * top_k + i % top_k;
+            const uint32_t origin = arrivals.origins[batch[i / top_k]];
             const int32_t row = arrivals.rows()[at], ordinal = arrivals.ordinals()[at];
             const unsigned k = i % top_k, terms = i / top_k * stride;
             list.word[terms + k] = __float_as_uint(weights ? weights[at] : 1);
@@ -191,7 +198,7 @@ private:
                 rounded.store(to);
             }
         };
-        each_piece(count, divide_up(vectors, kPiece), [&](unsigned arrival, unsigned piece) {
+        each_piece(batch.count, divide_up(vectors, kPiece), [&](unsigned arrival, unsigned piece) {
             const unsigned terms = terms_of(arrival), target = arrival * stride + top_k, rank = list.word[target];
             if (!terms) return;
             if (!kHasNetwork || c.is_near(rank)) return add_piece(arrival, terms, piece, c.at<Vector>(rank, list.cell[target]));

@@ -117,6 +117,7 @@ inline GPUNETIO_OUTLINED Fault lead_wait(unsigned word, bool only_near) {
             if (!missing || !is_awaited(rank)) return {!missing};  // it may have sent just before it left
             if (!is_delivered(rank) && missing.code() == GPUNETIO_MOE_FAULT_LATE) network::lose(rank);
             if (!c.may_mask() || missing.code() == GPUNETIO_MOE_FAULT_ABORTED) return blame(missing), teams::Seen{false, {missing.packed}};
+            teams::wait_state().has_moved = true;  // the others may be stuck in posts to that rank, for up to a deadline
             return mask_rank(rank), teams::Seen{};
         }).packed;
     }
