@@ -2,12 +2,11 @@
 
 import importlib.util
 import itertools
-import multiprocessing
-import os
 import signal
 
 import numpy
 import pytest
+from gpunetio_core.tests.team.ranks import Process, ask
 
 import gpunetio
 from gpunetio import moe
@@ -16,7 +15,6 @@ from .support import SIZES, alone, draw, give, layer
 
 pytestmark = pytest.mark.slow
 
-CONTEXT = multiprocessing.get_context("forkserver")
 RANKS = 3
 
 
@@ -72,41 +70,6 @@ class Rank:
         self.exchange.close()
 
 
-def serve(pipe, *arguments):
-    try:
-        rank = Rank(*arguments)
-        pipe.send(None)
-        while True:
-            name, arguments = pipe.recv()
-            pipe.send(getattr(rank, name)(*arguments))
-    except Exception as error:
-        pipe.send(error)
-
-
-class Process:
-    def __init__(self, *arguments):
-        self.pipe, theirs = CONTEXT.Pipe()
-        self.process = CONTEXT.Process(target=serve, args=(theirs, *arguments), daemon=True)
-        self.process.start()
-        theirs.close()
-
-    def answer(self):
-        assert self.pipe.poll(200)
-        if isinstance(result := self.pipe.recv(), Exception):
-            raise result
-        return result
-
-    def kill(self):
-        self.process.kill()
-        self.process.join()
-
-
-def ask(ranks, name, *arguments):
-    for rank in ranks:
-        rank.pipe.send((name, arguments))
-    return [rank.answer() for rank in ranks]
-
-
 @pytest.fixture(params=["p2p", "own"])
 def start(request, tmp_path, missing_tool):
     if not importlib.util.find_spec("torch"):
@@ -115,7 +78,10 @@ def start(request, tmp_path, missing_tool):
 
     def start_ranks(mask, ranks=range(RANKS), timeout=30, max_tokens=7):
         with alone(request.param, RANKS, mask=mask):  # compiles once for all
-            new = [Process(str(tmp_path / "store"), rank, request.param, mask, timeout, max_tokens) for rank in ranks]
+            new = [
+                Process(str(tmp_path / "store"), rank, request.param, mask, timeout, max_tokens, kind=Rank)
+                for rank in ranks
+            ]
         started.extend(new)
         if len(new) == RANKS:
             assert [one.answer() for one in new] == [None] * RANKS
@@ -138,8 +104,8 @@ def restart(start, survivors, mask):
 def test_a_killed_rank_is_masked_while_the_rest_go_on_and_rejoins(start):
     ranks = start(mask=True)
     for rank, one in enumerate(ranks):
-        one.pipe.send(("until_one_is_masked", (0.02 * (rank == 1),)))
-    ranks.pop(1).process.join()
+        one.tell("until_one_is_masked", 0.02 * (rank == 1))
+    ranks.pop(1).join()
     assert [one.answer() for one in ranks] == [[1]] * 2
     assert ask(ranks, "layers", 5, [1]) == ask(ranks, "layers", 5, [1], True) == [[1]] * 2
     assert ask(restart(start, ranks, mask=True), "layers", 5) == [[]] * RANKS
@@ -156,7 +122,7 @@ def test_without_masks_a_killed_rank_fails_the_call_until_it_rejoins(start):
 @pytest.mark.thorough
 def test_a_frozen_rank_is_masked_and_the_rest_close_without_it(start):
     ranks = start(mask=True, timeout=3, max_tokens=2000)
-    os.kill(ranks.pop(1).process.pid, signal.SIGSTOP)
+    ranks.pop(1).signal(signal.SIGSTOP)
     assert ask(ranks, "flood") == [[1]] * 2
     assert ask(ranks, "layers", 3, [1]) == [[1]] * 2
     assert ask(ranks, "close") == [None] * 2

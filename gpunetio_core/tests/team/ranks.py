@@ -118,10 +118,10 @@ class Rank:
         return before, self.team.queue((self.team.rank + 1) % self.team.size).backend, set(array.tolist())
 
 
-def serve(pipe, version, *arguments):
+def serve(pipe, kind, version, *arguments):
     connections.__version__ = version or connections.__version__
     try:
-        rank = Rank(*arguments)
+        rank = kind(*arguments)
         pipe.send(None)
         while True:
             name, arguments = pipe.recv()
@@ -131,9 +131,9 @@ def serve(pipe, version, *arguments):
 
 
 class Process:
-    def __init__(self, *arguments, version=None):
+    def __init__(self, *arguments, kind=Rank, version=None):
         self._pipe, theirs = CONTEXT.Pipe()
-        self._process = CONTEXT.Process(target=serve, args=(theirs, version, *arguments), daemon=True)
+        self._process = CONTEXT.Process(target=serve, args=(theirs, kind, version, *arguments), daemon=True)
         self._process.start()
         theirs.close()
 
@@ -149,9 +149,12 @@ class Process:
     def signal(self, number):
         os.kill(self._process.pid, number)
 
+    def join(self):
+        self._process.join()
+
     def kill(self):
         self._process.kill()
-        self._process.join()
+        self.join()
 
 
 def ask(processes, name, *arguments):

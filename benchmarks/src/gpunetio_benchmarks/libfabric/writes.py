@@ -85,12 +85,18 @@ def _rows(session: Session, near: rdma.Device, far: rdma.Device) -> Iterator[Row
     return (row(*case) for case in CASES)
 
 
-def _run(session: Session) -> Iterator[Row]:
+def on_loopback(session: Session) -> dict[str, Any]:
+    """Keywords of gpunetio.open."""
     if not importlib.util.find_spec("gpunetio_libfabric"):
-        yield not_run("The libfabric backend is a distribution of its own: pip install ./backends/libfabric")
-        return
-    keywords = {"backend": "libfabric", "nic": "lo", "backends": {"libfabric": LOOPBACK}, **session.where}
+        raise gpunetio.Unavailable(
+            "The libfabric backend is a distribution of its own: pip install ./backends/libfabric"
+        )
+    return {"backend": "libfabric", "nic": "lo", "backends": {"libfabric": LOOPBACK}, **session.where}
+
+
+def _run(session: Session) -> Iterator[Row]:
     try:
+        keywords = on_loopback(session)
         with gpunetio.open("rdma", **keywords) as near, gpunetio.open("rdma", **keywords) as far:
             yield from _rows(session, near, far)
     except gpunetio.Unavailable as error:

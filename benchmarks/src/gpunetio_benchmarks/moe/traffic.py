@@ -1,7 +1,6 @@
 """experts-traffic."""
 
 import contextlib
-import importlib.util
 import os
 import socket
 import struct
@@ -11,7 +10,7 @@ from typing import Any, Literal
 import gpunetio
 from gpunetio import moe
 from gpunetio_benchmarks.harness import Benchmark, Row, Session, not_run
-from gpunetio_benchmarks.libfabric.writes import LOOPBACK
+from gpunetio_benchmarks.libfabric.writes import on_loopback
 from gpunetio_benchmarks.moe.batch import FULL, Batch
 
 HOSTS = [[0, 1], [2, 3]]
@@ -70,11 +69,8 @@ def _rows(teams: list[gpunetio.Team], batch: Batch) -> Iterator[Row]:
 
 
 def _run(session: Session) -> Iterator[Row]:
-    if not importlib.util.find_spec("gpunetio_libfabric"):
-        yield not_run("The libfabric backend is a distribution of its own: pip install ./backends/libfabric")
-        return
-    keywords = {"backend": "libfabric", "nic": "lo", "backends": {"libfabric": LOOPBACK}, **session.where}
     try:
+        keywords = on_loopback(session)
         with contextlib.ExitStack() as stack:
             teams = [stack.enter_context(team) for team in gpunetio.Team.local(RANKS, p2p=HOSTS, **keywords)]
             yield from _rows(teams, Batch(session.device.xp, FULL, RANKS, 16 if session.quick else TOKENS))

@@ -93,6 +93,7 @@ class CombineForm:
         arguments = rows.routing.pointer, rows.arrivals.pointer, *arrays
         self._launch(SEND if split else WHOLE, arguments, stream)
         if not split:
+            self._first_arguments = *self._setup.arena._handles, self._plans[WHOLE]
             self.is_plain = not (self._blocks or self.has_gradient or self._setup.arena.team._local)
             return result
 
@@ -104,23 +105,15 @@ class CombineForm:
 
     def start_plainly(self, y: Any, rows: Rows, weights: Any, out: Any) -> Any:
         """As `start` for the usual call, with nothing else given. Each function call here shows in its time."""
-        arena, out = self._setup.arena, self._make_out() if out is None else out
-        arguments = (
-            *arena._handles,
-            self._plans[WHOLE],
-            *rows.pointers[2:],
-            y,
-            weights,
-            None,
-            None,
-            None,
-            out,
-            None,
-            None,
-        )
-        arena.launch = arena._combine(self._setup.blocks, arena._threads, arguments)
+        arena, target = self._setup.arena, out
+        if out is None:
+            target = out = self._make_out()
+            if self._releases:  # a tensor of our own making needs no check
+                target = Argument(out.data_ptr().to_bytes(8, "little"), None)
+        arguments = rows.routing.pointer, rows.arrivals.pointer, y, weights, None, None, None, target, None, None
+        arena.launch = launch = arena._combine(self._setup.blocks, arena._threads, self._first_arguments + arguments)
         if self._releases:
-            arena.launch.release_arrays()
+            launch.release_arrays()
         return out
 
     def _launch(self, phases: int, arguments: tuple[Any, ...], stream: object) -> None:

@@ -19,6 +19,7 @@ from gpunetio.moe._staging import routes_of
 from gpunetio.team import Team
 
 MOST_FORMS, MOST_SMS = 2048, 1 << 16
+NOTHING = ()
 ScaleFormat = Literal["float32", "power_of_two", "ue8m0"]
 
 
@@ -168,7 +169,7 @@ class Exchange:
         stream: object = None,
         by_rank: bool = False,
         out: Any = None,
-        add: Sequence[Any] = (),
+        add: Sequence[Any] = NOTHING,
         extras: Any = None,
         waits: Any = None,
     ) -> Any:
@@ -186,18 +187,22 @@ class Exchange:
             arena = self.arena
             if arena._unfinished or not self.team._is_quiet():
                 self._clear_way()
-            if not isinstance(got, Dispatched):
+            if type(got) is not Dispatched:
                 raise TypeError(f"combine() takes what dispatch() or receive() gave, not {got!r:.60}.")
-            rows, dispatch = got._rows, got._form
-            outputs_at = got._outputs_at if y is got._outputs and dispatch.arena is arena else 0
-            if (outputs_at or dispatch.layout == FIXED) and dispatch.arena._dispatches - got._serial > 1:
+            dispatch, outputs_at = got._form, 0
+            if y is got._outputs and dispatch.arena is arena:
+                outputs_at = got._outputs_at
+            is_fixed = dispatch.layout == FIXED
+            if (is_fixed or outputs_at) and dispatch.arena._dispatches - got._serial > 1:
                 words = "That result is stale: it lasted until the second dispatch after its own. Combine it sooner."
                 raise because(STALE, UsageError(words))
-            forms = FORMS[type(y)](y), FORMS[type(weights)](weights), FORMS[type(out)](out)
-            key: Any = dispatch, rows.shape, rows.most_arrivals, outputs_at, by_rank, forms
-            if not isinstance(add, (tuple, list)) or len(add) > 2:
-                raise TypeError("add= takes a list of one or two arrays.")
-            if add or extras is not None or waits is not None:
+            rows = got._made if is_fixed else got._rows
+            sizes = is_fixed or (got._rows.shape, got._rows.most_arrivals)
+            forms = FORMS[type(y)](y), FORMS[type(weights)](weights), out is None or form(out)
+            key: Any = dispatch, sizes, outputs_at, by_rank, forms
+            if add is not NOTHING or extras is not None or waits is not None:
+                if not isinstance(add, tuple | list) or len(add) > 2:
+                    raise TypeError("add= takes a list of one or two arrays.")
                 key = key, *map(form, (extras, waits, *add))
             elif (made := self._forms.get(key)) and made.is_plain and not split and stream is None:
                 return made.start_plainly(y, rows, weights, out)
