@@ -38,6 +38,7 @@ FAULTS = {
     "eth-udp": ("atomicAdd(total, sum)", "atomicAdd(total, sum + 1)"),
     "eth-pcap": ("atomicAdd(total, ", "atomicAdd(total, 1 + "),
     "libfabric": ("index % slots * bytes", "0"),
+    "libfabric-pages": ("from[i] * bytes", "i * bytes"),
     # Their kernels are compiled in other processes: see test_team_races.py.
     **dict.fromkeys(("team-barrier", "team-all-reduce", "team-cpu", "team-start")),
     **dict.fromkeys(("team-scale", "torch-all-reduce", "torch-training", "torch-training-cpu")),  # they have no kernel

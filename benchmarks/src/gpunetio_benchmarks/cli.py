@@ -16,7 +16,7 @@ from gpunetio.cli import output
 from gpunetio_benchmarks import dma, moe, pair, plot, teams, transfers
 from gpunetio_benchmarks.eth import pcap, udp_rate, xdp
 from gpunetio_benchmarks.harness import Benchmark, Row, Session, spread
-from gpunetio_benchmarks.libfabric import writes
+from gpunetio_benchmarks.libfabric import pages, writes
 from gpunetio_benchmarks.mlx5 import posting, proxy
 from gpunetio_benchmarks.perftest.write_bw import WriteBw
 from gpunetio_benchmarks.plan import KINDS, Flags, Plan, make_plan
@@ -31,7 +31,7 @@ BENCHMARKS = (
     *(module.BENCHMARK for module in (launch, registers, backlog, stream_put)),
     *dma.BENCHMARKS,
     *xdp.BENCHMARKS,
-    *(module.BENCHMARK for module in (udp_rate, pcap, writes)),
+    *(module.BENCHMARK for module in (udp_rate, pcap, writes, pages)),
     *teams.BENCHMARKS,
     *moe.BENCHMARKS,
 )
