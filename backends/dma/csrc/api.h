@@ -34,7 +34,6 @@ typedef struct gpunetio_dma_region {
     int read_only;
     int in_parts;  /* host memory of several pinned ranges, which CUDA cannot copy across */
     int direct;    /* cuFile has registered it */
-    int one_at_a_time; /* cuFile has only its compatibility mode, where concurrent calls create CUDA streams */
     int descriptor; /* a file's, or -1 */
     void* cufile_handle;
     gpunetio_dma_cufile_call cufile_read, cufile_write;

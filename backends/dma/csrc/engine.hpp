@@ -51,7 +51,8 @@ private:
 struct gpunetio_dma_engine {
     gpunetio_dma_engine(gpunetio_thread* host_thread, const gpunetio_dma_cuda* functions, uint8_t* staging,
                         uint64_t staging_bytes, uint32_t most_workers)
-        : thread(host_thread), cuda(functions), slots(staging, staging_bytes), workers(most_workers) {}
+        : thread(host_thread), cuda(functions), slots(staging, staging_bytes), workers(most_workers),
+          cufile_workers(most_workers) {}
 
     const gpunetio_dma_region* find(uint64_t key) const {
         auto found = regions.find(key);
@@ -65,5 +66,7 @@ struct gpunetio_dma_engine {
     uint64_t progress = 0;  // changes whenever a piece of any queue moves on
     gpunetio::dma::StagingSlots slots;
     gpunetio::dma::Workers workers;
-    gpunetio::dma::Workers cuda_worker{1};  // any other thread's CUDA call may block this one's
+    // These make CUDA calls, which any other thread's may block.
+    gpunetio::dma::Workers cufile_workers;
+    gpunetio::dma::Workers cuda_worker{1};
 };

@@ -123,8 +123,7 @@ private:
                 piece.run();
             } else if (work != Work::none) {
                 piece.stage.store(Stage::awaiting_worker, std::memory_order_relaxed);
-                const bool in_turn = piece.route.is_direct() && (piece.to.one_at_a_time || piece.from.one_at_a_time);
-                if ((in_turn ? engine.cuda_worker : engine.workers).take(piece)) return true;
+                if (hand_over(piece)) return true;
                 piece.code = GPUNETIO_DMA_NO_THREAD;
             }
             stage = Stage::to_deliver;
@@ -140,6 +139,13 @@ private:
         }
         if (stage != before) piece.stage.store(stage, std::memory_order_relaxed);
         return stage != before;
+    }
+
+    // Registering a buffer gives cuFile what one call on it needs. For a second call at once it creates a stream and a
+    // bounce buffer, which can wait for ever beside a waiting kernel.
+    bool hand_over(Piece& piece) {
+        if (!piece.route.is_direct()) return engine.workers.take(piece);
+        return engine.cufile_workers.take(piece, (piece.route.work == Work::direct_read ? piece.to : piece.from).address);
     }
 
     // To or from the GPU.

@@ -21,19 +21,21 @@ Workers::~Workers() {
     for (std::thread& thread : threads_) thread.join();
 }
 
-bool Workers::take(Task& task) {
+bool Workers::take(Task& task, uint64_t series) {
     std::unique_lock lock(mutex_);
+    if (const auto held = held_.find(series); held != held_.end()) return held->second.push_back(&task), true;
     if (waiting_.size() >= spinning_ + sleeping_ && threads_.size() < most_) {
         try {
             threads_.emplace_back([this] {
-                while (Task* taken = next()) taken->run();
+                for (Turn turn = next(0); turn.task; turn = next(turn.series)) turn.task->run();
             });
             pthread_setname_np(threads_.back().native_handle(), "gpunetio-dma");
         } catch (const std::exception&) {
             if (threads_.empty()) return false;
         }
     }
-    waiting_.push_back(&task);
+    if (series) held_.try_emplace(series);
+    waiting_.push_back({&task, series});
     waiting_count_.store(waiting_.size(), std::memory_order_relaxed);
     const bool wakes = sleeping_ && waiting_.size() > spinning_;
     lock.unlock();
@@ -41,8 +43,16 @@ bool Workers::take(Task& task) {
     return true;
 }
 
-Task* Workers::next() {
+Workers::Turn Workers::next(uint64_t finished_series) {
     std::unique_lock lock(mutex_);
+    if (const auto held = held_.find(finished_series); held != held_.end()) {
+        if (held->second.empty()) {
+            held_.erase(held);
+        } else {  // nobody is woken, since this thread is about to take a task
+            waiting_.push_back({held->second.front(), finished_series});
+            held->second.pop_front();
+        }
+    }
     if (waiting_.empty()) {
         ++spinning_;
         const auto end = std::chrono::steady_clock::now() + kSpinBeforeSleep;
@@ -55,12 +65,12 @@ Task* Workers::next() {
         --spinning_, ++sleeping_;
         wanted_.wait(lock, [&] { return closing_ || !waiting_.empty(); });
         --sleeping_;
-        if (waiting_.empty()) return nullptr;
+        if (waiting_.empty()) return {};
     }
-    Task* task = waiting_.front();
+    const Turn turn = waiting_.front();
     waiting_.pop_front();
     waiting_count_.store(waiting_.size(), std::memory_order_relaxed);
-    return task;
+    return turn;
 }
 
 }  // namespace gpunetio::dma

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <condition_variable>
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -31,12 +32,14 @@ constexpr size_t kPage = 4096, kBounce = 1 << 20;
 constexpr int kMisuse = 5022;
 
 std::mutex mutex;
+std::condition_variable entered;
 std::map<void*, int> files;
 std::map<const void*, size_t> buffers;
+std::map<const void*, int> calls_on;  // each buffer
 std::map<std::string, long> counts, failures;
 std::string complaints;
-bool is_open, kernel_waits, real_gpu;
-unsigned status_flags;
+bool is_open, kernel_waits, real_gpu, awaits_company;
+unsigned status_flags, p2p_targets;
 uintptr_t last_handle;
 void* bounce;
 
@@ -77,8 +80,18 @@ long enter(const std::string& call, bool may_synchronise = true) {
 }
 
 ssize_t transfer(const std::string& call, void* handle, const void* base, size_t size, off_t offset, off_t base_offset) {
-    std::unique_lock lock(mutex, std::try_to_lock);
-    if (!lock) lock.lock(), ++counts["calls at once"];
+    std::unique_lock lock(mutex);
+    if (calls_on[base]++) complain(call, "a second call on one buffer would create a stream");
+    lock.unlock();
+    usleep(1000);  // so that calls which may overlap do
+    lock.lock();
+    entered.notify_all();
+    auto has_company = [&] {
+        return counts["calls at once"] ||
+               std::any_of(calls_on.begin(), calls_on.end(), [&](auto one) { return one.first != base && one.second; });
+    };
+    if (awaits_company && entered.wait_for(lock, std::chrono::seconds(2), has_company)) ++counts["calls at once"];
+    --calls_on[base];
     if (long error = enter(call, false)) return error > 5000 ? -error : (errno = error, -1);
     if (!files.count(handle)) return -complain(call, "the file is not registered");
     if (!buffers.count(base)) return -complain(call, "the buffer is not registered");
@@ -113,6 +126,8 @@ Status cuFileDriverOpen() {
 }
 
 Status cuFileDriverGetProperties(unsigned* properties) { return properties[6] = status_flags, Status{}; }
+
+Status cuFileDriverGetP2PFlags(int target, unsigned* flags) { return *flags = p2p_targets >> target & 1, Status{}; }
 
 const char* cufileop_status_error(int) { return "refused"; }
 
@@ -166,10 +181,11 @@ ssize_t cuFileWrite(void* handle, const void* base, size_t size, off_t offset, o
 
 void stand_in_start(int on_gpu) {
     files.clear(), buffers.clear(), counts.clear(), failures.clear(), complaints.clear();
-    real_gpu = on_gpu, status_flags = 0, last_handle = 0;
+    real_gpu = on_gpu, awaits_company = false, status_flags = p2p_targets = 0, last_handle = 0;
 }
 
-void stand_in_set_status_flags(unsigned flags) { status_flags = flags; }
+void stand_in_set_direct(unsigned flags, unsigned by_p2p) { status_flags = flags, p2p_targets = by_p2p; }
+void stand_in_await_company() { awaits_company = true; }
 const char* stand_in_complaints() { return complaints.c_str(); }
 long stand_in_registered() { return files.size() + buffers.size(); }
 long stand_in_count(const char* name) { return counts[name]; }

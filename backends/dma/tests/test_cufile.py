@@ -9,6 +9,7 @@ import gc
 import os
 import subprocess
 import sys
+import tempfile
 import types
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from gpunetio_dma.local import cufile, device, engine, peers
 PAGE = 4096
 SIZE = 6 << 20  # more than cuFile gets in one call, and so large that CUDA aligns it
 DATA = numpy.random.default_rng(0).integers(256, size=SIZE, dtype="uint8")
+NFS, NVME, NVME_OF, SCSI, NVME_P2P = (1 << bit for bit in (2, 4, 5, 6, 11))  # as in cufile.h
 
 SOURCE = r"""
 #include <gpunetio/dma.cuh>
@@ -96,6 +98,23 @@ class Lab:
         )
         self.module = gpunetio.compile(SOURCE, self.dev)
         return self.dev
+
+    def mount(self, system, *disks):
+        """Describes the file's storage. Several disks are a RAID, and `name/part` is a partition."""
+        root, device = Path(tempfile.mkdtemp(dir=self.path.parent)), self.path.stat().st_dev
+        number = f"{os.major(device)}:{os.minor(device)}"
+        cufile.MOUNTS, cufile.DISKS = root / "mountinfo", root
+        cufile.MOUNTS.write_text(f"1 0 0:0 / / rw - rootfs none rw\n2 1 {number} / /a rw shared:1 - {system} b rw\n")
+        (root / "md0/slaves").mkdir(parents=True)
+        for disk in disks:
+            name, _, transport = disk.partition(" over ")
+            (root / name / "device").mkdir(parents=True)
+            (root / name / "device/transport").write_text(f"{transport or 'pcie'}\n")
+            if "/" in name:
+                (root / name / "partition").touch()
+            (root / "md0/slaves" / Path(name).name).symlink_to(root / name)
+        if disks:
+            (root / number).symlink_to(root / ("md0" if len(disks) > 1 else name))
 
     def alloc(self):
         return self.dev.alloc(SIZE, memory="gpu")
@@ -175,6 +194,10 @@ def lab(request, library, tmp_path, monkeypatch):
         pose_as_gpu(monkeypatch, library)
         monkeypatch.setattr(doctor, "links", lambda executor: {})
     lab = Lab(library, executor, path)
+    for name in ("MOUNTS", "DISKS"):
+        monkeypatch.setattr(cufile, name, None)  # to undo what `mount` sets
+    lab.mount("ext4", "nvme0n1")
+    library.stand_in_set_direct(NVME, 0)
     with lab.devices:
         yield lab
     with lab.dev._executor.current():
@@ -310,20 +333,57 @@ def test_beside_a_waiting_kernel_nothing_is_registered_or_deregistered(lab):
     assert lab.library.stand_in_registered() == 0
 
 
-@pytest.mark.parametrize(("flags", "route"), [(0, "pinned"), (1 << 11, "cufile")], ids=["neither", "p2pdma"])
-def test_without_nvidia_fs_auto_takes_cufile_only_with_p2pdma(lab, monkeypatch, flags, route):
-    monkeypatch.setattr(cufile, "has_nvidia_fs", lambda: False)
-    lab.library.stand_in_set_status_flags(flags)
+@pytest.mark.parametrize(
+    ("flags", "by_p2p", "storage", "refusal"),
+    [
+        (0, 0, ["ext4", "nvme0n1"], "neither nvidia-fs nor P2PDMA"),
+        (NVME_P2P, 0, ["ext4", "nvme0n1"], ""),
+        (0, NVME, ["xfs", "nvme0n1/nvme0n1p2"], ""),
+        (NVME, 0, ["ext4", "nvme0n1", "nvme1n1/nvme1n1p1"], ""),
+        (NVME, 0, ["ext4", "nvme0n1", "sda"], "from NVMe, but none from sda,"),
+        (NVME | SCSI, 0, ["ext4", "vda"], "from NVMe, SCSI, but none from vda,"),
+        (NVME, 0, ["ext4", "nvme0n1 over rdma"], "none from nvme0n1"),
+        (NVME_OF, 0, ["ext4", "nvme0n1 over rdma"], ""),
+        (NVME, 0, ["btrfs", "nvme0n1"], "none from btrfs"),
+        (NVME, 0, ["nfs4"], "none from nfs4"),
+        (NFS, 0, ["nfs4"], ""),
+        (NVME, 0, ["ext4"], "disk is unknown"),
+    ],
+)
+def test_auto_takes_cufile_only_with_a_direct_path_from_the_files_storage(lab, flags, by_p2p, storage, refusal):
+    lab.library.stand_in_set_direct(flags, by_p2p)
+    lab.mount(*storage)
     file = lab.open().file(lab.path)
-    assert (file.route, "P2PDMA" in file.reason) == (route, route == "pinned")
-    assert lab.loads_whole(lab.alloc(), file) == SIZE * (route == "cufile")
+    assert file.route == ("pinned" if refusal else "cufile")
+    assert refusal in file.reason
+    assert lab.loads_whole(lab.alloc(), file) == (0 if refusal else SIZE)
 
 
-def test_compatibility_mode_serves_if_named_and_gets_one_call_at_a_time(lab, monkeypatch):
-    monkeypatch.setattr(cufile, "has_nvidia_fs", lambda: False)
+def test_compatibility_mode_serves_if_named(lab):
+    lab.library.stand_in_set_direct(0, 0)
     file = lab.open("cufile").file(lab.path)
-    assert (lab.loads_whole(lab.alloc(), file), lab.count("calls at once")) == (SIZE, 0)
+    assert lab.loads_whole(lab.alloc(), file) == SIZE
     assert "compatibility mode" in lab.dev.info.details["files"]
+
+
+def test_each_buffer_gets_one_call_at_a_time_while_buffers_go_at_once(lab):
+    """The stand-in complains of two calls on one buffer."""
+    dev = lab.open()
+    dev.preload()
+    source, target = dev.file(lab.path), dev.file(lab.path.with_name("copy"), "w")
+    buffers, half = [lab.alloc(), lab.alloc()], SIZE // 2
+    posts = [(dev.queue(), dev.stream(), buffer, at) for at in (0, half) for buffer in buffers]
+    lab.library.stand_in_await_company()
+    for launch in [q.read(to, source, at, half, dst_offset=at, stream=stream) for q, stream, to, at in posts]:
+        launch.wait()
+    for launch in [
+        q.write(target, index % 2 * SIZE + at, buffer, half, src_offset=at, stream=stream)
+        for index, (q, stream, buffer, at) in enumerate(posts)
+    ]:
+        launch.wait()
+    assert numpy.array_equal(numpy.fromfile(lab.path.with_name("copy"), "uint8"), numpy.tile(DATA, 2))
+    assert lab.count("cuFileRead bytes") == lab.count("cuFileWrite bytes") == 2 * SIZE
+    assert lab.count("calls at once")
 
 
 def test_cufile_is_never_opened_where_the_list_of_modules_is_missing(lab, monkeypatch):
@@ -369,12 +429,19 @@ def test_a_missing_library_is_named_with_its_remedy(lab, monkeypatch):
 )
 def test_the_doctor_tries_a_file_and_leaves_nothing(lab, monkeypatch, files, has_module, error, level, words):
     monkeypatch.setattr(cufile, "has_nvidia_fs", lambda: has_module)
+    lab.library.stand_in_set_direct(NVME * has_module, 0)
     lab.fail("cuFileHandleRegister", error)
     (finding,) = [one for one in lab.diagnose(files) if one.check == "cuFile"]
     assert finding.level == level
     assert words in finding.detail + finding.remedy
     assert finding.remedy or level == "ok"
     assert os.listdir() == []
+
+
+def test_the_doctor_warns_where_nvidia_fs_does_not_serve_the_folder(lab):
+    lab.mount("ext4", "vda")
+    finding = lab.diagnose()[-1]
+    assert (finding.level, "none from vda" in finding.detail, "gdscheck" in finding.remedy) == ("warning", True, True)
 
 
 def test_the_doctor_needs_no_version_and_speaks_for_one_family(lab):

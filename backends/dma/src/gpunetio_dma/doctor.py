@@ -19,6 +19,7 @@ _NO_ATOMICS = (
     "Choose GPUs that NVLink joins (`nvidia-smi topo -p2p a`), or use verbs_open between these.",
 )
 _LOAD_MODULE = "For transfers straight from a disk, install nvidia-fs and run `modprobe nvidia_fs`."
+_FIND_PATH = "Keep files on storage that `gdscheck -p` lists as supported. A container needs /dev/nvidia-fs*."
 _ASK_CUFILE = (
     f"Set {cufile.LOG_VARIABLE} to a file for cuFile's own account, and run `gdscheck -p`. "
     "It needs a file system that it supports, and in a container /run/udev."
@@ -82,12 +83,13 @@ def _files(executor: Executor, choice: Files) -> Finding:
 def _try_a_file(library: cufile.CuFile, executor: Executor, choice: Files) -> Finding:
     """In the current folder if it can, since the answer depends on the file system."""
     folder = os.getcwd() if os.access(".", os.W_OK) else tempfile.gettempdir()
-    refusal = ""
+    refusal = indirect = ""
     try:
         library.open(executor, keep_log=False)
         with tempfile.NamedTemporaryFile(dir=folder, prefix=".gpunetio-") as file:
             _, deregister = library.register_file(executor, file.fileno())
             deregister()
+            indirect = library.why_not_direct(file.fileno())
     except (Unavailable, OSError) as error:
         refusal = str(error)
     has_module = cufile.has_nvidia_fs()
@@ -96,12 +98,13 @@ def _try_a_file(library: cufile.CuFile, executor: Executor, choice: Files) -> Fi
         remedy = _ASK_CUFILE if has_module else f"{_LOAD_MODULE} {_ASK_CUFILE}"
         return _unusable(choice, f"{subject} registers no file in {folder}. {refusal}", remedy)
     detail = f"{subject} registers a file in {folder}."
-    if library.is_direct:
-        return Finding("cuFile", "ok", detail if has_module else f"{detail} It uses Linux's P2PDMA.")
+    if not indirect:
+        return Finding("cuFile", "ok", f"{detail} It has a direct path from there.")
+    remedy = _FIND_PATH if has_module else _LOAD_MODULE
     if choice == "auto":
-        return Finding("cuFile", "ok", f"Files go through pinned memory. {storage.NOT_DIRECT} {_LOAD_MODULE}")
-    detail += " It copies through the host, by CUDA calls that your own can block."
-    return Finding("cuFile", "warning", detail, f"{_LOAD_MODULE} Or set files = 'auto'.")
+        return _unusable(choice, f"{detail} {indirect}", remedy)
+    detail += f" {indirect} Your own CUDA calls can block its copies."
+    return Finding("cuFile", "warning", detail, f"{remedy} Or set files = 'auto'.")
 
 
 def _unusable(choice: Files, why: str, remedy: str) -> Finding:

@@ -4,6 +4,7 @@ Any of its calls but reads and writes may free or synchronise, so none may run b
 
 import contextlib
 import ctypes
+import enum
 import fcntl
 import functools
 import os
@@ -20,10 +21,35 @@ from gpunetio.backend import Executor
 LOG_VARIABLE = "CUFILE_LOGFILE_PATH"
 NVIDIA_FS = Path("/proc/driver/nvidia-fs/version")
 MODULES = Path("/proc/modules")
+MOUNTS = Path("/proc/self/mountinfo")
+DISKS = Path("/sys/dev/block")
+_NOT_STORAGE = "cuFile takes only regular files and block devices."
 
 # cuda.bindings has no class for CUfileDrvProps_t. This leaves room for it to grow.
 _PROPERTIES = numpy.dtype({"names": ["dstatusflags"], "formats": ["u4"], "offsets": [24], "itemsize": 1024})
-_NVME_P2P_SUPPORTED = 1 << 11
+_NVME_P2P_SUPPORTED = 1 << 11  # deprecated where there is cuFileDriverGetP2PFlags
+
+
+class Target(enum.IntEnum):
+    """cufile.h's CUfileDriverStatusFlags. Those in lower case are named as Linux names the file system."""
+
+    lustre = 0
+    wekafs = 1
+    nfs = 2
+    nfs4 = 2
+    gpfs = 3
+    NVMe = 4
+    NVMeOF = 5
+    SCSI = 6
+    ScaleFlux = 7
+    NVMesh = 8
+    beegfs = 9
+    scatefs = 12
+    virtiofs = 13
+    panfs = 14
+
+
+_DISK_PREFIXES = {"nvmesh": Target.NVMesh, "nvme": Target.NVMe, "sd": Target.SCSI, "sfd": Target.ScaleFlux}
 
 
 class CuFile:
@@ -32,14 +58,24 @@ class CuFile:
     def __init__(self, bindings: Any, path: str) -> None:
         self._bindings = bindings
         self._refusal: str | None = None  # of the one try to open it
-        self.has_p2pdma = False
-        library = ctypes.CDLL(path)  # workers call these two without Python
+        self._direct: set[Target] = set()
+        self._library = library = ctypes.CDLL(path)  # workers call these two without Python
         self.read, self.write = (ctypes.cast(library[f"cuFile{v}"], ctypes.c_void_p).value for v in ("Read", "Write"))
 
-    @property
-    def is_direct(self) -> bool:
-        """Whether a disk can reach the GPU. Otherwise cuFile copies through the host, by CUDA calls."""
-        return has_nvidia_fs() or self.has_p2pdma
+    def why_not_direct(self, descriptor: int) -> str:
+        """Empty if that file's storage can reach the GPU. cuFile takes other files too, and copies through the host."""
+        if not _is_storage(descriptor):
+            return _NOT_STORAGE
+        if not self._direct:
+            return "cuFile can use neither nvidia-fs nor P2PDMA, so it would only copy through the host."
+        try:
+            lacking = sorted({name for name, target in _storage_of(descriptor) if target not in self._direct})
+        except OSError as error:
+            return f"The file's disk is unknown, so cuFile may only copy through the host: {error}."
+        if not lacking:
+            return ""
+        served = ", ".join(target.name for target in sorted(self._direct))
+        return f"cuFile has a direct path from {served}, but none from {', '.join(lacking)}, where the file is."
 
     def open(self, executor: Executor, keep_log: bool) -> None:
         """Tried once, and for the life of the process: that is slow, and other libraries share cuFile's state."""
@@ -51,10 +87,7 @@ class CuFile:
             except Unavailable as error:
                 self._refusal = str(error)
             else:
-                properties = numpy.zeros(1, _PROPERTIES)
-                with contextlib.suppress(Unavailable):
-                    self._call(executor, "driver_get_properties", properties.ctypes.data)
-                self.has_p2pdma = bool(properties["dstatusflags"][0] & _NVME_P2P_SUPPORTED)
+                self._direct = self._direct_targets(executor)
         if self._refusal:
             raise Unavailable(self._refusal)
 
@@ -81,6 +114,22 @@ class CuFile:
         """The function that deregisters it."""
         self._call(executor, "buf_register", address, nbytes, 0)
         return functools.partial(self._call, executor, "buf_deregister", address)
+
+    def _direct_targets(self, executor: Executor) -> set[Target]:
+        """A loaded nvidia-fs proves nothing: cuFile may lack its /dev files, or be told not to use it."""
+        properties = numpy.zeros(1, _PROPERTIES)
+        with contextlib.suppress(Unavailable):
+            self._call(executor, "driver_get_properties", properties.ctypes.data)
+        flags = int(properties["dstatusflags"][0])
+        if flags & _NVME_P2P_SUPPORTED:
+            flags |= 1 << Target.NVMe
+        return {target for target in Target if flags >> target & 1 or self._p2p_flags(target)}
+
+    def _p2p_flags(self, target: Target) -> int:
+        """Each is a direct path. cuda.bindings lacks this call, and so does cuFile 1.15."""
+        flags = ctypes.c_uint()
+        ask = getattr(self._library, "cuFileDriverGetP2PFlags", None)
+        return flags.value if ask and ask(int(target), ctypes.byref(flags)) == 0 else 0
 
     def _call(self, executor: Executor, name: str, *arguments: Any, allow: int = 0) -> Any:
         try:
@@ -130,11 +179,41 @@ def _without_log() -> Iterator[None]:
         del os.environ[LOG_VARIABLE]
 
 
+def _is_storage(descriptor: int) -> bool:
+    return stat.S_IFMT(os.fstat(descriptor).st_mode) in (stat.S_IFREG, stat.S_IFBLK)
+
+
+def _storage_of(descriptor: int) -> list[tuple[str, Target | None]]:
+    """The file system, or the disks under it, by name. None stands for a kind that cuFile never serves directly."""
+    status = os.fstat(descriptor)
+    device = status.st_rdev if stat.S_ISBLK(status.st_mode) else status.st_dev
+    number = f"{os.major(device)}:{os.minor(device)}"
+    if not stat.S_ISBLK(status.st_mode):
+        mounts = (line.split() for line in MOUNTS.read_text(errors="replace").splitlines())
+        system = next((mount[mount.index("-") + 1] for mount in mounts if mount[2] == number), f"device {number}")
+        if system not in ("ext4", "xfs"):
+            return [(system, Target.__members__.get(system))]
+    return _disks_under(DISKS / number)
+
+
+def _disks_under(entry: Path) -> list[tuple[str, Target | None]]:
+    disk = entry.resolve(strict=True)
+    if (disk / "partition").exists():
+        disk = disk.parent
+    if members := list(disk.glob("slaves/*")):  # RAID or a logical volume
+        return [found for member in members for found in _disks_under(member)]
+    target = next((target for prefix, target in _DISK_PREFIXES.items() if disk.name.startswith(prefix)), None)
+    transports = [*disk.glob("device/transport"), *disk.glob("device/nvme*/transport")]  # the second with multipath
+    if target is Target.NVMe and any(path.read_text().strip() != "pcie" for path in transports):
+        target = Target.NVMeOF
+    return [(disk.name, target)]
+
+
 def _reopen_direct(descriptor: int) -> int:
     """A duplicate would share its flags with the descriptor that serves unaligned bytes."""
     try:
-        if stat.S_IFMT(os.fstat(descriptor).st_mode) not in (stat.S_IFREG, stat.S_IFBLK):
-            raise Unavailable("cuFile takes only regular files and block devices.")
+        if not _is_storage(descriptor):
+            raise Unavailable(_NOT_STORAGE)
         access = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE
         return os.open(f"/proc/self/fd/{descriptor}", access | os.O_DIRECT)
     except OSError as error:

@@ -15,7 +15,6 @@ PAGE = lib.GPUNETIO_DMA_DIRECT_ALIGNMENT
 ON_CPU = "On the cpu executor, host threads read and write."
 BY_CONFIG = "The config says files = 'pinned'."
 POSTPONED = "A kernel is running, and cuFile can register a file only while none is."
-NOT_DIRECT = "With neither nvidia-fs nor P2PDMA, cuFile would only copy through the host too."
 
 
 class Region:
@@ -36,6 +35,7 @@ class Storage:
         self._open: set[Region] = set()
         self._unoffered: dict[Region, None] = {}  # buffers that cuFile could serve
         self._cufile: cufile.CuFile | None = None  # once it has registered a file
+        self._copies_through_host = False  # cuFile does, for some file
         self._refusals = {"files": "", "buffers": ""}  # the latest of each
         self._ruled_out = ON_CPU if executor.gpu is None else BY_CONFIG if choice == "pinned" else ""
         self._postponed: dict[Region, None] = {}  # files that cuFile has not been offered yet
@@ -107,20 +107,21 @@ class Storage:
         try:
             library = cufile.load()
             library.open(self._executor, keep_log=self._choice == "cufile")
-            if self._choice == "auto" and not library.is_direct:
-                raise Unavailable(NOT_DIRECT)
+            indirect = library.why_not_direct(region.fields["descriptor"])
+            if indirect and self._choice == "auto":
+                raise Unavailable(indirect)
             handle, deregister = library.register_file(self._executor, region.fields["descriptor"])
         except Unavailable as error:
             region.reason = self._refusals["files"] = str(error)
             return
         self._cufile = library
+        self._copies_through_host |= bool(indirect)
         self._switch(
             region,
             deregister,
             cufile_handle=ffi.cast("void*", handle),
             cufile_read=ffi.cast("gpunetio_dma_cufile_call", library.read),
             cufile_write=ffi.cast("gpunetio_dma_cufile_call", library.write),
-            one_at_a_time=not library.is_direct,
         )
 
     def _offer_buffer(self, library: cufile.CuFile, region: Region) -> None:
@@ -142,7 +143,7 @@ class Storage:
         if self._executor.gpu is None:
             words = "host threads read and write"
         elif self._cufile:
-            words = "cufile" if self._cufile.is_direct else "cufile, in compatibility mode"
+            words = "cufile, in compatibility mode" if self._copies_through_host else "cufile"
             words += "".join(
                 f". Some {kind} go through pinned memory: {why}" for kind, why in self._refusals.items() if why
             )
