@@ -4,6 +4,9 @@ namespace gpunetio::ofi {
 
 namespace {
 
+// Enough for a request and its tray, since the peer's own count says when it has run.
+constexpr uint64_t kCheapestCompletion = FI_COMPLETION | FI_INJECT_COMPLETE;
+
 uint32_t provider_failure(long number) { return GPUNETIO_OFI_PROVIDER | uint32_t(std::labs(number)) << 8; }
 
 }  // namespace
@@ -14,8 +17,20 @@ Link::Link(gpunetio_ofi_domain& domain, uint64_t token) : domain_(domain), endpo
             domain.provider.enrol(memory_.get(), sizeof(Memory), FI_SEND | FI_RECV | FI_WRITE, -1, endpoint_.ep.get());
     for (Letter& letter : memory_->outgoing) letter.type = Operation::sending, free_.push_back(&letter);
     for (Letter& letter : memory_->incoming) letter.type = Operation::receiving, to_post_.push_back(&letter);
+    if (domain.ordered && domain.provider.is_software()) make_trays();
     hand_over();
     check(-long(broken_ >> 8), "fi_recv");
+}
+
+void Link::make_trays() {
+    constexpr uint64_t kBytes = 2 * kTrays * kTrayBytes;
+    tray_memory_.reset(new uint8_t[kBytes]);
+    tray_registration_ = domain_.provider.enrol(tray_memory_.get(), kBytes, FI_WRITE | FI_REMOTE_WRITE, -1, nullptr);
+    for (unsigned i = 0; i < 2 * kTrays; ++i) {
+        trays_[i].type = Operation::tray, trays_[i].done = true;
+        trays_[i].start = &tray_memory_[i * kTrayBytes];
+        trays_[i].target.addr = (i + kTrays) % (2 * kTrays) * kTrayBytes;  // the peer's halves are the other way round
+    }
 }
 
 void Link::connect(const char* name, uint64_t token) {
@@ -29,6 +44,7 @@ void Link::cut(uint32_t why) {
     if (domain_.provider.needs(FI_MR_ENDPOINT)) registration_.reset();
     endpoint_.ep.reset();
     registration_.reset();
+    tray_registration_.reset();
     inbox_.clear();
 }
 
@@ -59,12 +75,22 @@ void Link::send(const Standing& standing) {
     hand_over();
 }
 
+void Link::send_tray(Tray& tray, uint64_t bytes, uint64_t key) {
+    tray.done = false;
+    tray.target.len = bytes, tray.target.key = key;
+    to_send_.push_back(&tray);
+}
+
 bool Link::transfer(Operation& operation, fi_msg_rma& description) {
     description.addr = endpoint_.peer;
     description.context = &operation;
     fid_ep* ep = endpoint_.ep.get();
+    // tcp places one write each time that it is polled. Without a completion there, the peer's thread would take that
+    // pass for idle and sleep before the next.
+    const bool shows = domain_.provider.is_software() && domain_.provider.info->domain_attr->cq_data_size;
+    const uint64_t write_flags = FI_COMPLETION | FI_DELIVERY_COMPLETE | (shows ? FI_REMOTE_CQ_DATA : 0);
     return attempt([&] {
-        return operation.type == Operation::write ? fi_writemsg(ep, &description, FI_COMPLETION | FI_DELIVERY_COMPLETE)
+        return operation.type == Operation::write ? fi_writemsg(ep, &description, write_flags)
                                                   : fi_readmsg(ep, &description, FI_COMPLETION);
     });
 }
@@ -105,14 +131,23 @@ void Link::hand_over() {
         if (result) note_break(provider_failure(result));
     }
     for (; !to_send_.empty(); to_send_.pop_front()) {
-        Letter* letter = to_send_.front();
-        iovec bytes{&letter->message, sizeof(Header) + letter->message.header.payload_bytes};
-        void* descriptor = own_descriptor();
-        fi_msg description{&bytes, &descriptor, 1, endpoint_.peer, static_cast<Operation*>(letter), 0};
-        // The peer's own count says when a request has run, so the cheapest completion will do.
-        if (!attempt([&] { return fi_sendmsg(endpoint_.ep.get(), &description, FI_COMPLETION | FI_INJECT_COMPLETE); }))
-            break;
+        Operation& next = *to_send_.front();
+        if (!(next.type == Operation::tray ? start(static_cast<Tray&>(next)) : start(static_cast<Letter&>(next)))) break;
     }
+}
+
+bool Link::start(Letter& letter) {
+    iovec bytes{&letter.message, sizeof(Header) + letter.message.header.payload_bytes};
+    void* descriptor = own_descriptor();
+    fi_msg description{&bytes, &descriptor, 1, endpoint_.peer, static_cast<Operation*>(&letter), 0};
+    return attempt([&] { return fi_sendmsg(endpoint_.ep.get(), &description, kCheapestCompletion); });
+}
+
+bool Link::start(Tray& tray) {
+    iovec bytes{tray.start, tray.target.len};
+    void* descriptor = nullptr;
+    fi_msg_rma description{&bytes, &descriptor, 1, endpoint_.peer, &tray.target, 1, static_cast<Operation*>(&tray), 0};
+    return attempt([&] { return fi_writemsg(endpoint_.ep.get(), &description, kCheapestCompletion); });
 }
 
 void Link::sort_arrivals() {

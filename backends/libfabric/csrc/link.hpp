@@ -16,8 +16,14 @@ constexpr unsigned kRequests = 32;  // unanswered at one time
 // Whatever is handed to the provider starts with this.
 struct Operation {
     fi_context2 scratch;  // the provider's, under FI_CONTEXT and FI_CONTEXT2
-    enum Type : uint8_t { sending, receiving, write, read, request } type;
+    enum Type : uint8_t { sending, receiving, write, read, request, tray } type;
     bool done;
+};
+
+// Holds a bundle's bytes. It is written to the peer's tray of the same number, and is `done` unless that is under way.
+struct Tray : Operation {
+    uint8_t* start;
+    fi_rma_iov target;
 };
 
 // Paces the attempts that a provider refuses, and times them.
@@ -71,6 +77,13 @@ public:
     void send(const Standing& standing);
     bool all_sent() const { return free_.size() == kLetters; }
 
+    // Trays exist only if this is not 0.
+    uint64_t tray_key() const { return tray_registration_ ? fi_mr_key(tray_registration_.get()) : 0; }
+    Tray& own_tray(uint64_t number) { return trays_[number]; }
+    Tray& peers_tray(uint64_t number) { return trays_[kTrays + number]; }
+    // Its first `bytes` land before the next message does.
+    void send_tray(Tray& tray, uint64_t bytes, uint64_t key);
+
     // False if the provider did not take it.
     bool transfer(Operation& operation, fi_msg_rma& description);
     // The word that a put_value of this piece is written from, and its descriptor.
@@ -96,18 +109,23 @@ private:
 
     template <class Call>
     bool attempt(Call call);
+    void make_trays();
     void hand_over();
+    bool start(Letter& letter);
+    bool start(Tray& tray);
     void sort_arrivals();
     void take_error();
     void take_event();
 
     gpunetio_ofi_domain& domain_;
     std::unique_ptr<Memory> memory_{new Memory};  // not zeroed, so that unused pages cost nothing
+    std::unique_ptr<uint8_t[]> tray_memory_;      // nor is this
+    Tray trays_[2 * kTrays];
     Endpoint endpoint_;
-    Owned<fid_mr> registration_;
+    Owned<fid_mr> registration_, tray_registration_;
     std::unordered_map<uint64_t, Owned<fid_mr>> bound_;
     std::vector<Letter*> free_, to_post_, arrived_;
-    std::deque<Letter*> to_send_;
+    std::deque<Operation*> to_send_;  // letters and trays
     std::map<uint64_t, Letter*> inbox_;  // by sequence: completions may come in any order
     uint64_t token_, peer_token_ = 0, sent_ = 0, received_ = 0;
     unsigned with_provider_ = 0;  // sends, writes and reads
@@ -126,8 +144,8 @@ bool Link::progress(Finished finished) {
         count = fi_cq_read(endpoint_.cq.get(), entries, kAtOnce);
         for (ssize_t i = 0; i < count; ++i) {
             auto* operation = static_cast<Operation*>(entries[i].op_context);
-            if (!operation) continue;
             any = true;
+            if (!operation || entries[i].flags & FI_REMOTE_WRITE) continue;
             if (operation->type == Operation::receiving) {
                 arrived_.push_back(static_cast<Letter*>(operation));
                 arrived_.back()->bytes = entries[i].len;
@@ -135,6 +153,7 @@ bool Link::progress(Finished finished) {
             }
             --with_provider_;
             if (operation->type == Operation::sending) free_.push_back(static_cast<Letter*>(operation));
+            else if (operation->type == Operation::tray) operation->done = true;
             else finished(*operation);
         }
         if (count == -FI_EAVAIL) take_error();

@@ -17,6 +17,8 @@ enum class Kind : uint32_t {
     fetch_add,
     compare_swap,
     send,
+    scatter,  // a bundle of puts, whose bytes were written to a tray just before
+    gather,   // a bundle of gets; answered by data, whose bytes were written to a tray just before
     // Answers.
     grant,
     data,
@@ -42,12 +44,23 @@ struct Header {
     uint64_t region, offset;
     uint64_t bytes;  // of a read, or of a whole send
     // In news, `value` says that writes have landed since the last; in a send within one process, it is the source.
+    // In a bundle, `offset` is the tray's number and `value` the key of the requester's trays.
     uint64_t value, expected;
 };
+
+// A bundle's payload lists these. Their bytes lie end to end in its tray.
+struct Part {
+    uint64_t region, offset, bytes;
+};
+
+// Each end has this many trays for its own bundles, and as many for its peer's.
+constexpr unsigned kTrays = 16;
+constexpr uint64_t kTrayBytes = 256 << 10;
 
 // How to reach a region through the provider.
 struct Grant {
     uint64_t key, base, bytes;
+    uint64_t tray_key;  // 0 if the sender takes no bundles
     uint32_t rights;
     uint16_t direct, on_gpu;
 };
@@ -59,6 +72,6 @@ struct Message {
     uint8_t payload[kPayloadBytes];
 };
 
-static_assert(sizeof(Header) == 120 && sizeof(Grant) == 32, "the wire format has no padding");
+static_assert(sizeof(Header) == 120 && sizeof(Grant) == 40 && sizeof(Part) == 24, "the wire format has no padding");
 
 }  // namespace gpunetio::ofi

@@ -22,6 +22,8 @@ public:
     }
 
     bool needs(int mr_mode) const { return info->domain_attr->mr_mode & mr_mode; }
+    // As tcp and net are. A NIC's provider asks something of registrations.
+    bool is_software() const { return !info->domain_attr->mr_mode; }
 
     // What a peer calls the first byte of a registration.
     uint64_t base(const void* start) const { return needs(FI_MR_VIRT_ADDR) ? reinterpret_cast<uint64_t>(start) : 0; }
@@ -77,8 +79,8 @@ struct Endpoint {
         ep = make<fid_ep>("fi_endpoint", [&](auto out) { return fi_endpoint(domain, provider.info.get(), out, nullptr); });
         check(fi_ep_bind(ep.get(), &cq->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
         check(fi_ep_bind(ep.get(), &av->fid, 0), "fi_ep_bind");
-        // tcp, which asks nothing of registrations, would spend three file descriptors on events that never come.
-        if (provider.info->domain_attr->mr_mode) bind_events(provider.fabric.get());
+        // tcp would spend three file descriptors on events that never come.
+        if (!provider.is_software()) bind_events(provider.fabric.get());
         forbid(kSharedMemoryPermitted);  // EFA would reach this host's peers through shm
         if (provider.info->caps & FI_HMEM && forbid(kCudaApiPermitted) == -FI_EOPNOTSUPP)
             throw std::runtime_error("with hmem it would call CUDA, which may wait for the kernel that waits for it; "

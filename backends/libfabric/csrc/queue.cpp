@@ -7,10 +7,10 @@ namespace gpunetio::ofi {
 
 namespace {
 
-// A software provider places a peer's writes only while it is polled, and reports none of them. So a queue that is
-// writing nudges its peer, whose thread then stays out of its sleep.
+// A software provider serves a peer's writes and reads only while it is polled, and reports no read and no part of a
+// write. So a queue with those under way nudges its peer, whose thread then stays out of its sleep.
 constexpr Clock::duration kNudgeEvery = 5ms, kStayAwake = 20ms, kStirEvery = 500us;
-// For the same reason it says when writes have landed, which restarts the deadlines of the peer's waits.
+// It also says when writes have landed, which restarts the deadlines of the peer's waits.
 constexpr Clock::duration kAnnounceEvery = 20ms;
 // Only sending shows that a peer has died.
 constexpr auto kProbeEvery = 250ms;
@@ -62,7 +62,7 @@ bool Queue::read_messages() {
         const bool is_answer = header.kind == Kind::grant || header.kind == Kind::data;
         const bool is_request = !is_answer && header.kind != Kind::news;
         Message* answer = link.draft();
-        if (is_request && !answer) break;
+        if (is_request && !(answer && has_tray_for(header))) break;
 
         if (header.standing.revocations != theirs_.revocations) grants_.clear();
         if (header.kind == Kind::news && header.value) gpunetio_report_incoming(report_);
@@ -73,7 +73,7 @@ bool Queue::read_messages() {
         if (!is_request || mine_.refusal || mine_.leaving) continue;
         if ((mine_.refusal = execute(*message, *answer))) continue;
         ++mine_.executed;
-        if (header.payload_bytes) gpunetio_report_incoming(report_);
+        if (header.payload_bytes && header.kind != Kind::gather) gpunetio_report_incoming(report_);
         answer->header.piece = header.piece;
         if (answer->header.kind != Kind::news) tell();
     }

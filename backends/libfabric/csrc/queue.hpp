@@ -1,5 +1,6 @@
 // One queue on the host thread. Puts and gets are the provider's writes and reads. All else is a request that the
-// peer's thread executes, so it needs no atomics or ordering from the provider, and reaches GPU memory too.
+// peer's thread executes, so it needs no atomics or ordering from the provider, and reaches GPU memory too. So is a
+// bundle of small puts or gets.
 #pragma once
 
 #include <unordered_set>
@@ -41,6 +42,7 @@ private:
         Kind kind;          // of a request
         bool overtakable;   // a write that a later message may pass
         uint64_t region, address, bytes;  // where an answer belongs
+        unsigned tray;                    // of a bundle
     };
 
     // What a post may touch, once checked.
@@ -50,6 +52,9 @@ private:
         const Grant* remote = nullptr;
         bool unknown = false;  // the peer has yet to be asked
         bool direct = false;
+
+        // Of a put or get: the provider reaches both ends, and neither is a GPU's.
+        bool joins_hosts() const { return direct && !local->copier && !remote->on_gpu; }
     };
 
     // requester.cpp
@@ -66,6 +71,13 @@ private:
     void discard(uint32_t why);
     void take_count(uint64_t executed);
     void retire();
+
+    // bundles.cpp
+    enum class Bundling { started, must_wait, unsuited };
+    Bundling start_bundle(uint64_t& index, uint64_t end, Access access);
+    void unpack_gets(const Piece& piece);
+    bool has_tray_for(const Header& request);
+    uint32_t serve_bundle(const Message& request, Message& answer);
 
     // responder.cpp
     uint32_t execute(const Message& request, Message& answer);
@@ -100,6 +112,10 @@ private:
     bool looking_up_ = false;
     std::unordered_map<uint64_t, Grant> grants_;       // from the peer, by its region
     std::unordered_map<uint64_t, uint64_t> last_use_;  // by local region: how many pieces must retire to free it
+
+    uint32_t trays_taken_ = 0;             // a bit for each
+    std::vector<Part> own_parts_[kTrays];  // this end's places, for the bundle in each
+    uint64_t after_bundle_ = 0;            // `issued_`, just after the last bundle that was not a run's rest
 
     std::unordered_set<uint64_t> granted_;  // to the peer
     uint64_t delivered_ = 0;                // sends

@@ -7,7 +7,7 @@ namespace gpunetio::ofi {
 
 namespace {
 
-// Puts that are waiting together share one write, as far as the provider's limits allow.
+// Puts that are waiting together share one write, and gets one read, as far as the provider's limits allow.
 constexpr size_t kMostGathered = 4;
 
 bool has_local(uint64_t verb) { return verb != GPUNETIO_OFI_PUT_VALUE && verb != GPUNETIO_OFI_SIGNAL; }
@@ -62,7 +62,9 @@ bool Queue::advance(uint64_t& index, uint64_t end) {
         return true;
     }
     if (access.unknown) return look_up(index), false;
-    return access.direct ? start_transfer(index, end, access) : start_request(index, access);
+    if (!access.direct) return start_request(index, access);
+    const Bundling bundling = start_bundle(index, end, access);
+    return bundling == Bundling::unsuited ? start_transfer(index, end, access) : bundling == Bundling::started;
 }
 
 bool Queue::start_transfer(uint64_t& index, uint64_t end, Access access) {
@@ -74,8 +76,8 @@ bool Queue::start_transfer(uint64_t& index, uint64_t end, Access access) {
     const uint64_t longest = std::min<uint64_t>(kLongestPiece, info.ep_attr->max_msg_size);
     const size_t most = std::min({kMostGathered, info.tx_attr->iov_limit, info.tx_attr->rma_iov_limit});
     auto gathers = [=](const gpunetio_ofi_post& post, const Access& checked) {
-        return post.verb == GPUNETIO_OFI_PUT && post.bytes <= longest / most && checked.direct && !checked.local->copier &&
-               !checked.remote->on_gpu;
+        return post.verb == (is_get ? GPUNETIO_OFI_GET : GPUNETIO_OFI_PUT) && post.bytes <= longest / most &&
+               checked.joins_hosts();
     };
     // A provider's promise of order does not reach from host memory to a GPU's.
     const bool overtakable = !is_get && (!domain.ordered || access.remote->on_gpu);
@@ -191,6 +193,8 @@ void Queue::take_answer(const Message& message) {
     if (awaited && piece.kind == Kind::look_up && header.payload_bytes == sizeof(Grant)) {
         memcpy(&grants_[piece.region], message.payload, sizeof(Grant));
         looking_up_ = false;
+    } else if (awaited && piece.kind == Kind::gather && header.bytes == piece.bytes) {
+        unpack_gets(piece);
     } else if (awaited && fetches && header.payload_bytes == piece.bytes) {
         const Region* region = domain.find(piece.region);
         if (!region) return discard(GPUNETIO_OFI_LOCAL_CLOSED);
@@ -210,8 +214,10 @@ void Queue::discard(uint32_t why) {
 void Queue::take_count(uint64_t executed) {
     if (executed - theirs_.executed > requests_.size()) return link.note_break(GPUNETIO_OFI_GARBLED);
     for (uint64_t count = theirs_.executed; count != executed; ++count, requests_.pop_front()) {
-        requests_.front()->done = true;
-        data_requests_ -= moves_data(requests_.front()->kind);
+        Piece& piece = *requests_.front();
+        piece.done = true;
+        data_requests_ -= moves_data(piece.kind);
+        if (piece.kind == Kind::scatter || piece.kind == Kind::gather) trays_taken_ &= ~(1u << piece.tray);
     }
 }
 

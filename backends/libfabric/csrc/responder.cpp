@@ -9,6 +9,7 @@ uint32_t Queue::execute(const Message& request, Message& answer) {
     const Header& header = request.header;
     if (header.kind == Kind::look_up) return grant(header.region, answer);
     if (header.kind == Kind::send) return deliver(request);
+    if (header.kind == Kind::scatter || header.kind == Kind::gather) return serve_bundle(request, answer);
 
     const Region* region = domain.find(header.region);
     if (!region) return GPUNETIO_OFI_REMOTE_CLOSED;
@@ -36,7 +37,7 @@ uint32_t Queue::grant(uint64_t number, Message& answer) {
     const Region* region = domain.find(number);
     if (!region) return GPUNETIO_OFI_REMOTE_CLOSED;
     if (!(region->rights & (GPUNETIO_OFI_PEER_READS | GPUNETIO_OFI_PEER_WRITES))) return GPUNETIO_OFI_REMOTE_DENIED;
-    Grant given{0, 0, region->bytes, region->rights, region->direct, region->copier != nullptr};
+    Grant given{0, 0, region->bytes, link.tray_key(), region->rights, region->direct, region->copier != nullptr};
     if (region->direct) {
         fid_mr* registration = link.registration(number, *region);
         if (!registration) return GPUNETIO_OFI_REGISTRATION;

@@ -60,7 +60,7 @@ def bad_addresses():
     with device() as dev:
         queue, good = dev.queue(), json.loads(dev.queue().address)
         for change, words in [
-            ({"version": 2}, "version 2"),
+            ({"version": 1}, "version 1"),
             ({"provider": "efa"}, "provider 'efa'"),
             ({"loopback": "0123"}, "on loopback"),
             ({"name": "00"}, "refused the peer's address"),

@@ -4,6 +4,8 @@
 // first. With SHIM_LIES set it promises order all the same. It demands FI_MR_LOCAL, FI_MR_ENDPOINT and
 // FI_MR_PROV_KEY, and aborts the process when they are not honoured. So it does for an endpoint on which EFA or cxi would
 // abort, wait for a kernel, use shm, or waste time or memory. It claims to be version 1.22, or SHIM_MINOR_VERSION.
+//
+// With SHIM_ONLY_COUNTS set it does none of that, and counts the real provider's writes and reads.
 #include <dlfcn.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_domain.h>
@@ -265,9 +267,45 @@ int on_domain(fid_fabric* fabric, fi_info* info, fid_domain** made, void* contex
     return 0;
 }
 
+std::atomic<int> started_transfers, shown_writes;
+
+int on_counted_domain(fid_fabric* fabric, fi_info* info, fid_domain** made, void* context) {
+    LOCKED;
+    if (int error = fabric_calls.real.domain(fabric, info, made, context)) return error;
+    fi_ops_domain& calls = domain_calls.onto((*made)->ops);
+    calls.endpoint = [](fid_domain* domain, fi_info* info, fid_ep** made, void* context) {
+        if (int error = domain_calls.real.endpoint(domain, info, made, context)) return error;
+        fi_ops_rma& transfers = rma_calls.onto((*made)->rma);
+        transfers.writemsg = [](fid_ep* ep, const fi_msg_rma* message, uint64_t flags) {
+            const ssize_t result = rma_calls.real.writemsg(ep, message, flags);
+            return started_transfers += !result, result;
+        };
+        transfers.readmsg = [](fid_ep* ep, const fi_msg_rma* message, uint64_t flags) {
+            const ssize_t result = rma_calls.real.readmsg(ep, message, flags);
+            return started_transfers += !result, result;
+        };
+        return 0;
+    };
+    calls.cq_open = [](fid_domain* domain, fi_cq_attr* attributes, fid_cq** made, void* context) {
+        if (int error = domain_calls.real.cq_open(domain, attributes, made, context)) return error;
+        cq_calls.onto((*made)->ops).read = [](fid_cq* cq, void* entries, size_t room) {
+            const ssize_t count = cq_calls.real.read(cq, entries, room);
+            for (ssize_t i = 0; i < count; ++i)
+                shown_writes += bool(static_cast<fi_cq_msg_entry*>(entries)[i].flags & FI_REMOTE_WRITE);
+            return count;
+        };
+        return 0;
+    };
+    return 0;
+}
+
 }  // namespace
 
 extern "C" {
+
+// Since the last call: the writes and reads that were started, and the writes that gave their target a completion.
+int shim_take_started() { return started_transfers.exchange(0); }
+int shim_take_shown() { return shown_writes.exchange(0); }
 
 // From now on a write shows only as an error on an event queue, as on EFA when the peer has died.
 void shim_lose_writes() { loses_writes = true; }
@@ -281,6 +319,8 @@ void fi_freeinfo(fi_info* info) { REAL(fi_freeinfo)(info); }
 
 int fi_getinfo(uint32_t version, const char* node, const char* service, uint64_t flags, const fi_info* hints,
                fi_info** found) {
+    if (getenv("SHIM_ONLY_COUNTS"))
+        return REAL(fi_getinfo)(std::min(version, REAL(fi_version)()), node, service, flags, hints, found);
     variables();
     demand(version == std::min<uint32_t>(fi_version(), FI_VERSION(1, 18)), "EFA would emulate RDMA, or refuse that version");
     if ((hints->domain_attr->mr_mode & kDemands) != kDemands) return -FI_ENODATA;
@@ -295,7 +335,7 @@ int fi_getinfo(uint32_t version, const char* node, const char* service, uint64_t
 int fi_fabric(fi_fabric_attr* attributes, fid_fabric** made, void* context) {
     LOCKED;
     if (int error = REAL(fi_fabric)(attributes, made, context)) return error;
-    fabric_calls.onto((*made)->ops).domain = on_domain;
+    fabric_calls.onto((*made)->ops).domain = getenv("SHIM_ONLY_COUNTS") ? on_counted_domain : on_domain;
     return 0;
 }
 

@@ -106,7 +106,7 @@ def _run(session: Session) -> Iterator[Row]:
 BENCHMARK = Benchmark(
     "libfabric",
     "Puts from one warp between two devices, over libfabric's tcp provider on loopback, in host memory, each "
-    "delivery-complete. The backend lets up to four puts share one libfabric write.",
+    "delivery-complete. The backend lets puts that wait together share one libfabric write.",
     "a C loop of fi_writemsg with the same provider, memory, window and completion level, and no kernel",
     _run,
     runs_on="libfabric/tcp",
