@@ -1,4 +1,4 @@
-// The sign of life by which a team tells a stopped process from one that is only late.
+// The sign of life by which a team or a link tells a stopped process from one that is only late.
 #include <algorithm>
 #include <cerrno>
 #include <chrono>

@@ -26,6 +26,20 @@ typedef struct gpunetio_heartbeat gpunetio_heartbeat;
 gpunetio_heartbeat* gpunetio_heartbeat_start(uint64_t* word, uint64_t interval_ns);
 void gpunetio_heartbeat_stop(gpunetio_heartbeat*);
 
+/* A thread that keeps each eventfd readable while its word differs from what the caller knows. Null, with errno set, if
+ * it cannot start. */
+typedef struct gpunetio_notifier gpunetio_notifier;
+gpunetio_notifier* gpunetio_notifier_start(void);
+void gpunetio_notifier_stop(gpunetio_notifier*);
+/* Call it again with each new value that is known. */
+void gpunetio_notifier_watch(gpunetio_notifier*, int fd, const uint64_t* word, uint64_t known);
+void gpunetio_notifier_forget(gpunetio_notifier*, int fd);
+
+/* `from` has signed indices of `width` bytes, 4 or 8. Gives the place of the first that is not below `pages`, or -1. */
+int64_t gpunetio_copy_page_list(uint32_t* to, const void* from, int width, int64_t count, uint64_t pages);
+/* A page that the list has twice, or -1. Gives -2 if memory runs out. */
+int64_t gpunetio_find_repeated_page(const uint32_t* list, int64_t count);
+
 /* The CUDA driver's functions arrive as addresses, so that nothing here links against it. */
 typedef struct gpunetio_cuda_copier {
     gpunetio_copier copier;

@@ -4,10 +4,12 @@ import collections
 import concurrent.futures
 import json
 import random
+import signal
 import subprocess
 import sys
 
 import pytest
+from gpunetio_core.tests.link.test_link_peers import soon
 
 import gpunetio
 from gpunetio import QueueError, UsageError, WaitTimeout, WireError
@@ -186,6 +188,7 @@ def test_a_peer_that_exits_leaves_its_messages_and_ends_waits_by_the_deadline():
         peer.stdin.flush()
         module.echo(1, 1, (channel, room, 0, THREAD, 2)).wait()
         assert peer.wait(60) == 0
+        assert soon(lambda: not channel.alive)
         assert [channel.recv(), channel.recv()] == [b"last", b"words"]
         dev.check()
         with pytest.raises(QueueError):
@@ -193,3 +196,25 @@ def test_a_peer_that_exits_leaves_its_messages_and_ends_waits_by_the_deadline():
         for call in (channel.recv, lambda: channel.send(b"")):
             with pytest.raises(QueueError):
                 call()
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+def test_an_idle_channel_learns_that_its_peer_is_gone(blow):
+    with (
+        gpunetio.open("rdma", also=["dma"], timeout=1.5) as dev,
+        subprocess.Popen([sys.executable, "-c", PEER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as peer,
+    ):
+        try:
+            channel = gpunetio.Channel(dev)
+            assert not channel.alive
+            channel.connect(peer.stdout.readline().strip())
+            peer.stdin.write(channel.address + b"\n")
+            peer.stdin.flush()
+            assert channel.recv(timeout=30) == b"one"
+            assert channel.alive
+            peer.send_signal(blow)
+            with pytest.raises(QueueError):
+                channel.recv(timeout=30)
+            assert not channel.alive
+        finally:
+            peer.kill()

@@ -13,6 +13,7 @@ import gpunetio
 from gpunetio._core.kernels import deferred
 from gpunetio._core.kernels.compile import make_program
 from gpunetio._runtime.program import read_notes, read_signatures
+from gpunetio.link import _hub
 from gpunetio.moe import _arena
 
 pytestmark = pytest.mark.slow
@@ -133,9 +134,11 @@ def test_the_kernels_of_experts_build(build, architecture, defines):
 
 @pytest.mark.parametrize("path", [path for path in FILES if path != _arena.SOURCE], ids=lambda path: path.name)
 def test_a_kernel_file_builds(build, path):
-    kernels = build(path, defines=deferred.defines_for("rdma") if path == deferred.SOURCE else {})
-    assert kernels
-    assert kernels >= declared(path.read_text())
+    variants = {deferred.SOURCE: [deferred.defines_for("rdma")], _hub.KERNELS: [{"KERNELS_COPY": n} for n in (0, 1)]}
+    for defines in variants.get(path, [{}]):
+        kernels = build(path, defines=defines)
+        assert kernels
+        assert kernels >= declared(path.read_text())
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)

@@ -28,6 +28,7 @@ from gpunetio._errors import (
 from gpunetio._open import open
 from gpunetio._runtime.executor import Stream
 from gpunetio._version import __version__ as __version__
+from gpunetio.link import Link
 from gpunetio.rdma._channel import Channel
 from gpunetio.rdma._signals import Signals
 from gpunetio.team import Shared, SharedSignals, Team
@@ -46,6 +47,7 @@ __all__ = [
     "Kernel",
     "KernelError",
     "Launch",
+    "Link",
     "Module",
     "Queue",
     "QueueError",

@@ -140,6 +140,12 @@ class DeviceState:
         ACTIVITY.settle()
         return self._uncollected.take(matches, every=every) if self._uncollected.failures else None
 
+    def _raise_failure_of(self, source: object) -> None:
+        """Before a call, so it is quick if no launch is known to have failed."""
+        may_have_one = self._uncollected.failures or self._executor.launcher.failed
+        if may_have_one and (error := self._take_failure(lambda failure: failure.source is source)):
+            raise error
+
     def _raise_expired_hold(self) -> None:
         """Before a read: a stream went on without its signal, so what it wrote may be stale."""
         ACTIVITY.settle()

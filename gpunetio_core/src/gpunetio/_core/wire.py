@@ -11,6 +11,7 @@ from gpunetio.backend._rdma import Wire
 VERSION = 1
 VIEWS_VERSION = 2  # only a view's descriptor has it: a reader that ignored its `part` would write elsewhere
 MAX_BYTES = 16384
+MAX_LINK_BYTES = 8 << 20  # a link's address has a descriptor for each array
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -51,12 +52,37 @@ class ChannelAddress(Envelope):
     receipts: str
     slots: str  # descriptors
     counters: str
+    heartbeat: str
 
 
-_KINDS: dict[str, type[BaseModel]] = {"address": Address, "channel": ChannelAddress}  # any other is a descriptor
+class LinkArray(Wire):
+    name: str
+    descriptor: str
+    pages: NonNegativeInt
+    page_bytes: NonNegativeInt
+    stride: NonNegativeInt
+    dtype: str
+
+
+class LinkAddress(Envelope):
+    gpunetio: Literal["link"]
+    checksum: int  # CRC-32 of the address with 0 here: a changed size or stride would move the wrong bytes
+    nearby: str | None  # queues' addresses
+    network: tuple[str, str] | None  # for pages, and for heartbeats
+    heartbeat: str  # descriptors
+    status: str
+    inbox: str
+    arrived: str
+    lease: str
+    arrays: tuple[LinkArray, ...]
+
+
+# Any other is a descriptor.
+_KINDS: dict[str, type[BaseModel]] = {"address": Address, "channel": ChannelAddress, "link": LinkAddress}
 _TAKERS: dict[type[BaseModel], str] = {
     Address: "an address, which goes to queue.connect",
     ChannelAddress: "a channel's address, which goes to channel.connect",
+    LinkAddress: "a link's address, which goes to link.connect",
     Descriptor: "a descriptor, which goes to dev.attach",
 }
 
@@ -69,8 +95,8 @@ def decode(data: object, model: type[Model]) -> Model:
     what = "descriptor" if model is Descriptor else "address"
     if not isinstance(data, bytes | bytearray | memoryview):
         raise TypeError(f"The {what} must be bytes, from the peer's .{what}, not {type(data).__name__}.")
-    if (size := memoryview(data).nbytes) > MAX_BYTES:
-        raise WireError(f"The {what} is oversized: {size} bytes, where the limit is {MAX_BYTES}. Send .{what} alone.")
+    if (size := memoryview(data).nbytes) > (limit := MAX_LINK_BYTES if model is LinkAddress else MAX_BYTES):
+        raise WireError(f"The {what} is oversized: {size} bytes, where the limit is {limit}. Send .{what} alone.")
     text = bytes(data)
     try:
         envelope = Envelope.model_validate_json(text)

@@ -309,6 +309,10 @@ class Executor(ABC):
     def resident_blocks(self, function: int, threads: int, shared_mem: int) -> int:
         """How many blocks of a kernel can run at once."""
 
+    def handle_of(self, stream: object) -> int:
+        """Of a stream that a caller has named."""
+        return stream.ptr if isinstance(stream, Stream) and stream.executor is self else self.foreign_stream(stream)
+
     # The launcher calls the rest.
 
     @abstractmethod
@@ -318,6 +322,9 @@ class Executor(ABC):
     def is_capturing(self, stream: object) -> bool:
         """Whether a launch that names this stream, or None, would go into a graph."""
         return False
+
+    def ignore_captures(self) -> None:  # noqa: B027 - the cpu executor has none
+        """From now on, this thread's calls do not spoil a graph that another thread is capturing."""
 
     def watch(self) -> None:
         """A launch is about to start, after a pause."""

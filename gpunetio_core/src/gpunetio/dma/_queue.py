@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from typing import Any
 
 from gpunetio._core import queue
 from gpunetio._core.buffer import Buffer
@@ -11,11 +12,13 @@ from gpunetio._core.kernels.launch import Launch
 from gpunetio._errors import UsageError
 from gpunetio.backend import QueueRequest, dma
 from gpunetio.dma._file import File
+from gpunetio.dma._pages import Pages
 
 LARGEST_FILE = 2**63 - 1
 WARP = 32
 STAGING_WARPS = {"cuda": 128, "cpu": 4}  # enough to fill the bus
 SHORTEST_PART, LONGEST_PART = 32 << 10, 256 << 10  # of a file, for one warp at a time
+CUFILE_PART = 16 << 20  # cuFile takes one call at a time on a buffer, so each must be long
 PAGE = 4096
 
 SLOW_DISK = (
@@ -46,6 +49,7 @@ class Queue(queue.Queue):
         self.engine = engine
         self._after_deadline = BLOCKED_COPY if engine == "copy" else SLOW_DISK
         super().__init__(device, device._ports[0], depth, first_index)
+        self._pages = Pages(self, device)
 
     def copy(
         self,
@@ -80,7 +84,7 @@ class Queue(queue.Queue):
         self._check_working()
         nbytes = self.device._check_local("dst", dst, dst_offset, nbytes)
         self._check_file(file, offset, nbytes, "w")
-        blocks, threads, part = self._divide_file(dst, nbytes)
+        blocks, threads, part = self._divide_file(dst, file, nbytes)
         arguments = (self, dst, dst_offset, file, offset, nbytes, part)
         return self.device._call("read_file")(blocks, threads, arguments, stream)
 
@@ -98,9 +102,45 @@ class Queue(queue.Queue):
         self._check_working()
         nbytes = self.device._check_local("src", src, src_offset, nbytes)
         self._check_file(file, offset, nbytes, "r")
-        blocks, threads, part = self._divide_file(src, nbytes)
+        blocks, threads, part = self._divide_file(src, file, nbytes)
         arguments = (self, file, offset, src, src_offset, nbytes, part)
         return self.device._call("write_file")(blocks, threads, arguments, stream)
+
+    def copy_pages(
+        self,
+        dst: Buffer,
+        src: Buffer,
+        dst_index: Any,
+        src_index: Any,
+        *,
+        nbytes: int | None = None,
+        dst_offset: int = 0,
+        src_offset: int = 0,
+        stream: object = None,
+    ) -> Launch:
+        """Copies row `src_index[i]` of `src` to row `dst_index[i]` of `dst`, in one launch. The indices are lists or
+        arrays, on the host or the GPU. `nbytes` and the offsets choose a range of each page."""
+        self._check_working()
+        self.device._check_local("src", src, 0, 0)
+        self.device._check_local("dst", dst, 0, 0)
+        within_host = self.device._executor.gpu is not None and dst.memory == src.memory == "host"
+        by_kernels = self._kernels_copy(dst) and self._kernels_copy(src) and not (within_host and self.engine == "auto")
+        part = nbytes, dst_offset, src_offset
+        return self._pages.copy(dst, src, (dst_index, src_index), part, stream, by_kernels=by_kernels)
+
+    def read_pages(self, dst: Buffer, file: File, dst_index: Any, file_index: Any, *, stream: object = None) -> Launch:
+        """As `copy_pages`, from a file whose pages have the size of `dst`'s rows."""
+        self._check_working()
+        self.device._check_local("dst", dst, 0, 0)
+        self._check_file(file, 0, 0, "w")
+        return self._pages.read(dst, file, (dst_index, file_index), stream)
+
+    def write_pages(self, file: File, src: Buffer, file_index: Any, src_index: Any, *, stream: object = None) -> Launch:
+        """As `copy_pages`, to a file whose pages have the size of `src`'s rows. The file grows as needed."""
+        self._check_working()
+        self.device._check_local("src", src, 0, 0)
+        self._check_file(file, 0, 0, "r")
+        return self._pages.write(file, src, (file_index, src_index), stream)
 
     def _kernels_copy(self, buffer: Buffer) -> bool:
         return self._driver.kernels_copy and self.engine != "copy" and buffer._memory.mapped
@@ -113,12 +153,13 @@ class Queue(queue.Queue):
             return 1, WARP, nbytes  # the backend leaves to a host thread what is too long for one warp
         return self.device._divide(nbytes, by_kernels)
 
-    def _divide_file(self, buffer: Buffer, nbytes: int) -> tuple[int, int, int]:
+    def _divide_file(self, buffer: Buffer, file: File, nbytes: int) -> tuple[int, int, int]:
         """The same for a read or write, where each block takes parts in turn."""
         if buffer._memory.kind == "host" or not self._kernels_copy(buffer):
             return 1, 1, nbytes
         most = STAGING_WARPS[self.device.info.executor]
         part = min(max(nbytes // most // PAGE * PAGE, SHORTEST_PART), LONGEST_PART)
+        part = CUFILE_PART if file.route == "cufile" else part
         return min(max(math.ceil(nbytes / part), 1), most), WARP, part
 
     def _check_file(self, file: File, offset: int, nbytes: int, wrong_mode: str) -> None:
@@ -134,6 +175,7 @@ class Queue(queue.Queue):
 
     def _restart(self) -> None:
         self._driver.reset()
+        self._pages = Pages(self, self.device)
 
     def _family_state(self) -> bytes:
         return self._driver.state()

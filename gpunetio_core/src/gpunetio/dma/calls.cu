@@ -1,5 +1,6 @@
 // The kernels behind a dma queue's calls from Python. Each ends only when its ticket is complete.
 #include <gpunetio/dma.cuh>
+#include <gpunetio/pages/moving.cuh>
 using namespace gpunetio;
 
 // Each block copies one part.
@@ -31,4 +32,29 @@ extern "C" __global__ void read_file(dma::Queue q, Buffer dst, size_t dst_at, dm
 extern "C" __global__ void write_file(dma::Queue q, dma::File file, uint64_t offset, Buffer src, size_t src_at,
                                       size_t bytes, size_t part) {
     post_parts(q, bytes, part, [&](size_t at, size_t count) { return q.write(file, offset + at, src + src_at + at, count); });
+}
+
+extern "C" __global__ void copy_pages(dma::Queue q, Buffer dst, Buffer src, pages::Plan plan) {
+    auto copy = [&](pages::Piece piece) { return q.copy(Scope::warp, dst + piece.dst, src + piece.src, piece.bytes); };
+    if (pages::lists_are_sound(plan, q.raw.stamp)) pages::copy_by_warps(plan, q, copy);
+    pages::finish(plan, q);
+}
+
+template <class PostPiece>
+__device__ void post_all(dma::Queue q, const pages::Plan& plan, PostPiece post) {
+    if (pages::lists_are_sound(plan, q.raw.stamp)) pages::post_runs(plan, q, post);
+    pages::finish(plan, q);
+}
+
+// For copies that are left to the host.
+extern "C" __global__ void post_pages(dma::Queue q, Buffer dst, Buffer src, pages::Plan plan) {
+    post_all(q, plan, [&](pages::Piece piece) { return q.copy(dst + piece.dst, src + piece.src, piece.bytes); });
+}
+
+extern "C" __global__ void read_pages(dma::Queue q, Buffer dst, dma::File file, pages::Plan plan) {
+    post_all(q, plan, [&](pages::Piece piece) { return q.read(dst + piece.dst, file, piece.src, piece.bytes); });
+}
+
+extern "C" __global__ void write_pages(dma::Queue q, dma::File file, Buffer src, pages::Plan plan) {
+    post_all(q, plan, [&](pages::Piece piece) { return q.write(file, piece.dst, src + piece.src, piece.bytes); });
 }

@@ -1,6 +1,7 @@
 """gpunetio.Channel. gpunetio/channel.cuh has the protocol, and its Python calls run the same code."""
 
 import contextlib
+import math
 import struct
 import threading
 import time
@@ -16,10 +17,11 @@ from gpunetio._core.kernels.compile import compile
 from gpunetio._core.kernels.module import Kernel
 from gpunetio._core.outcomes import Closing, Failure
 from gpunetio._errors import QueueError, UsageError, WaitTimeout, WireError
-from gpunetio._native import ffi
+from gpunetio._native import ffi, lib
 from gpunetio._runtime.executor import Stream
 from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio.rdma._device import Device
+from gpunetio.rdma._liveness import Monitor, PeerWatch
 from gpunetio.rdma._queue import Queue, QuietQueue
 from gpunetio.rdma._remote import Remote, RemoteSignals
 
@@ -37,6 +39,14 @@ _FAULTS = {
     3: "A kernel's buffer of {1} bytes is too small for the next message, which has {0} and is still in the channel.",
     4: "The peer wrote a length of {0} bytes to a channel that takes up to {1}. Make a new channel.",
 }
+
+
+class MessageQueue(Queue):
+    """One end leaves first, and that is no failure of the other until a call needs it."""
+
+    def _raise_kept(self) -> None:
+        if self._failure and (self._failure.is_collected or self._failure.listed_in):
+            super()._raise_kept()
 
 
 class Channel(Closing, Handle):
@@ -63,6 +73,8 @@ class Channel(Closing, Handle):
             )
         self._slot_bytes = HEADER_BYTES + self.max_message + -self.max_message % HEADER_BYTES
         self._kernels = compile(KERNELS, dev)  # now, since no module loads beside a kernel that waits
+        self._monitor = Monitor.of(dev)
+        self._peer: PeerWatch | None = None
         self._lock = threading.Lock()  # over the staging buffer
         self._handle, self._kept = b"", list[object]()
         self._closed = False
@@ -73,7 +85,7 @@ class Channel(Closing, Handle):
             self._slots = undo.enter_context(dev.alloc(self.depth * self._slot_bytes))
             self._staging = undo.enter_context(dev.alloc(self.max_message, memory="host", access="none"))
             self._counters = undo.enter_context(contextlib.closing(dev.signals(2)))
-            self._messages = dev.queue(backend=backend)
+            self._messages = MessageQueue._make(dev, backend or dev.info.backend)
             undo.callback(self._messages._shut)
             self._receipts = QuietQueue._make(dev, self._messages.backend)
             undo.callback(self._receipts._shut)
@@ -89,6 +101,11 @@ class Channel(Closing, Handle):
         return self._closed
 
     @property
+    def alive(self) -> bool:
+        """Whether it is connected and open, and has not lost its peer. Messages that had arrived outlast the peer."""
+        return bool(self._handle) and not self._closed and not self._messages._look()
+
+    @property
     def address(self) -> bytes:
         """For the other end's `connect`."""
         self._check_open()
@@ -101,6 +118,7 @@ class Channel(Closing, Handle):
             receipts=self._receipts.address.decode(),
             slots=self._slots.descriptor.decode(),
             counters=self._counters.descriptor.decode(),
+            heartbeat=self._monitor.heartbeat.buffer.descriptor.decode(),
         )
         return wire.encode(address)
 
@@ -124,9 +142,11 @@ class Channel(Closing, Handle):
             self._check_open()
             if self._handle:
                 raise UsageError("The channel is already connected. Make another for each peer.")
-            far = [self.device.attach(descriptor.encode()) for descriptor in (peer.slots, peer.counters)]
-            shapes = [(Remote, self._slots.nbytes), (RemoteSignals, 16)]
-            if [(type(remote), remote.nbytes) for remote in far] != shapes:
+            heartbeat, *far = [
+                self.device.attach(each.encode()) for each in (peer.heartbeat, peer.slots, peer.counters)
+            ]
+            shapes = [(Remote, 8), (Remote, self._slots.nbytes), (RemoteSignals, 16)]
+            if [(type(remote), remote.nbytes) for remote in (heartbeat, *far)] != shapes:
                 raise WireError("The address is damaged: its memory does not match its sizes. Send .address unchanged.")
             executor = self.device._executor
             parts = [self._messages, self._receipts, self._slots, self._counters, *far]
@@ -143,6 +163,9 @@ class Channel(Closing, Handle):
                 raise
             self._kept = [self._state, self._unstamped, *(part._resources() for part in parts)]
             self._handle = struct.pack("2Q", self._state.address, 0)
+            if heartbeat._mapped or "get" in self._receipts._port.candidate.capabilities:
+                self._peer = PeerWatch(self._monitor, heartbeat, None if heartbeat._mapped else self._receipts)
+                self._monitor.watch(self._watch)
 
     def send(self, message: Any, *, timeout: float | None = None) -> None:
         """Takes bytes, or anything with the buffer protocol, and returns once the other end has it to read.
@@ -192,7 +215,8 @@ class Channel(Closing, Handle):
             self._closed = True
             self.device._watchers.pop(self, None)
             self.device._forget_arguments([self])
-            self._kept, self._stream = [], None
+            self._monitor.forget(self._watch)
+            self._kept, self._stream, self._peer = [], None, None
         self._undo.close()
 
     def _raise_uncollected(self, queue: Queue | None = None, *, every: bool = False) -> None:
@@ -225,6 +249,18 @@ class Channel(Closing, Handle):
         result = self.device._results.take()
         kernel(1, THREADS[self.device.info.executor], (self, self._staging, *arguments, result), self._stream).wait()
         return None if result.first() else int(result.words[1])
+
+    def _watch(self, now: float) -> float:
+        """The monitor's look. A failed queue ends every wait, in kernels too."""
+        peer = self._peer
+        is_lost = peer and peer.why_lost(now)
+        with CONTROL:
+            if is_lost and not self._closed:
+                self._messages._fail(lib.GPUNETIO_CAUSE_PEER_SILENT)
+                self.device._note_failed(self._messages)
+            if not self.alive:
+                self._monitor.forget(self._watch)
+        return math.inf
 
     def _look(self) -> None:
         outcomes.drain_outcome(ffi.cast("gpunetio_outcome*", self._unstamped.words))

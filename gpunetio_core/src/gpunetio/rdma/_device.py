@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from gpunetio._core import wire
 from gpunetio._core.checks import check_choice, whole_number
@@ -32,6 +33,8 @@ class Device(CallingDevice):
     """From `gpunetio.open("rdma")`."""
 
     _calls_source = Path(__file__).with_name("calls.cu")
+    _monitor: Any = None  # once it has had a link or a channel
+    _links: Any = None  # what its links share
 
     def queue(
         self, depth: int | None = None, *, backend: str | None = None, nic: int = 0, first_index: int = 0

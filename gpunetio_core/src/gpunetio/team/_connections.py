@@ -24,11 +24,11 @@ from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio._runtime.waiting import stop, wait_for
 from gpunetio._version import __version__
 from gpunetio.backend import Wire
+from gpunetio.rdma._heartbeat import Heartbeat
 from gpunetio.rdma._queue import DEFAULT_DEPTH
 from gpunetio.team import _geometry, _kernels
 from gpunetio.team._exchange import Steps, all_gather, all_to_all
 from gpunetio.team._health import Health
-from gpunetio.team._heartbeat import Heartbeat
 from gpunetio.team._options import Options
 from gpunetio.team._queue import LastingHandle, TeamQueue
 from gpunetio.team._wording import name_ranks

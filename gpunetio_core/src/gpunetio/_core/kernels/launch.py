@@ -12,7 +12,6 @@ from gpunetio._errors import KernelError, QueueError, UsageError, WaitTimeout
 from gpunetio._native import ffi
 from gpunetio._runtime._launch import CAPTURED, ENDED, FAILED
 from gpunetio._runtime.activity import ACTIVITY, Running
-from gpunetio._runtime.executor import Stream
 from gpunetio._runtime.waiting import SLICE, Vigil, stop, wait_for
 
 LONGEST_NAP = 0.005  # seconds between an `await`'s looks
@@ -56,11 +55,7 @@ class Launch(Running):
 
     def join(self, stream: object) -> None:
         """Makes later work on that stream come after it. It does not block, and does nothing within a capture."""
-        executor = self._owner.device._executor
-        if isinstance(stream, Stream) and stream.executor is executor:
-            self._join(stream.ptr)
-        else:
-            self._join(executor.foreign_stream(stream))
+        self._join(self._owner.device._executor.handle_of(stream))
 
     def __await__(self) -> Generator[Any, None, Any]:
         import asyncio  # it is slow to import, and whoever awaits has done so

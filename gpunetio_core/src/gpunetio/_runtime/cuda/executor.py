@@ -274,6 +274,10 @@ class CudaExecutor(Executor):
         with self.context:
             return graphs.is_capturing(self.foreign_stream(stream)) is not False
 
+    def ignore_captures(self) -> None:
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self.context.call(driver.cuThreadExchangeStreamCaptureMode, relaxed)
+
     def add_to_graph(self, launch: Running) -> None:
         """The launcher has captured it."""
         sources = self.outcomes.host_bytes().view(numpy.uint32)[:: ffi.sizeof("gpunetio_outcome") // 4]

@@ -1,0 +1,79 @@
+"""What a dma queue's calls for pages refuse. The conformance suite has what they move."""
+
+import numpy
+import pytest
+
+import gpunetio
+from gpunetio import UsageError
+
+VALUES = numpy.arange(40, dtype="int32").reshape(10, 4)
+
+
+@pytest.fixture
+def dev():
+    with gpunetio.open("dma") as dev:
+        yield dev
+
+
+@pytest.fixture(params=["host", "device"])
+def listed(request, dev):
+    def listed(indices):
+        buffer = dev.alloc(len(indices), "int64")
+        buffer.write(indices)
+        return buffer if request.param == "device" else indices
+
+    return listed
+
+
+@pytest.fixture
+def cache(dev):
+    buffer = dev.alloc(VALUES.shape, VALUES.dtype)
+    buffer.write(VALUES)
+    return buffer
+
+
+def test_pages_move_within_one_buffer_unless_one_is_read_and_written(dev, cache, listed):
+    queue = dev.queue()
+    with pytest.raises(UsageError, match="page 3 is also among the sources"):
+        queue.copy_pages(cache[2:], cache, listed([0, 3]), [5, 9]).wait()
+    assert (cache.read() == VALUES).all()
+    queue.copy_pages(cache[2:], cache, listed([0, 3]), [9, 9]).wait()
+    assert (cache.read() == VALUES[[0, 1, 9, 3, 4, 9, 6, 7, 8, 9]]).all()
+
+
+def test_a_page_past_the_file_s_end_reads_none(dev, cache, listed, tmp_path):
+    numpy.zeros(4 * 3 + 2, "int32").tofile(tmp_path / "pages")
+    with pytest.raises(UsageError, match="Source page 3 is out of range: there are 3"):
+        dev.queue().read_pages(cache, dev.file(tmp_path / "pages"), [0, 1], listed([0, 3])).wait()
+    assert (cache.read() == VALUES).all()
+
+
+def test_a_repeated_page_of_a_file_writes_none(dev, cache, listed, tmp_path):
+    with pytest.raises(UsageError, match="page 1000000000 is repeated"):
+        dev.queue().write_pages(dev.file(tmp_path / "pages", "w"), cache, listed([10**9, 0, 10**9]), [0, 1, 2]).wait()
+    assert not (tmp_path / "pages").stat().st_size
+
+
+def test_unlike_pages_are_refused(dev, cache):
+    with pytest.raises(UsageError, match=r"types .* differ"):
+        dev.queue().copy_pages(dev.alloc((10, 4), "float32"), cache, [0], [0])
+    with pytest.raises(UsageError, match=r"page sizes .* differ"):
+        dev.queue().copy_pages(dev.alloc((10, 5), "int32"), cache, [0], [0])
+
+
+@pytest.mark.gpu
+def test_each_replay_of_a_graph_reads_and_checks_its_lists_anew(dev, cache):
+    queue, target, stream = dev.queue(), dev.alloc((10, 4), "int32"), dev.xp.cuda.Stream(non_blocking=True)
+    with stream:
+        indices = dev.xp.array([0, 1])
+        queue.copy_pages(target, cache, indices, [0, 0]).wait()
+        stream.begin_capture()
+        queue.copy_pages(target, cache, indices, [8, 9])
+        graph = stream.end_capture()
+        for pages in [2, 3], [3, 4], [6, 6]:
+            indices.set(numpy.array(pages))
+            graph.launch()
+        stream.synchronize()
+    assert target.read()[:7, 0].tolist() == [0, 0, 32, 32, 36, 0, 0]
+    with pytest.raises(UsageError, match="page 6 is repeated"):
+        dev.check()
