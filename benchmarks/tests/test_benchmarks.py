@@ -31,6 +31,7 @@ FAULTS = {
     "dma-large": ("part, part)", "part, part - 8)"),
     "dma-latency": ("src + i * stride", "src"),
     "dma-files": ("pages[i] * bytes, bytes)", "pages[i] * bytes, bytes - 8)"),
+    "pages": ("lists[count + i] * bytes", "lists[i] * bytes"),
     "p2p-rate": ("(i & last_place)", "(i & last_place / 2)"),
     "p2p-latency": ("q.put_signal(dst, src, bytes,", "q.put_signal(dst, src, bytes / 2,"),
     "eth-xdp": ("payload.slice(4)", "payload.slice(6)"),
@@ -43,10 +44,11 @@ FAULTS = {
     **dict.fromkeys(("team-barrier", "team-all-reduce", "team-cpu", "team-start")),
     **dict.fromkeys(("team-scale", "torch-all-reduce", "torch-training", "torch-training-cpu")),  # they have no kernel
     **dict.fromkeys(("team-experts", "experts-host", "experts-traffic")),  # nor have these
+    **dict.fromkeys(("pages-host", "pages-memory")),
 }
 IN_EVERY_RUN = {"rate", "posting", "stream-put", "dma-gather"}
 NAMES = [one.name for one in cli.BENCHMARKS]
-BASELINE_NEEDS_A_GPU = ("posting", "launch", "registers", "dma-")
+BASELINE_NEEDS_A_GPU = ("posting", "launch", "registers", "dma-", "pages-host")
 WITH_NO_BASELINE = {one.name for one in cli.BENCHMARKS if one.baseline == "none"}
 
 

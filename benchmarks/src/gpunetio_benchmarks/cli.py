@@ -13,10 +13,11 @@ from gpunetio._errors import suggest
 from gpunetio._runtime import connections
 from gpunetio._runtime.choice import cpu_executor
 from gpunetio.cli import output
-from gpunetio_benchmarks import dma, moe, pair, plot, teams, transfers
+from gpunetio_benchmarks import dma, moe, pages, pair, plot, teams, transfers
 from gpunetio_benchmarks.eth import pcap, udp_rate, xdp
 from gpunetio_benchmarks.harness import Benchmark, Row, Session, spread
-from gpunetio_benchmarks.libfabric import pages, writes
+from gpunetio_benchmarks.libfabric import pages as libfabric_pages
+from gpunetio_benchmarks.libfabric import writes
 from gpunetio_benchmarks.mlx5 import posting, proxy
 from gpunetio_benchmarks.perftest.write_bw import WriteBw
 from gpunetio_benchmarks.plan import KINDS, Flags, Plan, make_plan
@@ -30,8 +31,9 @@ BENCHMARKS = (
     proxy.PROXY,
     *(module.BENCHMARK for module in (launch, registers, backlog, stream_put)),
     *dma.BENCHMARKS,
+    *pages.BENCHMARKS,
     *xdp.BENCHMARKS,
-    *(module.BENCHMARK for module in (udp_rate, pcap, writes, pages)),
+    *(module.BENCHMARK for module in (udp_rate, pcap, writes, libfabric_pages)),
     *teams.BENCHMARKS,
     *moe.BENCHMARKS,
 )

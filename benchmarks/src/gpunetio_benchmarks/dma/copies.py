@@ -57,9 +57,8 @@ def _gather(session: Session) -> Iterator[Row]:
         rates = session.measure(sides | batched, lambda name: verify_and_clear(dst, expected[name]))
     best = max((rates[name] for name in batched), default=None)
     note = ", ".join(f"{rates[name]:.2f} with {name}" for name in batched)
-    yield Row("against a call for each page or batch", rates["auto"], "GB/s", baseline=best, note=note)
-    yield Row("against one large copy", rates["auto"], "GB/s", baseline=rates.get("large"))
-    yield Row("on the copy engine", rates["copy"], "GB/s", baseline=best)
+    yield Row("by the threads", rates["auto"], "GB/s", baseline=rates.get("large"))
+    yield Row("on the copy engine", rates["copy"], "GB/s", baseline=best, note=note)
 
 
 def _large(session: Session) -> Iterator[Row]:
@@ -118,7 +117,7 @@ BENCHMARKS = (
     Benchmark(
         "dma-gather",
         "Threads each post copies of 4 KiB pages, in random order, from pinned host memory to the GPU.",
-        "the better of cudaMemcpyAsync for each page and cudaMemcpyBatchAsync, from a native loop; and one large copy",
+        "one large copy; for the copy engine, the better of cudaMemcpyAsync for each page and cudaMemcpyBatchAsync",
         _gather,
         runs_on="dma/local",
     ),

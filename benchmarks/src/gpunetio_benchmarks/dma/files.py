@@ -1,9 +1,10 @@
 """dma-files."""
 
 import contextlib
+import importlib.util
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy
@@ -23,6 +24,7 @@ from gpunetio_benchmarks.rig import MIB, Rig, Words, distinct_words, shuffled, v
 RANDOM_BYTES = 64 << 10
 PINNED_BYTES = 32 * MIB
 CHUNKS = (MIB, 8 * MIB)  # of the baseline's reads in sequence; it gets the better
+KVIKIO_THREADS = 4, 12
 
 
 def _read_and_copy(
@@ -45,6 +47,51 @@ def _read_and_copy(
             driver.cuMemcpyAsync(target + number * size, source, size, stream)
         driver.cuStreamSynchronize(stream)
         return time.perf_counter() - start
+
+
+def _read_by_kvikio(path: Path, dst: gpunetio.Buffer, pages: Words, threads: int) -> float:
+    """Through the page cache, as ours are. Its pool's threads share the reads."""
+    kvikio, defaults = map(importlib.import_module, ("kvikio", "kvikio.defaults"))
+    defaults.set({"compat_mode": kvikio.CompatMode.ON, "auto_direct_io_read": False})
+    if defaults.get("num_threads") != threads:
+        defaults.set("num_threads", threads)
+    rows = list(dst.array.reshape(pages.size, -1))
+    with kvikio.CuFile(path) as file:
+        start = time.perf_counter()
+        reads = [
+            file.pread(row, RANDOM_BYTES, page * RANDOM_BYTES) for row, page in zip(rows, pages.tolist(), strict=True)
+        ]
+        for read in reads:
+            read.get()
+        return time.perf_counter() - start
+
+
+def _from_python(
+    session: Session, file: gpunetio.dma.File, path: Path, pinned: gpunetio.Buffer, words: Words
+) -> Iterator[Row]:
+    device, pages = file.device, shuffled(words.nbytes // RANDOM_BYTES)
+    assert isinstance(device, gpunetio.dma.Device)
+    queue, dst = device.queue(), device.alloc((pages.size, RANDOM_BYTES // 8), "uint64")
+    expected, lists = words.reshape(dst.shape)[pages], (numpy.arange(pages.size), pages.astype("int64"))
+
+    def ours() -> float:
+        start = time.perf_counter()
+        queue.read_pages(dst, file, *lists).wait()
+        return time.perf_counter() - start
+
+    def rate(seconds: Callable[..., float], *arguments: object) -> float:
+        side = gigabytes_a_second(words.nbytes, seconds, *arguments)
+        return session.measure({"": side}, lambda _: verify_and_clear(dst, expected))[""]
+
+    case, value = "read_pages from Python", rate(ours)
+    usual = rate(_read_and_copy, device, path, pinned, dst, pages, RANDOM_BYTES) if session.on_gpu else None
+    yield Row(case, value, "GB/s", baseline=usual, against="readinto", note="readinto")
+    if session.on_gpu and importlib.util.find_spec("kvikio"):
+        rates = {threads: rate(_read_by_kvikio, path, dst, pages, threads) for threads in KVIKIO_THREADS}
+        note = "kvikio: " + ", ".join(f"{theirs:.2f} with {threads} threads" for threads, theirs in rates.items())
+        yield Row(case, value, "GB/s", baseline=max(rates.values()), against="kvikio", note=note)
+    else:
+        yield not_run("It needs a GPU, and pip install kvikio-cu13.", "kvikio")
 
 
 def _run(session: Session) -> Iterator[Row]:
@@ -80,12 +127,14 @@ def _run(session: Session) -> Iterator[Row]:
         scattered = shuffled(nbytes // RANDOM_BYTES)
         yield row("random 64 KiB reads, copy engine", "copy", RANDOM_BYTES, scattered, {RANDOM_BYTES: scattered})
         yield row("random 64 KiB reads, many threads", "auto", RANDOM_BYTES, scattered, {RANDOM_BYTES: scattered})
+        yield from _from_python(session, file, path, pinned, words)
 
 
 BENCHMARK = Benchmark(
     "dma-files",
-    "A kernel reads a cached file of 512 MiB into GPU memory: in one post, and in 64 KiB pages in random order.",
-    "Python's readinto pinned memory, then cudaMemcpyAsync, which overlaps the next read",
+    "A kernel reads a cached file of 512 MiB into GPU memory: in one post, and in 64 KiB pages in random order. "
+    "Then one read_pages from Python moves those pages.",
+    "Python's readinto pinned memory, then cudaMemcpyAsync, which overlaps the next read; and kvikio",
     _run,
     runs_on="dma/local",
 )

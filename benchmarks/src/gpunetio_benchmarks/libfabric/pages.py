@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ import numpy
 
 import gpunetio
 from gpunetio import rdma
+from gpunetio_benchmarks.child import Child
 from gpunetio_benchmarks.harness import Benchmark, Row, Session, not_run, verify
 from gpunetio_benchmarks.libfabric.writes import LOOPBACK, on_loopback
 from gpunetio_benchmarks.rig import Rig, Words, distinct_words, verify_and_clear
@@ -32,26 +32,6 @@ def serve(nbytes: int) -> None:
             target.write(0)
             sys.stdout.buffer.write(arrived)
             sys.stdout.flush()
-
-
-class Child:
-    def __init__(self, stack: contextlib.ExitStack, code: str) -> None:
-        command, pipe = [sys.executable, "-c", code], subprocess.PIPE
-        process = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe))
-        stack.callback(process.kill)
-        assert process.stdin
-        assert process.stdout
-        self._input, self._output = process.stdin, process.stdout
-
-    def tell(self, line: bytes) -> None:
-        self._input.write(line + b"\n")
-        self._input.flush()
-
-    def read(self, nbytes: int | None = None) -> bytes:
-        """So many bytes, or else a line."""
-        if not (answer := self._output.readline() if nbytes is None else self._output.read(nbytes)):
-            raise gpunetio.Error("A process of the benchmark has ended. Its own error is above.")
-        return answer
 
 
 @contextlib.contextmanager
