@@ -1,11 +1,9 @@
 """The programs in docs/examples/teams. Each checks its own result, and runs on a GPU where there is one."""
 
-import contextlib
 import importlib.util
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -33,20 +31,6 @@ OPEN_MPI = {
     "OMPI_MCA_oob_tcp_if_include": "lo",
     "OMPI_MCA_plm_rsh_agent": "false",
 }
-# Importing transformers is most of the cost, so this does it once for both ranks.
-AS_TWO_RANKS = """
-import multiprocessing, os, runpy, sys
-from transformers import AutoTokenizer, GPT2LMHeadModel
-
-def be(rank):
-    os.environ.update(RANK=rank, LOCAL_RANK=rank)
-    runpy.run_path(sys.argv.pop(1), run_name="__main__")
-
-ranks = [multiprocessing.get_context("fork").Process(target=be, args=rank, daemon=True) for rank in "01"]
-[rank.start() for rank in ranks]
-[rank.join(250) for rank in ranks]
-sys.exit(any(rank.exitcode != 0 for rank in ranks))
-"""
 
 
 def source_of(name):
@@ -54,34 +38,16 @@ def source_of(name):
     return source
 
 
-def run(command, *environments):
-    """A process for each environment. Gives what they printed."""
-    with contextlib.ExitStack() as stack:
-        processes = []
-        for variables in environments or [{}]:
-            process = subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.PIPE, text=True)
-            processes.append(stack.enter_context(process))
-            stack.callback(process.terminate)
-        printed = "".join(process.communicate(timeout=280)[0] for process in processes)
-    assert not any(process.returncode for process in processes)
-    return printed
+def run(command, variables=None):
+    """Gives what it printed."""
+    environment = os.environ | (variables or {})
+    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, timeout=280, check=True).stdout
 
 
 def compile_ahead(name):
     """Once, where each rank would."""
     with gpunetio.Team.local(1)[0] as team:
         gpunetio.compile(source_of(name), team.device)
-
-
-@pytest.fixture
-def two_ranks(missing_tool):
-    """What torchrun would set for both."""
-    if not importlib.util.find_spec("transformers"):
-        missing_tool("Install torch and transformers.")
-    compile_ahead("kv_transfer.py")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
-    return place | {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
 
 
 @pytest.mark.parametrize(
@@ -106,23 +72,6 @@ def test_halo_under_mpirun(missing_tool):
     compile_ahead("halo.py")
     printed = run([*MPIRUN, sys.executable, FOLDER / "halo.py"], OPEN_MPI)
     assert sorted(printed.splitlines()) == [f"Rank {rank} of 4: 25 steps match NumPy." for rank in range(4)]
-
-
-def test_kv_transfer_on_the_real_model(two_ranks, missing_tool):
-    if os.environ.get("HF_HUB_OFFLINE") == "1":
-        missing_tool("This downloads distilgpt2: unset HF_HUB_OFFLINE.")
-    command = [sys.executable, "-c", AS_TWO_RANKS, FOLDER / "kv_transfer.py", "distilbert/distilgpt2"]
-    printed = run(command, two_ranks | {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"})  # CUDA must not start before the fork
-    assert "Model: distilbert/distilgpt2.\nFrom 6 layers, the same tokens as one process" in printed
-
-
-@pytest.mark.gpu
-def test_kv_transfer_says_when_it_has_no_model(two_ranks, tmp_path):
-    offline = two_ranks | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
-    ranks = [offline | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
-    printed = run([sys.executable, FOLDER / "kv_transfer.py"], *ranks)
-    assert "a small seeded GPT-2" in printed
-    assert "From 4 layers, the same tokens as one process" in printed
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in FOLDER.glob("*.py") if "__global__" in path.read_text()))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from conformance.tests.two_hosts import CROSSING, TEAM_CHOICE, agreed_report, covered, run_both
+from gpunetio_core.tests.link.kv_service import model, survive_kills  # noqa: F401
 
 # Each guarantee and verb.
 SUBSET = """
@@ -137,3 +138,11 @@ def test_ddp_and_fsdp2_give_gloo_s_losses_between_two_namespaces(libfabric_pytho
         outputs = [run.communicate(timeout=500)[0] for run in runs]
     assert [run.returncode for run in runs] == [0, 0]
     assert "DDP and FSDP2 gave gloo's losses for 20 steps, through dma,dma,libfabric,libfabric" in outputs[0]
+
+
+@pytest.mark.thorough
+def test_the_kv_service_survives_kills_between_two_namespaces(libfabric_python, hosts, model):  # noqa: F811
+    settings = [f"{name}={value}" for name, value in (OVER_THE_CABLE | {"GPUNETIO_RDMA__BACKEND": "libfabric"}).items()]
+    pythons = ([*inside(holder), *APART, "env", *settings, libfabric_python] for holder in hosts)
+    survive_kills(model, *pythons, "192.0.2.1", 7700, "libfabric")
+    assert bytes_received(hosts[1])["wire"] > 256 << 10
