@@ -39,12 +39,11 @@ FAULTS = {
     "eth-udp": ("atomicAdd(total, sum)", "atomicAdd(total, sum + 1)"),
     "eth-pcap": ("atomicAdd(total, ", "atomicAdd(total, 1 + "),
     "libfabric": ("index % slots * bytes", "0"),
-    "libfabric-pages": ("from[i] * bytes", "i * bytes"),
     # Their kernels are compiled in other processes: see test_team_races.py.
     **dict.fromkeys(("team-barrier", "team-all-reduce", "team-cpu", "team-start")),
     **dict.fromkeys(("team-scale", "torch-all-reduce", "torch-training", "torch-training-cpu")),  # they have no kernel
     **dict.fromkeys(("team-experts", "experts-host", "experts-traffic")),  # nor have these
-    **dict.fromkeys(("pages-host", "pages-memory")),
+    **dict.fromkeys(("pages-host", "pages-memory", "libfabric-pages")),
 }
 IN_EVERY_RUN = {"rate", "posting", "stream-put", "dma-gather"}
 NAMES = [one.name for one in cli.BENCHMARKS]

@@ -5,6 +5,7 @@ import pytest
 
 import gpunetio
 from gpunetio import UsageError
+from gpunetio._core.pages import planning
 
 VALUES = numpy.arange(40, dtype="int32").reshape(10, 4)
 
@@ -77,3 +78,53 @@ def test_each_replay_of_a_graph_reads_and_checks_its_lists_anew(dev, cache):
     assert target.read()[:7, 0].tolist() == [0, 0, 32, 32, 36, 0, 0]
     with pytest.raises(UsageError, match="page 6 is repeated"):
         dev.check()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_warps_copy_pages_of_any_size(dev, monkeypatch, seed):
+    """On the cpu executor too, which would use single threads."""
+    make = planning.Shape.__init__
+
+    def with_warps(shape, *arguments):
+        make(shape, *arguments)
+        shape.grid, shape.is_by_warps, shape.fewest_in_a_block = planning.Grid(2, 64), True, 1
+
+    monkeypatch.setattr(planning.Shape, "__init__", with_warps)
+    monkeypatch.setitem(planning.PIECE_BYTES, "cpu", planning.PIECE_BYTES["cuda"])
+    random, queue = numpy.random.default_rng(seed), dev.queue(engine="sm")
+    for page in 16, 1000, 1024, 1040, 2048, 4096, 16400:
+        dst, src, values = dev.alloc((200, page)), dev.alloc((200, page)), random.integers(1, 256, (200, page), "uint8")
+        src.write(values)
+        count = random.integers(1, 200)
+        dst_index, src_index, expected = random.permutation(200)[:count], random.integers(200, size=count), 0 * values
+        expected[dst_index] = values[src_index]
+        queue.copy_pages(dst, src, dst_index, src_index).wait()
+        assert (dst.read() == expected).all()
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_bad_index_is_found_anywhere_in_a_long_list(dev, dtype):
+    random, queue, (dst, src) = numpy.random.default_rng(0), dev.queue(), [dev.alloc((300, 4)) for _ in range(2)]
+    limits = numpy.iinfo(dtype)
+    for bad in (-1, 300, limits.min, limits.max, limits.max // 2 + 1, None) * 8:
+        indices, place = random.permutation(300)[:200].astype(dtype), random.integers(200)
+        indices[place] = indices[place - 1] if bad is None else bad
+        with pytest.raises(UsageError, match=f"page {indices[place]} is {'repeated' if bad is None else 'out of'}"):
+            queue.copy_pages(dst, src, indices, range(200))
+
+
+def test_a_closed_buffer_is_refused_when_the_launch_s_turn_comes(dev, cache):
+    hold = """#include <gpunetio/dma.cuh>
+    extern "C" __global__ void hold(gpunetio::dma::Queue q, gpunetio::Buffer go) {
+        while (!*go.ptr<volatile char>() && q.status() == gpunetio::Status::ok) __nanosleep(10000);
+    }"""
+    queue, go, stream, target = dev.queue(engine="sm"), dev.alloc(1, memory="host"), dev.stream(), dev.xp.zeros((10, 4))
+    dst = dev.register(target.view("int32")[:5].reshape(10, 4))
+    queue.copy_pages(dst, cache, [], []).wait()
+    gpunetio.compile(hold, dev).hold(1, 1, (queue, go), stream)
+    launch = queue.copy_pages(dst, cache, [1], [2], stream=stream)
+    dst.close()
+    numpy.from_dlpack(go)[0] = 1
+    with pytest.raises(gpunetio.QueueError, match="closed"):
+        launch.wait()
+    assert not target.any()

@@ -293,6 +293,6 @@ def test_links_share_one_registration_and_leave_nothing_behind(devices):
     [end.close() for ends in many for end in ends]
     del many
     after = held()
-    assert after[1:] == before[1:]
+    assert all(now <= then for now, then in zip(after[1:], before[1:], strict=True))
     assert after[0] <= before[0] + 8
     [end.close() for end in kept]

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -51,8 +52,9 @@ def _read_and_copy(
 
 def _read_by_kvikio(path: Path, dst: gpunetio.Buffer, pages: Words, threads: int) -> float:
     """Through the page cache, as ours are. Its pool's threads share the reads."""
+    os.environ["KVIKIO_COMPAT_MODE"] = "ON"  # or it starts cuFile
     kvikio, defaults = map(importlib.import_module, ("kvikio", "kvikio.defaults"))
-    defaults.set({"compat_mode": kvikio.CompatMode.ON, "auto_direct_io_read": False})
+    defaults.set("auto_direct_io_read", False)
     if defaults.get("num_threads") != threads:
         defaults.set("num_threads", threads)
     rows = list(dst.array.reshape(pages.size, -1))

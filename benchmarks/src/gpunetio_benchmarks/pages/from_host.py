@@ -85,7 +85,7 @@ def _run(session: Session) -> Iterator[Row]:
 
 BENCHMARK = Benchmark(
     "pages-host",
-    "copy_pages of 65,536 random pages of 4 KiB between pinned host memory and the GPU, on 2 SMs, from a call with "
+    "copy_pages of 65,536 random pages of 4 KiB between pinned host memory and the GPU, from a call with "
     "indices on the host until it has ended.",
     "SGLang's kernels for its host cache, after copying the indices to the GPU; and one cudaMemcpyAsync",
     _run,

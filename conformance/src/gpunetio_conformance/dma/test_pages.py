@@ -29,7 +29,7 @@ def lists(seed: int) -> list[numpy.typing.NDArray[numpy.int64]]:
 @each_direction
 def test_copy_pages_moves_just_those_pages(make_rig: MakeRig, engine: str, way: str) -> None:
     rig, (source, target) = make_rig(engine, way), way.split("_to_")
-    for page in 100, 20_000:
+    for page in 100, 1024, 2000, 20_000:
         dst, src = pages_in(rig.dev, target, page, 1), pages_in(rig.dev, source, page, 2)
         expected, (dst_index, src_index) = dst.read(), lists(page)
         expected[dst_index] = src.read()[src_index]

@@ -34,9 +34,15 @@ extern "C" __global__ void write_file(dma::Queue q, dma::File file, uint64_t off
     post_parts(q, bytes, part, [&](size_t at, size_t count) { return q.write(file, offset + at, src + src_at + at, count); });
 }
 
+// A post for each page would fence each. Here an empty post has the backend check the buffers for a whole batch.
 extern "C" __global__ void copy_pages(dma::Queue q, Buffer dst, Buffer src, pages::Plan plan) {
-    auto copy = [&](pages::Piece piece) { return q.copy(Scope::warp, dst + piece.dst, src + piece.src, piece.bytes); };
-    if (pages::lists_are_sound(plan, q.raw.stamp)) pages::copy_by_warps(plan, q, copy);
+    auto move = [&](Lanes lanes, pages::Piece mine) {
+        if (q.copy(Scope::warp, dst, src, 0).was_refused()) return false;
+        const Transfer transfer{uint64_t(dst.ptr<char>() + mine.dst), uint64_t(src.ptr<char>() + mine.src), mine.bytes};
+        pages::copy_batch(lanes, transfer, unsigned(plan.batch), plan.shape.piece_bytes);
+        return true;
+    };
+    if (pages::lists_are_sound(plan, q.raw.stamp)) pages::in_batches(plan, q, move);
     pages::finish(plan, q);
 }
 

@@ -87,7 +87,7 @@ GPUNETIO_DEVICE void transfer(Route route, const Request& request) {
         else return queue.get(scope..., near + piece.dst, far + piece.src, piece.bytes);
     };
     if (pages::lists_are_sound(request.plan, route.stamp)) {
-        if constexpr (kernels_copy) pages::copy_by_warps(request.plan, queue, [&](pages::Piece piece) { return post(piece, Scope::warp); });
+        if constexpr (kernels_copy) pages::post_by_warps(request.plan, queue, [&](pages::Piece piece) { return post(piece, Scope::warp); });
         else pages::post_runs(request.plan, queue, post);
     }
     if (pages::finish(request.plan, queue)) conclude(route, request, kernels_copy);

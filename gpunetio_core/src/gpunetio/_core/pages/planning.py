@@ -22,13 +22,13 @@ _LISTS = struct.Struct("5Q2I3Q")  # a gpunetio_page_plan, after its shape
 
 
 class Grid(NamedTuple):
-    """The most that a transfer takes."""
+    """The most that a transfer takes. It also leaves two thirds of the SMs free."""
 
     blocks: int
     threads: int
 
 
-WITHIN_GPUS = Grid(64, 512)
+WITHIN_GPUS = Grid(48, 512)
 OVER_THE_BUS = Grid(2, 1024)  # as many loads at once as fill PCIe
 POSTING = Grid(4, 256)
 ON_THE_CPU = Grid(4, 1)
@@ -48,7 +48,10 @@ class Shape:
         longest, piece_bytes = max([1, *(span.nbytes for span in spans)]), PIECE_BYTES[executor.name]
         pieces = 1 if longest_post else -(-longest // piece_bytes)
         self.items = pieces * len(spans)  # for each page
-        self.grid = grid if executor.name == "cuda" else Grid(1 if longest_post else ON_THE_CPU.blocks, 1)
+        if executor.name == "cuda":
+            self.grid = Grid(min(grid.blocks, max(executor.multiprocessors // 3, 1)), grid.threads)
+        else:
+            self.grid = Grid(1 if longest_post else ON_THE_CPU.blocks, 1)
         self.is_by_warps = longest_post is None and executor.name == "cuda"
         self.fewest_in_a_block = 1 if executor.name == "cuda" else max(piece_bytes // longest, 1)
         packed_spans = b"".join(span.packed() for span in spans)
@@ -59,7 +62,7 @@ class Shape:
             spans=self.memory.address,
             span_count=len(spans),
             pieces=pieces,
-            piece_bytes=piece_bytes,
+            piece_bytes=min(piece_bytes, longest),
             longest_run=max(min((longest_post or 0) // longest, MOST_PAGES_IN_A_POST), 1),
             shares_memory=self.shift is not None,
             shift=self.shift or 0,

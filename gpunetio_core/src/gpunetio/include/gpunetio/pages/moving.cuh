@@ -1,6 +1,7 @@
 // Shares a transfer of pages among a grid's threads, for any family's queue.
 #pragma once
 
+#include <gpunetio/copy.cuh>
 #include <gpunetio/pages/checking.cuh>
 
 namespace gpunetio::pages {
@@ -10,10 +11,10 @@ struct Piece {
     uint64_t dst, src, bytes, array;
 };
 
-// Where kernels copy. `post(piece)` is called by a whole warp. Each lane looks one piece up, so that a trip to lists in
-// host memory serves many.
-template <class Queue, class PostPiece>
-GPUNETIO_DEVICE void copy_by_warps(const Plan& plan, const Queue& queue, PostPiece post) {
+// Each lane looks one piece up, so that a trip to lists in host memory serves many. Then the whole warp calls
+// `move(lanes, mine)`, and stops if that gives false.
+template <class Queue, class Move>
+GPUNETIO_DEVICE void in_batches(const Plan& plan, const Queue& queue, Move move) {
     const gpunetio_page_shape& shape = plan.shape;
     const Lanes lanes = Lanes::warp();
     const uint64_t in_span = plan.count * shape.pieces, total = in_span * shape.span_count;
@@ -27,9 +28,42 @@ GPUNETIO_DEVICE void copy_by_warps(const Plan& plan, const Queue& queue, PostPie
             mine = {span.dst_offset + plan.dst(i) * span.dst_stride + at, span.src_offset + plan.src(i) * span.src_stride + at,
                     left < shape.piece_bytes ? left : shape.piece_bytes, span.array};
         }
-        if (!lanes.all(queue.status() == Status::ok)) return;
+        if (!lanes.all(queue.status() == Status::ok) || !move(lanes, mine)) return;
+    }
+}
+
+// Where kernels copy. `post(piece)` is called by a whole warp.
+template <class Queue, class PostPiece>
+GPUNETIO_DEVICE void post_by_warps(const Plan& plan, const Queue& queue, PostPiece post) {
+    in_batches(plan, queue, [&](Lanes lanes, Piece mine) {
         for (unsigned lane = 0; lane < plan.batch; ++lane)
-            if (const Piece piece = lanes.from_lane(lane, mine); piece.bytes && post(piece).was_refused()) return;
+            if (const Piece piece = lanes.from_lane(lane, mine); piece.bytes && post(piece).was_refused()) return false;
+        return true;
+    });
+}
+
+// A piece is short enough to need no look at its queue.
+struct Unwatched {
+    static GPUNETIO_DEVICE bool has_failed() { return false; }
+    static GPUNETIO_DEVICE void note_progress() {}
+};
+
+// Copies the first `batch` lanes' transfers, of up to `longest` bytes, with no check and no fence. The bus is full only
+// while every lane has many loads under way, so parts of the warp take a short transfer each.
+inline GPUNETIO_OUTLINED void copy_batch(Lanes lanes, Transfer mine, unsigned batch, uint64_t longest) {
+    using namespace platform;
+    constexpr unsigned kLoads = 8, kFewestMembers = 8;  // those cover 128 B, which is one request on the bus
+    if (!lanes.all((mine.dst | mine.src | mine.bytes) % sizeof(Words4) == 0)) {
+        for (unsigned lane = 0; lane < batch; ++lane)
+            detail::copy_any(Unwatched{}, lanes.from_lane(lane, mine), {lanes.rank(), lanes.count()});
+        return;
+    }
+    unsigned members = lanes.count();
+    while (members > kFewestMembers && longest <= members / 2 * kLoads * sizeof(Words4)) members /= 2;
+    for (unsigned first = 0; first < batch; first += lanes.count() / members) {
+        const auto [dst, src, bytes] = lanes.from_lane(first + lanes.rank() / members, mine);
+        detail::copy_words<kLoads>(Unwatched{}, pointer<Words4>(dst), pointer<const Words4>(src), bytes / sizeof(Words4),
+                                   {lanes.rank() % members, members}, [](auto* at) { return load_words(at); });
     }
 }
 
