@@ -13,6 +13,11 @@ void gpunetio_fail_from_host(gpunetio_report* report, gpunetio_cause cause, uint
 
 uint64_t gpunetio_load_acquire(const uint64_t* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
 
+bool gpunetio_claim(uint64_t* word, uint64_t owner) {
+    uint64_t seen = 0;
+    return __atomic_compare_exchange_n(word, &seen, owner, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED) || seen == owner;
+}
+
 // Has Linux add 0 to the word atomically, which fails with EFAULT where a store of our own would crash.
 int gpunetio_is_writable(uint64_t address) {
     uint32_t unused = 0;

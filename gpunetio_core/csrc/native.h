@@ -16,6 +16,7 @@ void gpunetio_set_kernels_running(int running);
 
 void gpunetio_fail_from_host(gpunetio_report*, enum gpunetio_cause, uint32_t code);
 uint64_t gpunetio_load_acquire(const uint64_t*);
+bool gpunetio_claim(uint64_t* word, uint64_t owner); /* false if the word is neither 0 nor that owner's already */
 void gpunetio_fence(void);
 /* Whether a store to this address would succeed. It changes no byte. */
 int gpunetio_is_writable(uint64_t address);

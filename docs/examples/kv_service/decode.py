@@ -10,7 +10,7 @@ import sys
 
 import torch
 import transformers
-from paged_model import PagedModel, pages_for, parser
+from paged_model import LONGEST_ADDRESS, PagedModel, pages_for, parser
 
 import gpunetio
 
@@ -25,7 +25,7 @@ class Prefill:
     async def stay_connected(self, dev, cache, host, port):
         while True:
             try:
-                reader, writer = await asyncio.open_connection(host, port)
+                reader, writer = await asyncio.open_connection(host, port, limit=LONGEST_ADDRESS)
             except OSError:
                 await asyncio.sleep(0.1)
                 continue

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 PAGE_TOKENS = 16
+LONGEST_ADDRESS = 8 << 20
 
 
 def parser(description):

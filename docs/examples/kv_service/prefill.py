@@ -9,7 +9,7 @@ import asyncio
 import json
 import sys
 
-from paged_model import PagedModel, parser
+from paged_model import LONGEST_ADDRESS, PagedModel, parser
 
 import gpunetio
 
@@ -38,7 +38,7 @@ async def main(options):
 
     with gpunetio.open("rdma", also=["dma"]) as dev:
         model = PagedModel(dev, options.model)
-        server = await asyncio.start_server(serve, options.host, options.port)
+        server = await asyncio.start_server(serve, options.host, options.port, limit=LONGEST_ADDRESS)
         print("Listening on port", server.sockets[0].getsockname()[1], flush=True)
         await server.serve_forever()
 

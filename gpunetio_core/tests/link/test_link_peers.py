@@ -145,3 +145,17 @@ def test_each_end_takes_p2p_if_it_can_map_the_other_s_pages(meet):
         assert numpy.flatnonzero(pages.read().all(1)).tolist() == [1]
         link.close()
         assert soon(lambda: link.released)
+
+
+def test_transfers_queued_for_a_stopped_peer_hold_up_none_of_many_links(meet):
+    with gpunetio.open("rdma", **SOFT) as dev:
+        pages, links = dev.alloc(SHAPE), [gpunetio.Link(dev, {}) for _ in range(40)]
+        for link in links:
+            link.connect(link.address)
+        stuck, stopped = meet(dev, pages, p2p=False)
+        stop(stopped)
+        waiting = [stuck.put_pages(range(256), range(256), background=True) for _ in range(3)]
+        launches = [link.notify(b"free", background=True) for link in links]
+        assert soon(lambda: all(launch.done() for launch in launches)), [launch.done() for launch in launches]
+        assert not any(launch.done() for launch in waiting)
+        stuck.close()

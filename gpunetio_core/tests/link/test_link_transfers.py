@@ -296,3 +296,17 @@ def test_links_share_one_registration_and_leave_nothing_behind(devices):
     assert all(now <= then for now, then in zip(after[1:], before[1:], strict=True))
     assert after[0] <= before[0] + 8
     [end.close() for end in kept]
+
+
+def test_an_address_serves_one_peer(devices):
+    links = [gpunetio.Link(dev, {}) for dev in (*devices, devices[0], devices[0])]
+    first, popular, second, third = links
+    first.connect(popular.address)
+    with pytest.raises(WireError, match="already has a peer"):
+        second.connect(popular.address)
+    with pytest.raises(WireError, match="Another peer has already connected"):
+        popular.connect(third.address)
+    popular.connect(first.address)
+    first.notify(b"unharmed").wait()
+    assert popular.notices() == [b"unharmed"]
+    [link.close() for link in links]

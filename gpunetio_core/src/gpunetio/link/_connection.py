@@ -20,7 +20,7 @@ from gpunetio._runtime.executor import Stream
 from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio.link import _address
 from gpunetio.link._hub import NEARBY, Hub
-from gpunetio.link._inbox import IS_CLOSED, Inbox
+from gpunetio.link._inbox import IS_CLOSED, Inbox, claim
 from gpunetio.link._route import Route
 from gpunetio.rdma._liveness import PeerWatch
 from gpunetio.rdma._queue import QuietQueue
@@ -28,6 +28,7 @@ from gpunetio.rdma._queue import QuietQueue
 MOST_ARRAYS = 2048
 LONGEST_NAME = 256
 PROBES_DEPTH = 16
+ONE_PEER = "Make a link for each peer, and give its address to that one alone."
 AFTER_A_LOSS = "Make a new link, and reuse this one's pages once it is `released`."
 
 
@@ -136,13 +137,17 @@ class Connection(Closing):
         with CONTROL:
             self._check_working()
             if self._route:
-                raise UsageError("The link is already connected. Make another for each peer.")
+                raise UsageError(f"The link is already connected. {ONE_PEER}")
             far = _address.FarEnd.attach(self.device, peer, {name: each[1] for name, each in self._arrays.items()})
             is_on_host = bool(self._nearby and peer.nearby) and NEARBY in far.lease.backends
             is_near = is_on_host and all(NEARBY in remote.backends for remote in far.remotes)
             has_network = bool(self._network and peer.network)
             if not is_near and not (has_network and self.device.info.backend in far.lease.backends):
                 raise WireError(f"The ends have no backend in common that reaches both. {network_remedy()}")
+            if is_on_host and far.inbox._mapped and not claim(far.inbox._mapped, self._lease.descriptor):
+                raise WireError(f"The address is that of a link that already has a peer. {ONE_PEER}")
+            if not claim(self._inbox.ring._address, peer.lease.encode()):
+                raise WireError(f"Another peer has already connected to this link's address. {ONE_PEER}")
             queue = self._nearby if self._nearby and is_near else self._network[0]
             route = Route(self._hub, queue, self._arrays, far, self._serial)
             watch = PeerWatch(self._hub.monitor, far.heartbeat, None if is_near else self._network[1])

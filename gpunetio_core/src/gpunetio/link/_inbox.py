@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import hashlib
 import os
 import threading
 from typing import Any
@@ -15,18 +16,26 @@ WORD = 8
 LONGEST_NOTICE = 32 << 10
 LONGEST_RECORD = WORD + LONGEST_NOTICE  # its length, then the notice, padded to whole words
 RING_BYTES = 128 << 10
-INBOX_BYTES = RING_BYTES + LONGEST_RECORD  # a record runs on past the ring's end, and never wraps
+OWNER_AT = RING_BYTES + LONGEST_RECORD  # a record runs on past the ring's end, and never wraps
+INBOX_BYTES = OWNER_AT + WORD
 TAKEN, IS_CLOSED = 0, 1  # the words of the status, which the peer reads
 STATUS_BYTES = 2 * WORD
 
 
 def record_of(notice: Any) -> bytes:
-    if isinstance(notice, str):
-        raise TypeError("A notice is bytes. Pass text.encode().")
-    data = notice if type(notice) is bytes else memoryview(notice).tobytes()
+    try:
+        data = notice if type(notice) is bytes else memoryview(notice).tobytes()
+    except TypeError:
+        raise TypeError(f"A notice is bytes, not {type(notice).__name__}. For text, pass text.encode().") from None
     if len(data) > LONGEST_NOTICE:
         raise UsageError(f"A notice has at most {LONGEST_NOTICE} bytes, not {len(data)}. Split it, or use a Channel.")
     return len(data).to_bytes(WORD, "little") + data + bytes(-len(data) % WORD)
+
+
+def claim(inbox: int, lease: bytes) -> bool:
+    """Reserves the inbox at that address for the link with that lease, since p2p's queues take posts from anyone."""
+    owner = int.from_bytes(hashlib.blake2b(lease, digest_size=WORD).digest(), "little") | 1
+    return bool(lib.gpunetio_claim(ffi.cast("uint64_t*", inbox + OWNER_AT), owner))
 
 
 class Inbox:
