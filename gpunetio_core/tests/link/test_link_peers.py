@@ -158,4 +158,5 @@ def test_transfers_queued_for_a_stopped_peer_hold_up_none_of_many_links(meet):
         launches = [link.notify(b"free", background=True) for link in links]
         assert soon(lambda: all(launch.done() for launch in launches)), [launch.done() for launch in launches]
         assert not any(launch.done() for launch in waiting)
-        stuck.close()
+        stopped.send_signal(signal.SIGCONT)
+        [launch.wait() for launch in waiting]

@@ -1,6 +1,7 @@
 """What a link's transfers move, and what they refuse."""
 
 import asyncio
+import contextlib
 import gc
 import json
 import os
@@ -10,6 +11,7 @@ import threading
 import ml_dtypes
 import numpy
 import pytest
+from gpunetio_core.tests.link.test_link_peers import soon
 
 import gpunetio
 from gpunetio import QueueError, UsageError, WireError
@@ -310,3 +312,61 @@ def test_an_address_serves_one_peer(devices):
     first.notify(b"unharmed").wait()
     assert popular.notices() == [b"unharmed"]
     [link.close() for link in links]
+
+
+@each_route
+@pytest.mark.parametrize("seed", range(2))
+def test_transfers_keep_their_order_in_any_mix_of_streams(devices, join, p2p, seed):
+    random, source, target = numpy.random.default_rng(seed), filled(devices[0], (64, 64), 1), filled(devices[1], 64, 2)
+    (link, other), stream = join({"k": source}, {"k": target}, p2p), devices[0].stream()
+    expected, values, launches = target.read(), source.read(), []
+    for number in range(200):
+        dst, src = random.permutation(64)[:8], random.integers(64, size=8)
+        expected[dst] = values[src, 0]
+        how = {"background": random.random() < 0.9, "stream": stream if random.random() < 0.3 else None}
+        launches.append(link.put_pages(dst, src, nbytes=4, notice=b"%d" % number, **how))
+        if random.random() < 0.05:
+            launches[random.integers(len(launches))].join(stream)
+    notices = []
+    while len(notices) < 200:  # and nobody waits for a launch
+        notices += other.notices(30) or pytest.fail("A transfer never started.")
+    assert notices == [b"%d" % number for number in range(200)]
+    [launch.wait() for launch in launches]
+    assert (target.read() == expected).all()
+
+
+def test_a_held_transfer_comes_after_its_caller_s_stream_and_ends_with_its_link(devices, join):
+    dev, source, target = devices[0], filled(devices[0], (4, 4), 1), filled(devices[1], (4, 4), 2)
+    (link, other), before = join({"k": source}, {"k": target}, False), target.read()
+    stream, go, loop = dev.stream(), dev.signals(1), dev.queue()
+    loop.connect(loop.address)
+    far_go, raising = dev.attach(go.descriptor), dev.stream()
+    dev.preload()
+
+    async def await_all(launches):
+        for launch in launches:
+            await launch
+
+    for round_, ends_well in enumerate((True, False), 1):
+        go.wait(0, round_, stream=stream)
+        launches = [link.put_pages([page], [page], notice=b"", stream=stream, background=True) for page in range(4)]
+        with pytest.raises(gpunetio.WaitTimeout):
+            launches[-1].wait(0.05)
+        assert other.notices() == []
+        if not ends_well:
+            link.close()
+            assert all(launch.done() for launch in launches[1:])
+        assert (target.read() == (before if ends_well else source.read())).all()
+        loop.signal(far_go, stream=raising).wait()
+        with contextlib.nullcontext() if ends_well else pytest.raises(QueueError, match="closed under a transfer"):
+            asyncio.run(await_all(launches[::-1]))
+        assert len(other.notices()) == 4 * ends_well
+
+
+def test_an_error_that_the_peer_keeps_does_not_keep_pages_from_release(devices, join):
+    link, other = join({"k": devices[0].alloc((4, 4))}, {"k": devices[1].alloc((4, 4))})
+    with pytest.raises(UsageError) as kept:
+        other.put_pages([9], [0])
+    link.close()
+    assert soon(lambda: link.released)
+    assert kept.tb

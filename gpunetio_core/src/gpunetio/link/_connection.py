@@ -16,12 +16,12 @@ from gpunetio._core.pages import lists
 from gpunetio._core.selection.ranking import network_remedy
 from gpunetio._errors import Error, QueueError, QueueStatus, Unavailable, UsageError, WireError
 from gpunetio._native import ffi, lib
-from gpunetio._runtime.executor import Stream
 from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio.link import _address
 from gpunetio.link._hub import NEARBY, Hub
 from gpunetio.link._inbox import IS_CLOSED, Inbox, claim
 from gpunetio.link._route import Route
+from gpunetio.link._scheduler import Transfers
 from gpunetio.rdma._liveness import PeerWatch
 from gpunetio.rdma._queue import QuietQueue
 
@@ -67,8 +67,7 @@ class Connection(Closing):
         self._failure: Failure | None = None  # of every transfer that the loss has spoilt
         self._route: Route | None = None
         self._peer: PeerWatch | None = None
-        self._last: Launch | None = None
-        self._background: Stream | None = None
+        self._transfers = Transfers(self._hub.scheduler, self._failure_of_held)
         self._deadlines: collections.deque[tuple[float, float, Launch]] = collections.deque()  # with the timeouts
         with CONTROL, contextlib.ExitStack() as undo:
             self._inbox = Inbox(self._hub)
@@ -102,7 +101,7 @@ class Connection(Closing):
         if not self._is_cut_off or not self._may_be_mapped:
             return self._is_cut_off
         self._lease._registration.close()
-        return (self._last is None or self._last.done()) and self._leased_memory() is None
+        return ((last := self._transfers.last) is None or last.done()) and self._leased_memory() is None
 
     @property
     def address(self) -> bytes:
@@ -196,16 +195,12 @@ class Connection(Closing):
         if self._loss:
             self._cut_off()
             return math.inf
-        self._when_idle()
         return due
-
-    def _when_idle(self) -> None:
-        """Gives back what only transfers need."""
 
     def _look(self) -> None:
         if self._loss or (route := self._route) is None:
             return
-        if self.backend == NEARBY and ffi.cast("uint64_t*", route.far.status._mapped)[IS_CLOSED]:
+        if self.backend == NEARBY and ffi.cast("uint64_t*", route.far_status._mapped)[IS_CLOSED]:
             self._lose("The link has lost its peer: the other end was closed, or has given this one up.")
         for queue in [route.queue] if self.backend == NEARBY else self._network:
             if failure := queue._look():
@@ -226,8 +221,8 @@ class Connection(Closing):
             queue._shut()
         with CONTROL:
             if self._route:
-                self.device._forget_arguments([self._route])
-            self._route, self._peer, self._background, self._arrays = None, None, None, {}
+                self._route.close()
+            self._route, self._peer, self._arrays = None, None, {}
             self._hub.monitor.forget(self._watch)
             self._lease._registration.close()
             self._is_cut_off = True
@@ -263,6 +258,15 @@ class Connection(Closing):
             self._failure = self._failure or Failure(self, self._loss_error)
             self.device._uncollected.add(self._failure)
             return self._failure
+        self.device._uncollected.add(failure := Failure(self, lambda: error))
+        return failure
+
+    def _failure_of_held(self, error: Error | None) -> Failure | None:
+        if self._loss:
+            with CONTROL:
+                return self._failure_for(0, ())
+        if error is None:
+            return None
         self.device._uncollected.add(failure := Failure(self, lambda: error))
         return failure
 

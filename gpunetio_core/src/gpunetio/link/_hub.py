@@ -16,8 +16,8 @@ from gpunetio._core.pages.planning import Planner
 from gpunetio._errors import Unavailable
 from gpunetio._native import ffi, lib
 from gpunetio._runtime import arrays
-from gpunetio._runtime.executor import Stream
 from gpunetio._runtime.lifetimes import CONTROL
+from gpunetio.link._scheduler import Scheduler
 from gpunetio.rdma._liveness import Monitor
 
 KERNELS = Path(__file__).with_name("kernels.cu")
@@ -30,7 +30,7 @@ class Hub:
         self.planner = Planner(device._executor)
         self.kernels: dict[bool, Module] = {}  # by whether they copy the bytes themselves
         self._compiled_for = 0  # backends
-        self._shared_stream = device.stream()
+        self.scheduler = Scheduler(device)
         self._registered: weakref.WeakValueDictionary[object, Buffer] = weakref.WeakValueDictionary()
         self._notifier: Any = None
 
@@ -56,13 +56,6 @@ class Hub:
         if (buffer := self._registered.get(key)) is None or buffer.closed:
             buffer = self._registered[key] = self.device.register(flat)
         return buffer, Layout(*strided, buffer._type_name, buffer._address) if strided else Layout.of(name, buffer)
-
-    def take_stream(self) -> Stream:
-        """For one link's transfers in the background, so that they wait for no other link's."""
-        try:
-            return self.device.stream()
-        except Unavailable:  # kernels are running, and every spare stream is taken
-            return self._shared_stream
 
     @property
     def notifier(self) -> Any:

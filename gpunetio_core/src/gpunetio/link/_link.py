@@ -1,20 +1,18 @@
 """gpunetio.Link: its transfers and notices."""
 
+import functools
 import math
 import os
 import select
 import struct
-import threading
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 import numpy
 
-from gpunetio import rdma
 from gpunetio._core.kernels.launch import Launch
 from gpunetio._errors import UsageError
-from gpunetio._runtime._launch import ENDED, FAILED
 from gpunetio._runtime.waiting import SLICE, Vigil
 from gpunetio.link._connection import Connection
 from gpunetio.link._inbox import record_of
@@ -30,10 +28,6 @@ class Link(Connection):
 
     `pages` names arrays or buffers, in which a page is a row along the first axis. Both ends may put and get. With
     `p2p=False` it uses the device's own backend even for a peer on this host. Any thread may make any call."""
-
-    def __init__(self, dev: rdma.Device, pages: Mapping[str, Any], *, p2p: bool = True) -> None:
-        self._starting = threading.Lock()
-        super().__init__(dev, pages, p2p=p2p)
 
     def __repr__(self) -> str:
         state = "closed" if self._closed else "ended" if self._loss else self.backend and f"on {self.backend}"
@@ -148,50 +142,24 @@ class Link(Connection):
         timeout: float | None,
         background: bool,
     ) -> Launch:
-        device, route = self.device, self._route
+        device, route, transfers = self.device, self._route, self._transfers
         if self._loss or route is None or device._closed:
             self._check_working()
             raise UsageError("The link is not connected. Call connect() with the other end's address first.")
-        if self._last:
-            self._last._ends_within(0)  # which brings its failure to light
+        if transfers.last:
+            transfers.last._ends_within(0)  # which brings its failure to light
         device._raise_failure_of(self)
         if device._executor.is_capturing(stream):
             raise UsageError("A link's transfers cannot be captured in a graph. Start them before or after its replay.")
         patience = int(min(device._timeout(timeout), 1e9) * 1e9)
         record = b"" if notice is None else record_of(notice)
         plan = self._hub.planner.plan(route.shape(is_put, names, part), dst_index, src_index, record)
-        arguments = route, plan.argument(_REQUEST.pack(plan.extra, len(record), patience))
+        request = plan.argument(_REQUEST.pack(plan.extra, len(record), patience), is_after_caller=background)
         kernel = route.kernels.put_pages if is_put else route.kernels.get_pages
-        with self._starting:
-            if background:
-                stream = self._background_stream(stream)
-            if (last := self._last) and last._state not in (ENDED, FAILED):
-                self._follow(last, stream)
-            self._last = launch = kernel(plan.blocks, plan.threads, arguments, stream)
-            if timeout is not None:
-                self._time_limit(launch, timeout)
+        start = functools.partial(kernel, plan.blocks, plan.threads, (route, request))
+        launch = (transfers.start_in_background if background else transfers.start)(
+            start, stream, route.may_wait(len(record))
+        )
+        if timeout is not None:
+            self._time_limit(launch, timeout)
         return launch
-
-    def _background_stream(self, after: object) -> object:
-        own = self._background = self._background or self._hub.take_stream()
-        if after is not None:
-            executor = self.device._executor
-            executor.launcher.mark(executor.handle_of(after), [], None)._join(own.ptr)
-        return own
-
-    def _follow(self, last: Launch, stream: object) -> None:
-        """Transfers run one at a time, which keeps their notices in order."""
-        executor = self.device._executor
-        if stream is None and (own := self.device._owner.stream):
-            stream = own
-        handle = executor.each_caller_stream()[-1] if stream is None else executor.handle_of(stream)
-        if handle != last._stream:
-            last._join(handle)
-
-    def _when_idle(self) -> None:
-        if self._background and self._starting.acquire(blocking=False):
-            try:
-                if self._last is None or self._last.done():
-                    self._background = None
-            finally:
-                self._starting.release()

@@ -10,6 +10,7 @@ from gpunetio._core.handle import Guards, Handle
 from gpunetio._core.pages import planning
 from gpunetio._core.pages.layout import Layout, Span
 from gpunetio._errors import UsageError, suggest
+from gpunetio._native import ffi
 from gpunetio.link import _inbox
 from gpunetio.link._address import FarEnd
 from gpunetio.link._hub import Hub
@@ -26,12 +27,13 @@ class Route(Handle):
         self, hub: Hub, queue: rdma.Queue, own: dict[str, tuple[Buffer, Layout]], far: FarEnd, serial: int
     ) -> None:
         self.device = device = hub.device
-        self.queue, self.far, self._own, self._serial = queue, far, own, serial
+        self.queue, self.far_status, self._own, self._serial = queue, far.status, own, serial
+        self._far = {name: layout for name, (_, layout) in far.arrays.items()}
         self._copies = queue._driver.kernels_copy
         self.kernels = hub.kernels[self._copies]
         self._numbers = {name: number for number, name in enumerate(far.arrays)}
         self._arrays = device.table(own[name][0] for name in far.arrays)
-        self._parts = [
+        parts: list[Handle] = [
             queue,
             self._arrays,
             device.table(remote for remote, _ in far.arrays.values()),
@@ -41,15 +43,28 @@ class Route(Handle):
             far.status,
             far.arrived,
         ]
-        end = struct.pack("2Q", 0, _inbox.RING_BYTES) + b"".join(part.handle for part in self._parts)
+        end = struct.pack("2Q", 0, _inbox.RING_BYTES) + b"".join(part.handle for part in parts)
         self._state = device._executor.allocate(len(end), device._executor.own_memory)
         self._state.write(end)
-        self._kept = self._state, [part._resources() for part in (*self._parts, far.lease)]
+        self._kept: object = self._state, parts, [part._resources() for part in (*parts, far.lease)]
         self._shapes: dict[object, planning.Shape] = {}
+        self._sent = 0  # bytes of notices, with any that a kernel then refused
 
     @property
     def handle(self) -> bytes:
         return struct.pack("2Q", self._state.address, 0)
+
+    def close(self) -> None:
+        """Once its queue is closed. A traceback may keep this object, which must not keep the peer's memory."""
+        self.device._forget_arguments([self])
+        self._kept = None
+
+    def may_wait(self, record_bytes: int) -> bool:
+        """Whether the next transfer, which has such a notice, may have to wait for the peer."""
+        self._sent += record_bytes
+        if not (self._copies and (status := self.far_status._mapped)):
+            return True
+        return bool(record_bytes and self._sent - ffi.cast("uint64_t*", status)[_inbox.TAKEN] > _inbox.RING_BYTES)
 
     def shape(self, is_put: bool, names: Any, part: tuple[Any, Any, Any]) -> planning.Shape:
         """`part` is the caller's nbytes, dst_offset and src_offset."""
@@ -67,9 +82,9 @@ class Route(Handle):
         for name in dict.fromkeys(names):
             if name not in self._own:
                 raise UsageError(f"The name {name!r:.60} is unknown to this link. {suggest(str(name), self._own)}")
-            if name not in self.far.arrays:
+            if name not in self._far:
                 raise UsageError(f"The name {name!r} is unknown to the other end. Leave it out with names=[...].")
-            (buffer, near), (_, far) = self._own[name], self.far.arrays[name]
+            (buffer, near), far = self._own[name], self._far[name]
             if buffer._readonly and not is_put:
                 raise UsageError(f"The array {name!r} is read-only. Give the link a writable one.")
             dst, src = (far, near) if is_put else (near, far)

@@ -90,8 +90,8 @@ class Plan(NamedTuple):
     reads_callers_arrays: bool
     extra: int  # the address of the caller's further bytes
 
-    def argument(self, more: bytes = b"") -> Argument:
-        return Argument(self.packed + more, self.kept, follows_caller=self.reads_callers_arrays)
+    def argument(self, more: bytes = b"", *, is_after_caller: bool = False) -> Argument:
+        return Argument(self.packed + more, self.kept, follows_caller=self.reads_callers_arrays and not is_after_caller)
 
 
 class Planner:
