@@ -157,9 +157,12 @@ class Link(Connection):
         request = plan.argument(_REQUEST.pack(plan.extra, len(record), patience), is_after_caller=background)
         kernel = route.kernels.put_pages if is_put else route.kernels.get_pages
         start = functools.partial(kernel, plan.blocks, plan.threads, (route, request))
-        launch = (transfers.start_in_background if background else transfers.start)(
-            start, stream, route.may_wait(len(record))
-        )
+        begin = transfers.start_in_background if background else transfers.start
+        try:
+            launch = begin(start, stream, route.may_wait(len(record)))
+        except UsageError:
+            self._check_working()  # it may have ended just now
+            raise
         if timeout is not None:
             self._time_limit(launch, timeout)
         return launch

@@ -97,7 +97,9 @@ class Route(Handle):
         return (self.queue,)
 
     def _resources(self) -> object:
-        return self._kept
+        if (kept := self._kept) is None:
+            raise UsageError("The link has ended. Make a new one.")
+        return kept
 
     def _guards(self) -> Guards:
         return self._arrays._guards()
