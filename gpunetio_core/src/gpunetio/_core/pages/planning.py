@@ -29,7 +29,7 @@ class Grid(NamedTuple):
 
 
 WITHIN_GPUS = Grid(48, 512)
-OVER_THE_BUS = Grid(2, 1024)  # as many loads at once as fill PCIe
+OVER_THE_BUS = Grid(4, 1024)  # as many loads at once as fill PCIe
 POSTING = Grid(4, 256)
 ON_THE_CPU = Grid(4, 1)
 
