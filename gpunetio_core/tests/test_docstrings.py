@@ -83,5 +83,6 @@ def test_every_public_name_has_a_docstring(module_name):
 def test_the_reference_has_every_public_module():
     paths = [path.relative_to(PACKAGE.parent).with_suffix("") for path in PACKAGE.rglob("*.py")]
     names = {".".join(path.parts).removesuffix(".__init__") for path in paths}
-    # The first has no names of its own, and those of the second are all in gpunetio.
-    assert {name for name in names if "._" not in name} - {"gpunetio.cli", "gpunetio.team"} == set(MODULES)
+    # The first has no names of its own, and those of the others are all in gpunetio.
+    left_out = {"gpunetio.cli", "gpunetio.team", "gpunetio.link"}
+    assert {name for name in names if "._" not in name} - left_out == set(MODULES)
