@@ -12,7 +12,8 @@ LAYERS, SHAPE = 4, (1000, 16, 8, 64)  # pages, tokens, heads, channels
 
 
 def make_cache(dev):
-    cache = {f"{kind}{layer}": dev.alloc(SHAPE, "float16") for layer in range(LAYERS) for kind in "kv"}
+    names, memory = [f"{kind}{n}" for n in range(LAYERS) for kind in "kv"], "host" if dev.info.gpu is None else "gpu"
+    cache = {name: dev.alloc(SHAPE, "float16", memory=memory) for name in names}
     for buffer in cache.values():
         buffer.write(numpy.random.default_rng().random(SHAPE, "float32"))
     return cache

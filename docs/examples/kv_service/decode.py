@@ -7,12 +7,15 @@ import asyncio
 import itertools
 import json
 import sys
+import threading
 
 import torch
 import transformers
 from paged_model import LONGEST_ADDRESS, PagedModel, pages_for, parser
 
 import gpunetio
+
+MOST_TRIES = 5
 
 
 class Prefill:
@@ -68,8 +71,11 @@ class Prefill:
 
 async def complete(model, prefill, prompt, count):
     async with model.reserve(len(prompt) + count) as pages:
-        while (token := await prefill.fill(prompt, pages[: pages_for(len(prompt))])) is None:
-            pass
+        for _ in range(MOST_TRIES):
+            if (token := await prefill.fill(prompt, pages[: pages_for(len(prompt))])) is not None:
+                break
+        else:
+            raise RuntimeError(f"The prefill worker was lost {MOST_TRIES} times over one prompt. See what it printed.")
         tokens = [token]
         for place in range(len(prompt), len(prompt) + count - 1):
             tokens.append(model.next_token(tokens[-1:], place, pages))
@@ -82,6 +88,21 @@ def in_one_process(gpt2, prompt, count):
     for _ in range(count):
         tokens.append(int(gpt2(torch.tensor([tokens], device=gpt2.device), use_cache=False).logits[0, -1].argmax()))
     return tokens[len(prompt) :]
+
+
+async def input_lines():
+    """By a daemon thread, since asyncio's own would keep a failed worker from exiting."""
+    loop, lines = asyncio.get_running_loop(), asyncio.Queue()
+
+    def read():
+        with open(sys.stdin.fileno(), encoding="utf-8-sig", errors="replace", closefd=False) as text:
+            for line in text:
+                loop.call_soon_threadsafe(lines.put_nowait, line.removesuffix("\n"))
+        loop.call_soon_threadsafe(lines.put_nowait, None)
+
+    threading.Thread(target=read, daemon=True).start()
+    while (line := await lines.get()) is not None:
+        yield line
 
 
 async def main(options):
@@ -102,8 +123,8 @@ async def main(options):
         async with asyncio.TaskGroup() as background:
             connecting = background.create_task(prefill.stay_connected(dev, model.cache, options.host, options.port))
             async with asyncio.TaskGroup() as requests:
-                while line := await asyncio.to_thread(sys.stdin.readline):
-                    requests.create_task(answer(line.rstrip("\r\n")))
+                async for line in input_lines():
+                    requests.create_task(answer(line))
             connecting.cancel()
 
 

@@ -27,12 +27,14 @@ class PagedModel:
     def __init__(self, dev, name):
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        where = "cpu" if dev.info.gpu is None else f"cuda:{dev.info.gpu}"
+        # "auto" would be host memory on a machine with no NIC, where the model could not use it.
+        where, memory = ("cpu", "host") if dev.info.gpu is None else (f"cuda:{dev.info.gpu}", "gpu")
         self.gpt2 = transformers.GPT2LMHeadModel.from_pretrained(name).to(where).eval().requires_grad_(False)
         config = self.gpt2.config
         pages = 2 * pages_for(config.n_positions)
         shape = pages, PAGE_TOKENS, config.n_head, config.n_embd // config.n_head
-        self.cache = {f"{kind}{layer}": dev.alloc(shape, "float32") for layer in range(config.n_layer) for kind in "kv"}
+        names = [f"{kind}{layer}" for layer in range(config.n_layer) for kind in "kv"]
+        self.cache = {name: dev.alloc(shape, "float32", memory=memory) for name in names}
         self.most_tokens = config.n_positions
         self._tensors = {name: torch.from_dlpack(buffer) for name, buffer in self.cache.items()}
         self._free, self._freed = list(range(pages)), asyncio.Condition()

@@ -21,7 +21,8 @@ SHAPE = 256, 1 << 16
 PEER = f"""
 import sys, numpy, gpunetio
 with gpunetio.open("rdma", **{SOFT}) as dev:
-    pages = numpy.zeros({SHAPE}, "uint8") if sys.argv[1] == "private" else dev.alloc({SHAPE})
+    memory = "host" if dev.info.gpu is None else "gpu"
+    pages = numpy.zeros({SHAPE}, "uint8") if sys.argv[1] == "private" else dev.alloc({SHAPE}, memory=memory)
     link = gpunetio.Link(dev, {{"k": pages}})
     print(link.address.decode(), flush=True)
     link.connect(input().encode())
@@ -35,6 +36,10 @@ with gpunetio.open("rdma", **{SOFT}) as dev:
         except gpunetio.QueueError as error:
             print("refused", flush=True)
 """
+
+
+def own_pages(dev):
+    return dev.alloc(SHAPE, memory="host" if dev.info.gpu is None else "gpu")
 
 
 def soon(condition):
@@ -70,7 +75,7 @@ def stop(peer):
 @each_route
 def test_an_idle_link_notices_a_killed_peer_and_is_released(meet, p2p):
     with gpunetio.open("rdma", **SOFT) as dev:
-        link, peer = meet(dev, dev.alloc(SHAPE), p2p)
+        link, peer = meet(dev, own_pages(dev), p2p)
         assert link.backend == peer.backend == ("dma" if p2p else "verbs_open")
         assert link.alive
         assert not link.released
@@ -87,7 +92,7 @@ def test_an_idle_link_notices_a_killed_peer_and_is_released(meet, p2p):
 @each_route
 def test_an_idle_link_outlasts_the_deadline_until_its_peer_is_stopped(meet, p2p):
     with gpunetio.open("rdma", **SOFT, timeout=1.5) as dev:
-        link, peer = meet(dev, dev.alloc(SHAPE), p2p)
+        link, peer = meet(dev, own_pages(dev), p2p)
         assert not select.select([link], [], [], 2)[0]
         stop(peer)
         with pytest.raises(QueueError, match="no sign of life"):
@@ -98,7 +103,7 @@ def test_an_idle_link_outlasts_the_deadline_until_its_peer_is_stopped(meet, p2p)
 
 def test_pages_are_not_released_while_a_peer_is_stopped_in_mid_copy(meet):
     with gpunetio.open("rdma", **SOFT) as dev:
-        pages = dev.alloc(SHAPE)
+        pages = own_pages(dev)
         link, peer = meet(dev, pages)
         print("flood", file=peer.stdin)
         assert soon(lambda: pages[:1].read().any())
@@ -117,7 +122,7 @@ def test_pages_are_not_released_while_a_peer_is_stopped_in_mid_copy(meet):
 
 def test_a_stopped_peer_times_a_transfer_out_and_holds_up_no_other_link(meet):
     with gpunetio.open("rdma", **SOFT) as dev:
-        pages = dev.alloc(SHAPE)
+        pages = own_pages(dev)
         (stuck, stopped), (link, _) = meet(dev, pages, p2p=False), meet(dev, pages, p2p=False)
         stop(stopped)
         waiting = stuck.put_pages(range(256), range(256), background=True)
@@ -134,7 +139,7 @@ def test_a_stopped_peer_times_a_transfer_out_and_holds_up_no_other_link(meet):
 
 def test_each_end_takes_p2p_if_it_can_map_the_other_s_pages(meet):
     with gpunetio.open("rdma", **SOFT) as dev:
-        pages = dev.alloc(SHAPE)
+        pages = own_pages(dev)
         pages.write(7)
         link, peer = meet(dev, pages, memory="private")
         assert (link.backend, peer.backend) == ("verbs_open", "dma")
@@ -149,7 +154,7 @@ def test_each_end_takes_p2p_if_it_can_map_the_other_s_pages(meet):
 
 def test_transfers_queued_for_a_stopped_peer_hold_up_none_of_many_links(meet):
     with gpunetio.open("rdma", **SOFT) as dev:
-        pages, links = dev.alloc(SHAPE), [gpunetio.Link(dev, {}) for _ in range(40)]
+        pages, links = own_pages(dev), [gpunetio.Link(dev, {}) for _ in range(40)]
         for link in links:
             link.connect(link.address)
         stuck, stopped = meet(dev, pages, p2p=False)

@@ -45,7 +45,7 @@ def join(devices):
 
 
 def filled(dev, shape, seed, dtype="int32"):
-    buffer = dev.alloc(shape, dtype)
+    buffer = dev.alloc(shape, dtype, memory="gpu" if dev.info.gpu is not None and seed % 3 else "host")
     buffer.write(numpy.random.default_rng(seed).integers(1, 100, shape))
     return buffer
 
