@@ -2,6 +2,7 @@
 
 import numpy
 import pytest
+from gpunetio_core.tests.team.support import assert_sums
 
 import gpunetio
 from gpunetio import moe
@@ -40,6 +41,22 @@ def test_a_rank_that_leaves_fails_every_call_by_name(route, random, compact):
         for got in dispatch_all(living, batches, compact=compact):
             with pytest.raises(gpunetio.TeamError, match="lost rank 1"):
                 got.launch.wait()
+
+
+@pytest.mark.parametrize("route", ["own", "hosts"])
+@pytest.mark.parametrize("order", [1, -1], ids=["sender-first", "sender-last"])
+def test_a_rank_may_close_its_exchange_once_its_own_call_has_ended(route, order, random):
+    with alone(route) as made:
+        teams = [one.team for one in made]
+        for rank in (2, 3):
+            teams[0].queue(rank).inject(delay=0.01)
+        gots = dispatch_all(made, full(random, made))
+        for one, got in zip(made, gots, strict=True):
+            one.combine(got.tokens, got)
+        for one in made[::order]:
+            one.close()
+        assert_sums(teams)
+        assert [team.dead for team in teams] == [{}] * 4
 
 
 @pytest.mark.usefixtures("like_a_gpu")

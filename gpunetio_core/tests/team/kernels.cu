@@ -40,6 +40,10 @@ extern "C" __global__ void put_to(Team team, int rank, int index, Shared dst, Bu
     *status = int(queue.wait(queue.put(dst.on(rank), src, bytes)));
 }
 
+extern "C" __global__ void post_to(Team team, int rank, int index, Shared dst, Buffer src) {
+    team.queue(rank, index).put(dst.on(rank), src, src.size());
+}
+
 extern "C" __global__ void reduce_part(Team team, Shared data, size_t offset, size_t count, int* status) {
     *status = int(team.all_reduce<int>(data + offset, count, Reduce::sum));
 }

@@ -1,6 +1,7 @@
 """Deaths, shrink() and subteams among ranks in one process, and how survivors agree."""
 
 import itertools
+import time
 
 import numpy
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from gpunetio import TeamError, UsageError
 from gpunetio.team import _survivors
 
-from .support import assert_sums, errors, filled, finish, local, with_lanes
+from .support import assert_sums, errors, filled, finish, kernels, local, numbers, with_lanes
 
 
 @pytest.mark.parametrize("route", ["p2p", "own", "hosts"])
@@ -28,6 +29,34 @@ def test_a_rank_that_leaves_fails_every_queued_call_with_one_error(route, leave,
         errors(team.barrier() for team in teams)
         assert [team.shrink() for team in teams] == [[0, 1, 2]] * 3
         assert_sums(teams)
+
+
+def test_shrink_frees_no_memory_that_a_slow_link_still_posts_to():
+    with local(3, "own") as teams:
+        teams.pop().close()
+        errors(team.barrier() for team in teams)
+        teams[0].queue(1).inject(delay=0.2)  # its last read of the heartbeat outlasts the ranks' agreement
+        assert [team.shrink() for team in reversed(teams)] == [[0, 1]] * 2
+        teams[0].queue(1).inject()
+        assert_sums(teams)
+        assert [list(team.dead) for team in teams] == [[2]] * 2
+
+
+def test_memory_that_a_post_may_still_use_at_one_shrink_is_freed_at_the_next():
+    with local(2, "own", queues=2) as teams:
+        old, boxes = [team._workspace.staging.slots for team in teams], [team.alloc(1, "int32") for team in teams]
+        stalled, post = teams[0].queue(1, 1), kernels(teams[0]).post_to
+        stalled.inject(stall=True)
+        post(1, 1, (teams[0], 1, 1, boxes[0], source := numbers(teams[0], [7]))).wait()
+        assert [team.shrink() for team in teams] == [[0, 1]] * 2
+        assert_sums(teams)
+        assert not any(slots.closed for slots in old)
+        stalled.inject()
+        finish(team.barrier() for team in teams)
+        assert boxes[1].read() == source.read()
+        assert [team.shrink() for team in teams] == [[0, 1]] * 2
+        assert_sums(teams)
+        assert all(slots.closed for slots in old)
 
 
 def test_half_of_the_ranks_go_on_only_if_told_to():
@@ -120,6 +149,24 @@ def test_a_subteam_that_closes_spares_its_parent_and_is_freed(route):
                 subteams[1].barrier()
         assert [team.dead for team in teams] == [{}] * 3
         assert max(len(team._retired) for team in teams) <= 1
+
+
+@pytest.mark.parametrize("fault", [{"delay": 0.2}, {"stall": True}], ids=["slow", "stalled"])
+def test_a_closed_subteam_keeps_its_memory_until_its_own_posts_have_ended(fault):
+    with local(2, "own") as teams:
+        subteams = [team.subteam([0, 1]) for team in teams]
+        assert_sums(subteams)
+        teams[0].queue(1).inject(**fault)
+        waiting = subteams[0].barrier()
+        time.sleep(0.1)  # it starts a read of the other's heartbeat
+        subteams[1].close()
+        errors([waiting])
+        subteams[0].close()
+        teams[0].queue(1).inject()
+        assert_sums(teams)
+        assert [team.dead for team in teams] == [{}] * 2
+        assert_sums([team.subteam([0, 1]) for team in teams])
+        assert [team._retired for team in teams] == [[]] * 2
 
 
 def test_host_arrays_are_ready_once_overlapping_subteams_have_all_been_called():

@@ -93,8 +93,13 @@ class Membership(Meeting):
         yield from self._workspace.connections.connect(ranks)
         yield from self._establish(ranks)
 
-    def _establish(self, members: Sequence[int], dead: Callable[[], Collection[int]] = frozenset) -> Steps[None]:
-        yield from self._workspace.establish(members, dead)
+    def _establish(
+        self,
+        members: Sequence[int],
+        dead: Callable[[], Collection[int]] = frozenset,
+        drain: Callable[[], bool] | None = None,
+    ) -> Steps[None]:
+        yield from self._workspace.establish(members, dead, drain)
         self._agreement = _survivors.Agreement(self._workspace.rank, members)
         self._name, self._plans = (self._name, tuple(members)), {}
 
@@ -103,7 +108,7 @@ class Membership(Meeting):
         gone = workspace.dead()  # those that have only closed a subteam keep their queues
         for rank in set(workspace.members).difference(survivors, gone):
             workspace.connections.health.drop(workspace.ranks[rank])
-        yield from self._establish(survivors, dead)
+        yield from self._establish(survivors, dead, lambda: self._drain(workspace.members))
 
     def _survivors_among(self, local: LocalRanks, minority: bool) -> list[int]:
         """In one process, the first rank to call can see what all have lost."""

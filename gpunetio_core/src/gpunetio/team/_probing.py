@@ -1,8 +1,10 @@
-"""How the host finds out which members are dead. Only kernels can read heartbeats over every driver."""
+"""How the host finds out which members are dead, and whether posts have ended. Only kernels can, over every driver."""
 
 import contextlib
 import time
 from collections.abc import Callable, Collection
+
+import numpy
 
 from gpunetio._core.kernels.launch import Launch
 from gpunetio._errors import Unavailable
@@ -13,6 +15,7 @@ from gpunetio.team import _geometry
 from gpunetio.team._member import Member
 
 PATIENCE = 0.25  # seconds that an exchange waits before it suspects anyone, and between its probes
+LONGEST_DRAIN = 1.0  # seconds
 
 
 class Probing(Member):
@@ -58,6 +61,23 @@ class Probing(Member):
         arguments = self._as_it_is(), Argument(counts.address.to_bytes(8, "little"), counts), halts
         threads = _geometry.threads_for(executor, workspace.size)
         self._probe = workspace.connections.kernels.probe(1, threads, arguments, self._side_stream())
+
+    def _drain(self, ranks: Collection[int]) -> bool:
+        """Whether all that has been posted to these members ends soon. A post that meets closed memory, at either end,
+        fails its queue, and so a living peer would count as dead."""
+        workspace, executor = self._workspace, self.device._executor
+        wanted = numpy.array([rank in ranks for rank in workspace.members], numpy.uint64)
+        wanted = wanted.repeat(workspace.connections.queues_per_peer)
+        try:
+            pending = executor.allocate(wanted.nbytes, executor.own_memory)
+            pending.write(wanted.tobytes())
+            words = Argument(pending.address.to_bytes(8, "little"), pending)
+            arguments = self._as_it_is(), words, int(LONGEST_DRAIN * 1e9)
+            threads = _geometry.threads_for(executor, workspace.size)
+            launch = workspace.connections.kernels.drain(1, threads, arguments, self._side_stream())
+        except Unavailable:  # no spare stream
+            return False
+        return wait_for([launch], LONGEST_DRAIN + 1) and not pending.read().any()
 
     def _side_stream(self) -> Stream:
         """The caller's may be held."""

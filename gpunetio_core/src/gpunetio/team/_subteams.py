@@ -9,6 +9,7 @@ from typing import Self
 from gpunetio._core.checks import whole_number
 from gpunetio._errors import Error, TeamError, UsageError
 from gpunetio._runtime.activity import ACTIVITY
+from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio._runtime.waiting import stop, wait_for
 from gpunetio.backend import Wire
 from gpunetio.team import _geometry
@@ -119,7 +120,7 @@ class Subteams(Membership):
 
     def _leave_parent(self, parent: "Subteams") -> None:
         """A post to closed memory would fail the queue, which the parent needs. So over a network the memory stays
-        until every member has said that it has closed too."""
+        until every member has said that it has closed too, and this rank's own posts have ended."""
         workspace = self._workspace
         parent._children.pop(self, None)
         if not workspace.members:
@@ -135,7 +136,14 @@ class Subteams(Membership):
             self._free_retired()
 
     def _free_retired(self) -> None:
-        for workspace in list(self._retired):
-            if not workspace.spans_hosts or not workspace.may_get_posts():
-                self._retired.remove(workspace)
-                workspace.staging.close()
+        whole: Subteams = self
+        while whole._parent:  # it reaches every rank, and outlives its subteams
+            whole = whole._parent
+        unused = [one for one in list(self._retired) if not (one.spans_hosts and one.may_get_posts())]
+        posted_to = {rank for workspace in unused if workspace.spans_hosts for rank in workspace.ranks}
+        is_drained = not posted_to or whole._drain(posted_to)
+        with CONTROL:
+            for workspace in unused:
+                if workspace in self._retired and (is_drained or not workspace.spans_hosts):
+                    self._retired.remove(workspace)
+                    workspace.close_staging()

@@ -214,7 +214,7 @@ class Team(Closing, Collectives, Transfers, Subteams):
             self._leave_parent(self._parent)
         else:
             for retired in [*self._retired, workspace] if workspace.members else ():
-                retired.staging.close()
+                retired.close_staging()
             self._retired.clear()
         workspace.close()
         self.device._executor.tidy()

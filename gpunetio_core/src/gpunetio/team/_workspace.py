@@ -38,6 +38,10 @@ class Offer(Wire):
     gpu: str | None  # where both lie
 
 
+class Ready(Wire):
+    is_drained: bool  # none of its posts can still use the former members' memory
+
+
 @dataclass(frozen=True)
 class Staging:
     """For one set of members. A rank that was left out can write only to one that nobody reads any more."""
@@ -87,6 +91,7 @@ class Workspace:
         self.handle = b""
         self.is_subteam = is_subteam
         self._numbers = 0
+        self._former: list[Staging] = []  # of earlier members, while a post may still use it
         self._hosts: list[int] = []  # of each place
         self._links_kept: object = None
         self._table: Table | None = None
@@ -124,12 +129,12 @@ class Workspace:
 
     def may_get_posts(self) -> bool:
         """Whether a member has yet to say that it has closed, through any NIC by which it reaches this rank."""
-        if self.living() != [self.rank]:
-            return True
-        lost = self.lost()
-        there = [
-            rank for rank in self.members if rank != self.rank and rank not in lost and self._is_same_process(rank)
-        ]
+        return self.living() != [self.rank] or self._has_closings_under_way()
+
+    def _has_closings_under_way(self) -> bool:
+        """Whether a member that has said so through the first NIC has yet to through another."""
+        lost, closing = self.lost(), self.staging.closed_members()
+        there = [rank for rank in closing if rank != self.rank and rank not in lost and self._is_same_process(rank)]
         for nic in range(1, self.device._nics):
             closed = self.staging.closed_members(nic)
             if any(self._nics_to(rank) > nic and rank not in closed for rank in there):
@@ -148,8 +153,12 @@ class Workspace:
         self._numbers = max(self._numbers, number)
         return number
 
-    def establish(self, members: Sequence[int], dead: Callable[[], Collection[int]] = frozenset) -> Steps[None]:
-        """Two rounds. These become the members, with new memory, and their calls count from 1 again."""
+    def establish(
+        self, members: Sequence[int], dead: Callable[[], Collection[int]], drain: Callable[[], bool] | None
+    ) -> Steps[None]:
+        """Two rounds. These become the members, with new memory, and their calls count from 1 again.
+
+        `drain` awaits this rank's posts, if the queues have carried any for the former members."""
         connections, executor = self.connections, self.device._executor
         whole = [self.ranks[rank] for rank in members]
         spans_hosts = not all(map(connections.is_near, whole))
@@ -186,13 +195,16 @@ class Workspace:
             local = self._allocate_local(whole, layout)
             staging = Staging(tuple(members), layout, words, slots, readings, remotes, local, on_one_gpu)
             self.await_kernels()
+            is_drained = not (drain and self.spans_hosts) or (drain() and not self._has_closings_under_way())
             # All have attached and are idle, so any may now close its memory.
-            yield from all_gather(members, Wire(), dead=self.lost)
+            heard = yield from all_gather(members, Ready(is_drained=is_drained), dead=self.lost)
             undo.pop_all()
 
         with CONTROL:
-            if self.members:
-                self.staging.close()
+            if self.members and all(ready.is_drained for ready in heard.values()):
+                self.close_staging()
+            elif self.members:
+                self._former.append(self.staging)
             self.staging, self.members = staging, staging.members
             self.peers = {rank: connections.peers[self.ranks[rank]] for rank in members}
             if not self.is_subteam:
@@ -219,6 +231,11 @@ class Workspace:
 
     def resources(self) -> object:
         return self.state, self._links, self.reports.memory, self.connections.heartbeat.memory, self._links_kept
+
+    def close_staging(self) -> None:
+        for staging in (*self._former, self.staging):
+            staging.close()
+        self._former.clear()
 
     def close(self) -> None:
         """All but `staging`, to which peers may still post."""

@@ -11,6 +11,10 @@ extern "C" __global__ void __launch_bounds__(512, 1) probe(Team team, uint64_t* 
     if (halts) teams::halt_if_any_is_dead();
 }
 
+extern "C" __global__ void __launch_bounds__(512, 1) drain(Team team, uint64_t* pending, uint64_t timeout_ns) {
+    teams::drain(team.raw, pending, Timeout::ns(timeout_ns));
+}
+
 extern "C" __global__ void __launch_bounds__(512, 1) announce_closing(Team team) {
     teams::load_context(team.raw, Timeout::never());
     __syncthreads();

@@ -227,6 +227,20 @@ GPUNETIO_DEVICE void halt_if_any_is_dead() {
     });
 }
 
+// By the whole block, for the host: awaits all posts on each queue whose word of `pending` is set, and clears that word.
+GPUNETIO_DEVICE void drain(const gpunetio_team& team, uint64_t* pending, Timeout timeout) {
+    load_context(team, timeout);
+    __syncthreads();
+    const unsigned queues = team.queues_per_peer, count = context().layout.count * queues;
+    each_index(count, [&](unsigned each) {
+        if (pending[each]) pending[each] = network::last(each / queues, each % queues).value;
+    });
+    await_each(count, [&](unsigned each) {
+        if (pending[each] && network::is_done(each / queues, each % queues, pending[each])) pending[each] = 0;
+        return Seen{pending[each] && !wait_state().has_expired};
+    });
+}
+
 // By the whole block, as a subteam closes: the members may then free the memory that this rank posts to.
 GPUNETIO_DEVICE void announce_closing() {
     each_index(context().layout.count, [](unsigned place) { write_with_copies(place, GPUNETIO_TEAM_WORD_CLOSED, GPUNETIO_TEAM_NIC_CLOSED, 1); });
