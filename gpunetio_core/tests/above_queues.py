@@ -16,8 +16,8 @@ SUBSET = """
 """
 
 
-def command(python, folder):
-    chosen = f"not ({OF_OTHER_DRIVERS})"
+def command(python, folder, without=()):
+    chosen = f"not ({' or '.join((OF_OTHER_DRIVERS, *without))})"
     if os.environ.get("WHOLE_SUITE") != "1":
         chosen += f" and ({' or '.join(SUBSET.split())})"
     files = [HERE / f"{name}.py" for name in FILES]

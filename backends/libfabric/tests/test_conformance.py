@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
-from backends.libfabric.tests.installed import run
+from backends.libfabric.tests.installed import run, succeeds
 from gpunetio_core.tests import above_queues
 
 from gpunetio_conformance.verdict import GUARANTEES
@@ -82,5 +82,15 @@ def test_gpu_memory_goes_through_the_copier(libfabric_python):
 @pytest.mark.thorough
 def test_teams_channels_and_calls_from_python_work(libfabric_python, tmp_path, pytestconfig):
     variables = {"GPUNETIO_RDMA__BACKEND": "libfabric", "GPUNETIO_BACKENDS__LIBFABRIC__DRIVER": "tcp"}
-    command = above_queues.command(libfabric_python, tmp_path)
+    # Forty ranks in one process have a thousand queues, and rxm takes 17 MiB or more for each.
+    command = above_queues.command(libfabric_python, tmp_path, without=["forty_ranks"])
     above_queues.assert_passed(run(*command, timeout=1500, cwd=pytestconfig.rootpath, **variables))
+
+
+@pytest.mark.thorough
+def test_a_thousand_queues_in_one_process_work_on_net(libfabric_python, pytestconfig):
+    variables = {"GPUNETIO_RDMA__BACKEND": "libfabric", "GPUNETIO_BACKENDS__LIBFABRIC__DRIVER": "net"}
+    test = above_queues.HERE / "moe/test_results.py"
+    command = libfabric_python, "-m", "pytest", "-p", "no:cacheprovider", "-k", "forty_ranks", test
+    output = succeeds(*command, cwd=pytestconfig.rootpath, WHOLE_SUITE="1", **variables)
+    assert "2 passed" in output, output
