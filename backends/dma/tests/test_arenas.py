@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import gc
 import os
 import types
 from pathlib import Path
@@ -77,6 +78,7 @@ def test_pinned_large_blocks_are_reused_until_the_gpu_is_idle_and_no_peer_maps_t
     with gpunetio.open("rdma", **P2P, executor="cpu") as dev:
         later, own = [], leases.LeaseFile()
         executor = types.SimpleNamespace(name="cuda", gpu=None, adopt=dev._executor.adopt, put_off=later.append)
+        gc.collect()  # or descriptors of earlier tests' garbage may close during the count
         pool, before, seen = arenas.Arenas(executor, own), descriptors(), set()
         for extra in range(1, 50):
             memory, arena, _ = pool.allocate(2 * MIB + extra)

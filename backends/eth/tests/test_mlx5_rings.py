@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import itertools
 import os
 import time
@@ -204,6 +205,7 @@ def test_a_refused_command_is_named_and_leaks_nothing(card, command):
 def test_a_failure_in_any_command_leaks_nothing(card, queues, events):
     card.machine(having=[gpu])
     card.run(make_queues, queues=queues)
+    card.process.call(gc.collect)  # or descriptors of earlier tests' garbage may close during the count
     before, outcomes = (len(descriptors(card.process.pid)), len(threads(card.process.pid))), set()
     for failing in itertools.count(1):
         card.double.log_path.unlink()

@@ -4,6 +4,7 @@ Most tests run twice: with host memory standing in for the GPU's, and on a real 
 """
 
 import functools
+import gc
 import re
 
 import pytest
@@ -72,6 +73,7 @@ def test_a_gpu_that_exports_no_dmabuf_uses_peer_memory(lab):
 
 
 def descriptors_kept(dev):
+    gc.collect()  # or descriptors of earlier tests' garbage may close during the count
     before = len(descriptors())
     buffers = [dev.alloc(4096) for _ in range(20)]
     return {buffer.memory for buffer in buffers}, len(descriptors()) - before
