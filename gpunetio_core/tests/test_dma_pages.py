@@ -128,3 +128,18 @@ def test_a_closed_buffer_is_refused_when_the_launch_s_turn_comes(dev, cache):
     with pytest.raises(gpunetio.QueueError, match="closed"):
         launch.wait()
     assert not target.any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("memories", [("gpu", "host"), ("host", "gpu")], ids="-from-".join)
+@pytest.mark.parametrize(("page_bytes", "offset"), [(4096, 0), (4112, 0), (20_000, 0), (8192, 16), (8192, 8)])
+@pytest.mark.parametrize("count", [1, 97, 1500])
+def test_long_pages_cross_the_bus_whole_at_any_length_and_offset(dev, memories, page_bytes, offset, count):
+    random = numpy.random.default_rng(count)
+    dst, src = (dev.alloc((1600, page_bytes), memory=memory) for memory in memories)
+    src.write(values := random.integers(1, 256, src.shape, "uint8"))
+    to, source = (random.permutation(1600)[:count] for _ in range(2))
+    dev.queue().copy_pages(dst, src, to, source, nbytes=page_bytes - offset, dst_offset=offset).wait()
+    expected = numpy.zeros_like(values)
+    expected[to, offset:] = values[source, : page_bytes - offset]
+    assert (dst.read() == expected).all()

@@ -37,8 +37,21 @@ class Pages:
             return self._start(
                 "post_pages", (dst, src), self._shape(span, planning.POSTING, LONGEST_POST), indices, stream
             )
-        grid = planning.OVER_THE_BUS if "host" in (dst.memory, src.memory) else planning.WITHIN_GPUS
-        return self._start("copy_pages", (dst, src), self._shape(span, grid, None), indices, stream)
+        kernel, grid = "copy_pages", planning.WITHIN_GPUS
+        if "host" in (dst.memory, src.memory):
+            grid = planning.OVER_THE_BUS
+            if self._suits_bulk_copies(span):
+                kernel, grid = "copy_pages_in_bulk", planning.IN_BULK
+        return self._start(kernel, (dst, src), self._shape(span, grid, None), indices, stream)
+
+    def _suits_bulk_copies(self, span: Span) -> bool:
+        """Shorter pages would leave most of each slot empty."""
+        kernel = self._device._module().get("copy_pages_in_bulk")  # from sm_90
+        if kernel is None or kernel._function.max_shared_mem < planning.IN_BULK.shared_mem:
+            return False
+        starts = span.dst.address + span.dst_offset, span.src.address + span.src_offset
+        is_aligned = not any(each % 16 for each in (*starts, span.dst.stride, span.src.stride, span.nbytes))
+        return is_aligned and span.nbytes >= planning.BULK_BYTES
 
     def read(self, dst: Buffer, file: File, indices: Sequence[Any], stream: object) -> Launch:
         layout, executor = Layout.of("dst", dst), self._device._executor
@@ -71,7 +84,8 @@ class Pages:
         device, queue = self._device, self._queue
         device._raise_failure_of(queue)
         plan = self._planner.plan(shape, indices[0], indices[1], src_pages=src_pages)
-        return device._call(kernel)(plan.blocks, plan.threads, (queue, *ends, plan.argument()), stream)
+        arguments = queue, *ends, plan.argument()
+        return device._call(kernel)(plan.blocks, plan.threads, arguments, stream, shared_mem=shape.grid.shared_mem)
 
     def _failure_for(self, code: int, details: Sequence[int]) -> Failure:
         error = lists.explain(code, details)

@@ -1,6 +1,9 @@
 // The kernels behind a dma queue's calls from Python. Each ends only when its ticket is complete.
 #include <gpunetio/dma.cuh>
 #include <gpunetio/pages/moving.cuh>
+#if __CUDA_ARCH__ >= 900
+#include <gpunetio/pages/bulk.cuh>
+#endif
 using namespace gpunetio;
 
 // Each block copies one part.
@@ -35,16 +38,31 @@ extern "C" __global__ void write_file(dma::Queue q, dma::File file, uint64_t off
 }
 
 // A post for each page would fence each. Here an empty post has the backend check the buffers for a whole batch.
-extern "C" __global__ void copy_pages(dma::Queue q, Buffer dst, Buffer src, pages::Plan plan) {
+template <class CopyBatch>
+__device__ void copy_all(dma::Queue q, Buffer dst, Buffer src, const pages::Plan& plan, CopyBatch copy_batch) {
     auto move = [&](Lanes lanes, pages::Piece mine) {
         if (q.copy(Scope::warp, dst, src, 0).was_refused()) return false;
-        const Transfer transfer{uint64_t(dst.ptr<char>() + mine.dst), uint64_t(src.ptr<char>() + mine.src), mine.bytes};
-        pages::copy_batch(lanes, transfer, unsigned(plan.batch), plan.shape.piece_bytes);
+        copy_batch(lanes, {uint64_t(dst.ptr<char>() + mine.dst), uint64_t(src.ptr<char>() + mine.src), mine.bytes});
         return true;
     };
     if (pages::lists_are_sound(plan, q.raw.stamp)) pages::in_batches(plan, q, move);
+}
+
+extern "C" __global__ void copy_pages(dma::Queue q, Buffer dst, Buffer src, pages::Plan plan) {
+    copy_all(q, dst, src, plan, [&](Lanes lanes, Transfer mine) {
+        pages::copy_batch(lanes, mine, unsigned(plan.batch), plan.shape.piece_bytes);
+    });
     pages::finish(plan, q);
 }
+
+#if __CUDA_ARCH__ >= 900
+extern "C" __global__ void copy_pages_in_bulk(dma::Queue q, Buffer dst, Buffer src, pages::Plan plan) {
+    pages::BulkCopier copier;
+    copy_all(q, dst, src, plan, [&](Lanes lanes, Transfer mine) { copier.copy_batch(lanes, mine, unsigned(plan.batch)); });
+    copier.finish();
+    pages::finish(plan, q);
+}
+#endif
 
 template <class PostPiece>
 __device__ void post_all(dma::Queue q, const pages::Plan& plan, PostPiece post) {

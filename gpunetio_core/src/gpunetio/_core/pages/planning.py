@@ -26,10 +26,14 @@ class Grid(NamedTuple):
 
     blocks: int
     threads: int
+    piece_bytes: int | None = None  # if not the executor's
+    shared_mem: int = 0
 
 
 WITHIN_GPUS = Grid(48, 512)
 OVER_THE_BUS = Grid(4, 1024)  # as many loads at once as fill PCIe
+BULK_BYTES = lib.GPUNETIO_PAGES_BULK_BYTES
+IN_BULK = Grid(2, 16 * WARP, BULK_BYTES, 16 * lib.GPUNETIO_PAGES_BULK_LANES * BULK_BYTES)
 POSTING = Grid(4, 256)
 ON_THE_CPU = Grid(4, 1)
 
@@ -45,11 +49,14 @@ class Shape:
         self.src_pages = min([MOST_PAGES, *(span.src.pages for span in spans)])
         self.shift = shift_between(spans)
         spans = [span for span in spans if span.nbytes]
-        longest, piece_bytes = max([1, *(span.nbytes for span in spans)]), PIECE_BYTES[executor.name]
+        longest, piece_bytes = (
+            max([1, *(span.nbytes for span in spans)]),
+            grid.piece_bytes or PIECE_BYTES[executor.name],
+        )
         pieces = 1 if longest_post else -(-longest // piece_bytes)
         self.items = pieces * len(spans)  # for each page
         if executor.name == "cuda":
-            self.grid = Grid(min(grid.blocks, max(executor.multiprocessors // 3, 1)), grid.threads)
+            self.grid = grid._replace(blocks=min(grid.blocks, max(executor.multiprocessors // 3, 1)))
         else:
             self.grid = Grid(1 if longest_post else ON_THE_CPU.blocks, 1)
         self.is_by_warps = longest_post is None and executor.name == "cuda"
@@ -72,7 +79,7 @@ class Shape:
 
     def divide(self, count: int) -> tuple[int, int, int]:
         """Blocks, threads in each, and the pieces that a warp takes at once."""
-        (most, threads), items = self.grid, count * self.items
+        most, threads, items = self.grid.blocks, self.grid.threads, count * self.items
         workers = threads // WARP if self.is_by_warps else threads
         blocks = max(min(most, -(-items // (workers * self.fewest_in_a_block))), 1)
         if not self.is_by_warps:

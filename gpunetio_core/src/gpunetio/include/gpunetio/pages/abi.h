@@ -41,6 +41,9 @@ typedef struct gpunetio_page_scratch {
     uint64_t padding[3];
 } gpunetio_page_scratch;
 
+/* A bulk copy's piece, and how many lanes of a warp have a slot for one. */
+enum { GPUNETIO_PAGES_BULK_BYTES = 4096, GPUNETIO_PAGES_BULK_LANES = 3 };
+
 /* Codes in a launch's outcome. A queue's own failure is 0. */
 enum gpunetio_page_fault {
     GPUNETIO_PAGES_DST_RANGE = 1, /* the index, and the number of pages */
