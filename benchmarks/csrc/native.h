@@ -50,10 +50,21 @@ typedef struct gpunetio_eth_udp_offer {
     uint8_t* train;
     uint32_t payload_bytes, count;
     uint64_t start, end, interval_ns; /* from one train to the next */
+    uint32_t is_spead;                /* then the number is each payload's heap counter, in its first item */
 } gpunetio_eth_udp_offer;
 
 /* Returns how many payloads it sent, or an errno, negated. */
 int64_t gpunetio_eth_udp_make_offer(const gpunetio_eth_udp_offer* offer);
+
+/* The start of spead2's chunk_place_data, and a callback that gives each heap its row among `packets`. */
+typedef struct gpunetio_spead2_place {
+    const uint8_t* packet;
+    uint64_t packet_bytes;
+    const int64_t* items;
+    int64_t chunk;
+    uint64_t row, offset;
+} gpunetio_spead2_place;
+void gpunetio_spead2_place_heap(gpunetio_spead2_place* place, uint64_t place_bytes, const uint64_t* packets_and_bytes);
 
 /* A packet socket, and a frame whose UDP payload starts with a big-endian number. */
 typedef struct gpunetio_xdp_traffic {
@@ -77,6 +88,9 @@ int gpunetio_xdp_offer(const gpunetio_xdp_traffic* traffic, uint32_t first, uint
 /* Sends the numbers from 1, and times each until `answer` holds it. `baseline` or `answer` may be null. */
 int gpunetio_xdp_time_trips(const gpunetio_xdp_traffic* traffic, const gpunetio_xdp_baseline* baseline,
                             const uint32_t* answer, uint64_t* nanoseconds, uint32_t count);
+
+/* Sends `bytes` once CLOCK_MONOTONIC reaches `when`, and gives the time just before the call, or an errno, negated. */
+int64_t gpunetio_send_when(int fd, const uint8_t* data, uint64_t bytes, uint64_t when);
 
 /* libpcap's own loop, given pcap_open_offline, pcap_next_ex and pcap_close. Returns the bytes captured, or -1. */
 int64_t gpunetio_pcap_loop(void* open, void* next, void* close, const char* path);

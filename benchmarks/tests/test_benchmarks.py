@@ -38,6 +38,7 @@ FAULTS = {
     "eth-latency": ("udp_payload().be<uint32_t>(0))", "udp_payload().be<uint32_t>(4))"),
     "eth-udp": ("atomicAdd(total, sum)", "atomicAdd(total, sum + 1)"),
     "eth-pcap": ("atomicAdd(total, ", "atomicAdd(total, 1 + "),
+    **dict.fromkeys(("eth-spead", "eth-blocks")),  # their kernels are the assembler's
     "libfabric": ("index % slots * bytes", "0"),
     # Their kernels are compiled in other processes: see test_team_races.py.
     **dict.fromkeys(("team-barrier", "team-all-reduce", "team-cpu", "team-start")),
@@ -86,6 +87,15 @@ def test_a_faulty_kernel_gives_no_figure(capsys, monkeypatch, name):
 
     monkeypatch.setattr(gpunetio, "compile", with_the_fault)
     with pytest.raises(gpunetio.Error, match=r"Wrong |never came back"):
+        rows_of(capsys, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["eth-spead", "eth-blocks"])
+def test_a_placement_that_goes_wrong_gives_no_figure(capsys, monkeypatch, name):
+    spoilt = gpunetio.eth.placements.spead(8192).replace("return", "p.udp_payload().data()[99] ^= 1; return")
+    monkeypatch.setattr(gpunetio.eth.placements, "spead", lambda _: spoilt)
+    with pytest.raises(gpunetio.Error, match="Wrong "):
         rows_of(capsys, name)
 
 

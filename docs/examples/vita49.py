@@ -1,4 +1,4 @@
-"""Plots the spectrum of a VITA 49 stream. A kernel puts the packets in order, and tells late ones from lost ones.
+"""Plots the spectrum of a VITA 49 stream. An assembler puts the packets in order, and counts those that are lost.
 
     python vita49.py sky.pcap --plot sky.png    # or udp://239.1.2.3:4991, or ens1f0
 
@@ -8,92 +8,22 @@ On a live source, Ctrl-C plots what has come.
 
 import argparse
 import hashlib
+import itertools
 import re
 import signal
 import struct
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy
 
 import gpunetio
+from gpunetio import eth
 
-SOURCE = r"""
-#include <gpunetio/eth.cuh>
-using namespace gpunetio;
-
-// The counter has 4 bits, so a packet is taken to be at most 8 ahead of the newest, or 7 behind it. A longer gap
-// cannot be told from a step back. A missing packet is waited for until one more than kWait ahead of it has come.
-constexpr int kWait = 4;
-
-struct Stream { uint64_t format, rate, late, too_late, repeated, ignored, filled_up; };
-
-// Bits of a context packet's first word say which fields follow, from bit 30 down.
-__device__ void read_context(eth::Bytes context, Stream& stream) {
-    constexpr uint32_t kRate = 1 << 21, kFormat = 1 << 15, kTwoWordFields = 0x3e328000, kMoreIndicators = 0x8e;
-    uint32_t present = context.be<uint32_t>(0), at = 4 + 4 * __popc(present & kMoreIndicators);
-    for (uint32_t field = 1 << 30; field >= kFormat; field >>= 1) {
-        if (!(present & field)) continue;
-        if (field == kRate) stream.rate = context.be<uint64_t>(at);
-        if (field == kFormat) stream.format = context.be<uint32_t>(at);
-        at += field & kTwoWordFields ? 8 : 4;
-    }
-}
-
-// Puts each payload in the row of its sequence number. The threads of the one block share each packet, and reach
-// the same decisions.
-extern "C" __global__ void collect(eth::Receiver rx, uint64_t silence_ms, uint8_t* payloads, uint32_t* sizes, int rows,
-                                   size_t row_bytes, Stream* result) {
-    Stream stream = {};
-    int64_t followed = -1;                         // the first stream id that it sees
-    int newest = -1, newest_counter = 0;
-    uint32_t arrived = 0;                          // bit n: the packet n before the newest
-    for (eth::Packet p : rx.each(Scope::block, Timeout::ms(silence_ms))) {
-        eth::Bytes packet = p.udp_payload();
-        uint32_t header = packet.be<uint32_t>(0), type = header >> 28, counter = header >> 16 & 15;
-        bool is_data = type < 2, is_context = type == 4;
-        if (!is_data && !is_context) continue;
-        // A stream id, a class id and two timestamps may come first, and a trailer last.
-        int start = 4 + 4 * (type != 0) + 8 * (header >> 27 & 1) + 4 * !!(header >> 22 & 3) + 8 * !!(header >> 20 & 3);
-        int end = 4 * (header & 0xffff) - 4 * (is_data && header >> 26 & 1);
-        bool is_whole = start < end && packet.has(0, end) && size_t(end - start) <= row_bytes;
-        uint32_t id = type ? packet.be<uint32_t>(4) : 0;
-        if (is_whole && followed < 0) followed = id;
-        if (!is_whole || id != followed) { ++stream.ignored; continue; }
-        eth::Bytes payload = packet.slice(start, end - start);
-        if (is_context) { read_context(payload, stream); continue; }
-
-        if (newest < 0) newest = kWait, newest_counter = counter;  // leaves rows for any that the first overtook
-        int behind = (newest_counter - counter) & 15;
-        if (behind >= 8) {
-            newest += 16 - behind, arrived <<= 16 - behind, newest_counter = counter;
-            behind = 0;
-            if (newest >= rows) { stream.filled_up = 1; break; }
-        }
-        if (arrived >> behind & 1) { ++stream.repeated; continue; }
-        if (behind > kWait) { ++stream.too_late; continue; }
-        stream.late += behind > 0;
-        arrived |= 1 << behind;
-        uint8_t* row = payloads + (newest - behind) * row_bytes;
-        for (size_t i = threadIdx.x; i < payload.size(); i += blockDim.x) row[i] = payload.data()[i];
-        if (threadIdx.x == 0) sizes[newest - behind] = payload.size();
-    }
-    if (threadIdx.x == 0) *result = stream;
-}
-
-// A block for each row. Its values are signed, big-endian and packed with no gaps: I, Q, I, Q.
-extern "C" __global__ void unpack(uint8_t* payloads, size_t row_bytes, int bits, int count, float* values) {
-    eth::Bytes row(payloads + blockIdx.x * row_bytes, row_bytes);
-    for (int i = threadIdx.x; i < count; i += blockDim.x) {
-        uint32_t window = 0;
-        for (int byte = 0; byte < 3; ++byte) window |= uint32_t(row.be<uint8_t>(i * bits / 8 + byte)) << 8 * (3 - byte);
-        int32_t value = int32_t(window << (i * bits % 8)) >> (32 - bits);
-        values[size_t(blockIdx.x) * count + i] = float(value) / (1 << (bits - 1));
-    }
-}
-"""
-PORT, ROW_BYTES, THREADS = 4991, 9000, 64
+PORT, BLOCK_PACKETS = 4991, 16
+RATE, FORMAT, TWO_WORD_FIELDS, MORE_INDICATORS = 1 << 21, 1 << 15, 0x3E328000, 0x8E
 
 
 def write_tone(path):
@@ -121,45 +51,95 @@ def sample_bits(format_word):
     return bits
 
 
+def parse(packet):
+    """Its type, stream id and payload. A class id and two timestamps may come first, and a trailer last."""
+    header = int.from_bytes(packet[:4])
+    kind, size = header >> 28, 4 * (header & 0xFFFF)
+    start = 4 + 4 * (kind > 0) + 8 * (header >> 27 & 1) + 4 * bool(header >> 22 & 3) + 8 * bool(header >> 20 & 3)
+    payload = packet[start : size - 4 * (kind < 2 and header >> 26 & 1)] if size <= len(packet) else b""
+    return kind, int.from_bytes(packet[4:8]) if kind else None, payload
+
+
+def read_context(context):
+    """The rate and the format. Bits of its first word say which fields follow, from bit 30 down."""
+    present, fields = int.from_bytes(context[:4]), {}
+    at = 4 + 4 * (present & MORE_INDICATORS).bit_count()
+    for field in (1 << bit for bit in range(30, 14, -1) if present >> bit & 1):
+        size = 8 if field & TWO_WORD_FIELDS else 4
+        fields[field], at = context[at : at + size], at + size
+    if RATE in fields and FORMAT in fields:
+        return int.from_bytes(fields[RATE]) / 2**20, int.from_bytes(fields[FORMAT][:4])
+    return None
+
+
+def describe(rx, source, most):
+    """The first stream's id, payload size, rate and format, from its packets as they come."""
+    data, contexts, cut = None, {}, 0
+    for batch in itertools.islice(rx.batches(packets=1), most):
+        kind, stream, payload = parse(batch.payloads.tobytes())
+        cut += not payload
+        if payload and kind < 2:
+            data = data or (stream, len(payload))
+        elif payload and kind == 4:
+            contexts[stream] = read_context(payload) or contexts.get(stream)
+        if data and (
+            context := contexts.get(data[0]) or (data[0] is None and next(filter(None, contexts.values()), 0))
+        ):
+            return *data, *context
+    if data:
+        sys.exit("No context packet gave the sample format and rate. If they are rare, raise --packets.")
+    hint = f"{cut} packets were cut short, as by a snap length, or malformed" if cut else "Check --port"
+    sys.exit(f"No VITA 49 data came from {source}. {hint}. {rx.stats()}")
+
+
+def unpack(xp, payloads, bits):
+    """Their values are signed, big-endian and packed with no gaps: I, Q, I, Q."""
+    count = payloads.shape[1] * 4 // bits * 2
+    digits = xp.unpackbits(payloads.ravel()).reshape(len(payloads), -1)[:, : count * bits].reshape(-1, count, bits)
+    weights = xp.asarray([-1, *(0.5**place for place in range(1, bits))], "float32")
+    return (digits * weights).sum(axis=2).view("complex64")
+
+
+def stop_at_silence(rx, seconds, finished):
+    before = None
+    while not finished.wait(seconds if before else 0) and (stats := rx.stats()) != before:
+        before = stats
+    rx.stop()
+
+
 def spectrum(source, port, packets, silence):
     """Gives frequencies in hertz, and the power at each in decibels below full scale."""
     with gpunetio.open("eth", source=source) as dev:
-        module, rows = gpunetio.compile(SOURCE, dev), packets + 4
-        payloads, sizes, stream = dev.alloc((rows, ROW_BYTES)), dev.alloc(rows, "uint32"), dev.alloc(7, "uint64")
-        rx = dev.receiver(udp_port=port)
-        usual = signal.signal(signal.SIGINT, lambda *_: rx.stop())
+        xp, rx, is_file = dev.xp, dev.receiver(udp_port=port), Path(source).is_file()
+        usual, finished = signal.signal(signal.SIGINT, lambda *_: rx.stop()), threading.Event()
+        if not is_file:
+            threading.Thread(target=stop_at_silence, args=(rx, silence, finished), daemon=True).start()
+        total, used, digest = 0, 0, hashlib.sha256()
         try:
-            module.collect(1, THREADS, (rx, round(1000 * silence), payloads, sizes, rows, ROW_BYTES, stream)).wait()
+            stream, payload_bytes, rate, format_word = describe(rx, source, max(packets, 100))
+            bits, place = sample_bits(format_word), eth.placements.vita49(stream)
+            window = xp.hanning(payload_bytes * 4 // bits)  # each packet has a transform, so a lost one smears nothing
+            if is_file:
+                rx.reset()  # to its start
+            assembler = eth.Assembler(rx, packets=BLOCK_PACKETS, payload_bytes=payload_bytes, place=place)
+            for block in assembler:
+                payloads = block.data[block.present][: packets - used]
+                total += (abs(xp.fft.fft(unpack(xp, payloads, bits) * window) / window.sum()) ** 2).sum(axis=0)
+                digest.update(payloads.tobytes())
+                if (used := used + len(payloads)) == packets:
+                    print(f"Stopped at --packets {packets}")
+                    break
         except gpunetio.QueueError as error:  # as when a capture is cut off: what came before is good
             print(error, file=sys.stderr)
         finally:
+            finished.set()
             signal.signal(signal.SIGINT, usual)
+        if not used:
+            sys.exit(f"No VITA 49 data came from {source} after its context.")
+        print(f"{used} data packets\n{assembler.stats()}\n{rx.stats()}\nSHA-256 of the payloads: {digest.hexdigest()}")
 
-        format_word, rate, late, too_late, repeated, ignored, filled_up = stream.read().tolist()
-        if filled_up:
-            print(f"Stopped at --packets {packets}, with more to come")
-        sizes = sizes.read()
-        if not (filled := sizes.nonzero()[0]).size:
-            hint = f"{ignored} packets were cut short, as by a snap length, or malformed" if ignored else "Check --port"
-            sys.exit(f"No VITA 49 data came from {source}. {hint}. {rx.stats()}")
-        used, digest = filled[-1] + 1, hashlib.sha256()
-        for row, size in zip(payloads.read(), sizes, strict=True):
-            digest.update(row[:size])
-        print(f"{filled.size} data packets, {late} of them late; {used - filled[0] - filled.size} lost")
-        print(f"Left out: {too_late} too late, {repeated} repeated, {ignored} malformed or of another stream")
-        print(f"{rx.stats()}\nSHA-256 of the payloads: {digest.hexdigest()}")
-
-        if not (format_word and rate):
-            sys.exit("No context packet gave the sample format and rate. If they are rare, raise --packets.")
-        bits, rate = sample_bits(format_word), rate / 2**20
-        count = int(sizes.max()) * 4 // bits  # complex samples in a full packet
-        samples = dev.alloc((used, count), "complex64")
-        module.unpack(int(used), THREADS, (payloads, ROW_BYTES, bits, 2 * count, samples)).wait()
-        whole = samples.read()[sizes[:used] == sizes.max()]
-
-    window = numpy.hanning(count)  # each packet has its own transform, so a lost one smears nothing
-    power = (abs(numpy.fft.fft(whole * window) / window.sum()) ** 2).mean(axis=0)
-    hertz = numpy.fft.fftfreq(count, 1 / rate)
+    power = numpy.array(total.tolist()) / used
+    hertz = numpy.fft.fftfreq(power.size, 1 / rate)
     print(f"{bits}-bit samples at {rate / 1e6:g} MS/s; the peak is at {hertz[power.argmax()] / 1e3:+g} kHz")
     return numpy.fft.fftshift(hertz), numpy.fft.fftshift(10 * numpy.log10(power + 1e-20))
 

@@ -13,7 +13,9 @@ import numpy
 import pytest
 
 import gpunetio
+from gpunetio._core.handle import pack
 from gpunetio._runtime.program import INCLUDE
+from gpunetio.backend import eth
 
 NATIVE = Path(__file__).with_name("native")
 TAGS, IPV4, IPV6, UDP = (0x8100, 0x88A8, 0x9100), 0x0800, 0x86DD, 17
@@ -215,8 +217,8 @@ def inputs(cases):
     table = numpy.column_stack([sizes[:, 0].cumsum() - sizes[:, 0], sizes]).astype("uint32")
     filters = b""
     for wanted in FILTERS:
-        numbers, group = (wanted.get(name, -1) for name in ("udp_port", "vlan", "ethertype")), wanted.get("group", b"")
-        filters += struct.pack("3iI16s", *numbers, len(group), group)
+        group = {"group": ipaddress.ip_address(wanted["group"])} if "group" in wanted else {}
+        filters += pack("gpunetio_eth_filter", **eth.Filter(**wanted | group).fields()).ljust(1024, b"\0")
     return b"".join(frame for frame, _ in cases), table.tobytes(), filters
 
 

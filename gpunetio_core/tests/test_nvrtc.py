@@ -13,6 +13,7 @@ import gpunetio
 from gpunetio._core.kernels import deferred
 from gpunetio._core.kernels.compile import make_program
 from gpunetio._runtime.program import read_notes, read_signatures
+from gpunetio.eth import _assembler, placements
 from gpunetio.link import _hub
 from gpunetio.moe import _arena
 
@@ -139,6 +140,12 @@ def test_a_kernel_file_builds(build, path):
         kernels = build(path, defines=defines)
         assert kernels
         assert kernels >= declared(path.read_text())
+
+
+@pytest.mark.parametrize("place", [placements.spead(8192), placements.vita49(), placements.rtp()], ids=range(3))
+def test_an_assemblers_kernels_build(build, place):
+    defines = {"PACKETS": 1000, "PAYLOAD_BYTES": 8192, "WINDOW": 2}
+    assert "gpunetio_assemble" in build(_assembler.PRELUDE + place + _assembler.EPILOGUE, defines=defines, whole=True)
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)

@@ -64,6 +64,24 @@ def udp(payload=b"", port=4991, *, to="127.0.0.1", vlan=None, fragment=0):
     return MACS + tag + b"\x08\x00" + ip + struct.pack(">4H", port, port, 8 + len(payload), 0) + payload
 
 
+def fragments(payload, port=4991, *, version=4, identity=1, size=1480):
+    """A datagram's frames, in order. With a `size` of None, the one frame that has it whole."""
+    body, frames = struct.pack(">4H", 4000, port, 8 + len(payload), 0) + payload, []
+    for at in range(0, len(body), size or len(body)):
+        part = body[at : at + (size or len(body))]
+        more = at + len(part) < len(body)
+        if version == 4:
+            ip = struct.pack(">BxHHHBB", 0x45, 20 + len(part), identity, more << 13 | at // 8, 64, 17)
+            addresses = bytes([127, 0, 0, 1] * 2)
+            ip += (-sum(struct.unpack(">9H", ip + addresses)) % 0xFFFF).to_bytes(2) + addresses
+        else:
+            options = bytes([44 if size else 17]) + bytes(7)
+            options += struct.pack(">BxHI", 17, at | more, identity) if size else b""
+            ip = struct.pack(">IHBB", 6 << 28, len(options + part), 0, 64) + (1).to_bytes(16) * 2 + options
+        frames.append(MACS + (b"\x08\x00" if version == 4 else b"\x86\xdd") + ip + part)
+    return frames
+
+
 def raw(nbytes, fill=0, ethertype=0x88B5):
     return (MACS + ethertype.to_bytes(2) + bytes([fill % 256]) * nbytes)[:nbytes]
 
@@ -80,20 +98,34 @@ def pcap(records, *, link=1, order="<", magic=NANOSECONDS, snap=262144):
     return b"".join(parts)
 
 
-def pcapng(records, *, link=1, order="<", snap=262144):
-    def block(kind, body):
-        body += bytes(-len(body) % 4)
-        length = struct.pack(f"{order}I", len(body) + 12)
-        return struct.pack(f"{order}I", kind) + length + body + length
+def block(kind, body, order="<"):
+    body += bytes(-len(body) % 4)
+    length = struct.pack(f"{order}I", len(body) + 12)
+    return struct.pack(f"{order}I", kind) + length + body + length
 
-    in_nanoseconds = struct.pack(f"{order}HHB3x4x", 9, 1, 9)
-    parts = [
-        block(0x0A0D0D0A, struct.pack(f"{order}IHHq", 0x1A2B3C4D, 1, 0, -1)),
-        block(1, struct.pack(f"{order}HHI", link, 0, snap) + in_nanoseconds),
-    ]
-    for frame, time, wire in whole(records):
-        parts.append(block(6, struct.pack(f"{order}5I", 0, time >> 32, time % 2**32, len(frame), wire) + frame))
-    return b"".join(parts)
+
+def option(code, value, order="<"):
+    return struct.pack(f"{order}HH", code, len(value)) + value + bytes(-len(value) % 4)
+
+
+def section(order="<"):
+    return block(0x0A0D0D0A, struct.pack(f"{order}IHHq", 0x1A2B3C4D, 1, 0, -1), order)
+
+
+def interface(link=1, snap=0, options=b"", order="<"):
+    return block(1, struct.pack(f"{order}HHI", link, 0, snap) + options, order)
+
+
+def packet(record, on=0, options=b"", order="<"):
+    frame, time, wire = record.whole()
+    header = struct.pack(f"{order}5I", on, time >> 32, time % 2**32, len(frame), wire)
+    return block(6, header + frame + bytes(-len(frame) % 4) + options, order)
+
+
+def pcapng(records, *, link=1, order="<", snap=262144):
+    in_nanoseconds = option(9, b"\x09", order) + bytes(4)
+    packets = b"".join(packet(record, order=order) for record in records)
+    return section(order) + interface(link, snap, in_nanoseconds, order) + packets
 
 
 def saved(folder, contents, name="in.pcap"):

@@ -1,5 +1,6 @@
 """What Linux says of an interface, and memberships that last as long as a socket."""
 
+import contextlib
 import ipaddress
 import socket
 import subprocess
@@ -7,6 +8,7 @@ import subprocess
 import pytest
 
 import gpunetio
+from gpunetio.backend import eth
 from gpunetio_eth import interfaces
 from gpunetio_eth.private_network import ip
 from gpunetio_eth.sources import Interface
@@ -35,8 +37,11 @@ def test_the_facts_are_those_of_the_callers_namespace(make_network):
 
 
 @pytest.mark.parametrize("group", ["239.1.2.3", "ff05::7"])
-def test_a_group_is_joined_until_its_socket_closes(network, group):
-    with interfaces.join_group(named("near"), ipaddress.ip_address(group)):
+def test_a_group_and_a_mac_are_accepted_until_their_sockets_close(network, group):
+    with contextlib.ExitStack() as undo:
+        wanted = eth.Filter(group=ipaddress.ip_address(group), mac=bytes.fromhex("011b19000000"))
+        interfaces.subscribe(named("near"), wanted, undo)
+        assert "01:1b:19:00:00:00" in shown("maddress", "show")
         assert group in shown("maddress", "show")
     assert group not in shown("maddress", "show")
 

@@ -25,7 +25,7 @@ def test_auto_takes_the_card_and_its_port(card):
     card.machine({"mlx5_0": [double.Port()], "mlx5_1": [double.roce(), double.roce(interface=NEAR)]})
     driver, details, capabilities, warned, intact = card.run(carry, driver="auto")
     assert (driver, details["port"], details["timing"], warned, intact) == ("mlx5", "mlx5_1:2", "host", "", True)
-    assert capabilities == {"network", "timed_send", "hw_timestamps", "gpu_doorbell"}
+    assert capabilities == {"network", "timed_send", "hw_timestamps", "gpu_doorbell", "filter_sets"}
     assert {bool(line["scatter_to_cqe"]) for line in card.double.log("create_qp")} == {False}
 
 

@@ -35,7 +35,7 @@ def counts(received=0, waiting=0, ring_full=0):
 
 
 def sort(end, frames, *filters):
-    receivers = [end.dev.receiver(depth=64, **wanted) for wanted in filters]
+    receivers = [end.dev.receiver(depth=64, everything=not wanted, **wanted) for wanted in filters]
     end.offer(frames)
     return [[frame for frame in end.take(rx)[0] if frame.startswith(MACS)] for rx in receivers]
 

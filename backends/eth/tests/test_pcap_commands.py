@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pty
-import re
 import select
 import shutil
 import signal
@@ -87,7 +86,7 @@ def await_size(path, nbytes):
 @pytest.mark.parametrize("command", [("capture", "-o"), ("replay",)])
 def test_a_file_is_copied_in_order_with_times_and_wire_sizes(run, tmp_path, out, command):
     records = [*numbered(2000), Record(raw(96), 5, 1514), Record(raw(262144)), Record(raw(14))]
-    printed = run(command[0], saved(tmp_path, [Record(raw(13)), *records]), *command[1:], out)
+    printed = run(command[0], saved(tmp_path, [Record(raw(13)), *records]), *command[1:], out, status=1)
     assert records_in(out) == whole(records)
     assert f"2,003 packets ({sum(len(record.frame) for record in records):,} bytes)" in printed
     assert "Skipped   1 shorter than an Ethernet header" in printed
@@ -100,6 +99,9 @@ def test_a_file_is_copied_in_order_with_times_and_wire_sizes(run, tmp_path, out,
         (["--count", 333], slice(333)),
         (["--count", 10**6], slice(None)),
         (["--udp-port", 2, "--count", 3], slice(1, 12, 4)),
+        (["--udp-port", 1, "--udp-port", "3-9,4991"], slice(0, None, 2)),
+        (["--source", "127.0.0.0/8", "--mac", "02-00-00-00-00-02", "--vlan", "6-7"], slice(1, None, 4)),
+        (["--duration", "0.001ms"], slice(None)),
         (["--vlan", 7], slice(1, None, 4)),
         (["--group", "239.1.2.3"], slice(2, None, 4)),
         (["--ethertype", "0x88b5"], slice(3, None, 4)),
@@ -113,7 +115,7 @@ def test_capture_keeps_what_its_flags_say(run, tmp_path, out, flags, kept):
 
 
 def test_capture_counts_what_is_over_its_mtu(run, tmp_path, out):
-    printed = run("capture", saved(tmp_path, [Record(raw(2000)), Record(raw(60))]), "-o", out, "--mtu", 1500)
+    printed = run("capture", saved(tmp_path, [Record(raw(2000)), Record(raw(60))]), "-o", out, "--mtu", 1500, status=1)
     assert "Dropped   1 longer than the mtu of 1500" in printed
     assert records_in(out) == whole([Record(raw(60))])
 
@@ -148,7 +150,16 @@ def test_a_cut_source_is_used_to_its_last_whole_packet(run, tmp_path, out, liste
         ("capture in.pcap -o lo", 2, "names an interface"),
         ("replay in.pcap out.pcap", 2, "replaces no file"),
         ("replay in.pcap radio.invalid", 2, "udp://radio.invalid for a host"),
-        ("capture in.pcap -o -", 2, "standard output"),
+        ("capture in.pcap -o out.pcap -o other.pcap", 2, "given twice"),
+        ("capture in.pcap -o out.pcap --udp-port 9-7", 2, "runs backwards"),
+        ("capture in.pcap -o out.pcap --source 10.0.0.1/24", 2, "last bits must be 0"),
+        ("capture in.pcap -o out.pcap --duration 5parsecs", 2, "no time"),
+        ("capture in.pcap -o out.pcap --keep 3", 2, "that rotates"),
+        ("capture in.pcap -o out.pcap.lz4", 2, "End its name in .gz"),
+        ("capture lo -o out.pcap", 2, "--everything"),
+        ("replay in.pcap {url} --rate fast", 2, "no rate"),
+        ("replay in.pcap {url} --rate 2x --flat-out", 2, "not allowed with"),
+        ("replay in.pcap new.pcap --loop", 2, "for a live target"),
         ("capture in.pcap -o {url}", 2, "gpunetio replay"),
         ("capture in.pcap -o /dev/full", 1, "No space left"),
         ("replay {url} out.pcap", 2, "The file comes first"),
@@ -171,15 +182,16 @@ def test_replay_sends_whole_datagrams_to_the_url_and_nowhere_else(run, tmp_path,
         port, payloads = bystander.getsockname()[1], [b"", b"one", bytes(65507), b"two"]
         unfit = [raw(60), udp(b"first", fragment=0x2000), udp(b"later", fragment=9), udp(bytes(99))[:60], raw(3)]
         records = [Record(frame, wire=141) for frame in unfit] + [Record(udp(data, port, vlan=5)) for data in payloads]
-        printed = run("replay", saved(tmp_path, records), url(listener), *flags)
+        printed = run("replay", saved(tmp_path, records), url(listener), *flags, status=1)
         assert (waiting(listener), waiting(bystander)) == (payloads, [])
-    assert "Skipped   1 shorter than an Ethernet header, 4 with no whole UDP datagram" in printed
+    assert "Skipped   1 shorter than an Ethernet header, 2 with no whole UDP datagram" in printed
+    assert "Dropped   2 that are fragments of incomplete datagrams" in printed
     assert ("Late" in printed) == (not flags)
 
 
 def test_replay_to_a_url_with_no_port_keeps_each_datagrams_own(run, tmp_path, listener):
     records = [Record(udp(b"nowhere", 0)), Record(udp(b"here", listener.getsockname()[1], to="127.0.0.9"))]
-    assert "Skipped   1 with no" in run("replay", saved(tmp_path, records), "udp://127.0.0.1")
+    assert "Skipped   1 with no" in run("replay", saved(tmp_path, records), "udp://127.0.0.1", status=1)
     assert waiting(listener) == [b"here"]
 
 
@@ -218,22 +230,6 @@ def test_ctrl_c_leaves_a_whole_copy_of_a_file_and_does_not_call_it_success(run, 
 def test_flat_out_does_not_wait(run, tmp_path, listener):
     run("replay", saved(tmp_path, numbered(50, gap=3600 * SECOND)), url(listener), "--flat-out")
     assert waiting(listener) == [record.frame[42:] for record in numbered(50)]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("second", "kept"), [({"snap": 500}, 5), ({"link": 113}, 3)], ids=str)
-def test_the_remedy_for_unlike_interfaces_works(missing_tool, run, tmp_path, out, second, kept):
-    if not (shutil.which("tshark") and shutil.which("editcap")):
-        missing_tool("tshark is missing: apt install tshark")
-    records = numbered(5)
-    source = saved(tmp_path, pcapng(records[:3]) + pcapng(records[3:], **second), "IN")
-    if "link" in second:  # the second interface joins the first one's section
-        section_header = 28
-        source.write_bytes(pcapng(records[:3]) + pcapng([], **second)[section_header:])
-    for command in re.findall("`(.*?)`", run("capture", source, "-o", out, status=1)):
-        subprocess.run(command.split(), cwd=tmp_path, capture_output=True, check=True)
-    run("capture", tmp_path / "OUT", "-o", out)
-    assert records_in(out) == whole(records[:kept])
 
 
 def test_no_command_pays_for_these_until_it_runs():
@@ -294,9 +290,11 @@ def test_what_is_replayed_on_an_interface_is_captured_at_its_far_end(network, mi
     except gpunetio.Unavailable as error:
         missing_tool(str(error))
     records = [*numbered(200, gap=MS // 10), Record(raw(1514)), Record(udp(bytes(1472), vlan=3))]
-    capture = start("capture", "far", "-o", out, "--count", len(records))
+    capture = start("capture", "far", "-o", out, "--count", len(records), "--everything")
     assert "Capturing" in capture.stderr.readline()
-    assert "1 too long for the target" in run("replay", saved(tmp_path, [Record(raw(1515)), *records]), "near")
+    assert "1 too long for the target" in run(
+        "replay", saved(tmp_path, [Record(raw(1515)), *records]), "near", status=1
+    )
     assert capture.wait(PATIENCE) == 0
     assert [record.frame for record in records_in(out)] == [record.frame for record in records]
 

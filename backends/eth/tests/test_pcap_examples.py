@@ -40,28 +40,25 @@ def test_a_short_snap_length_is_named(vita, tone, tmp_path):
 
 
 def test_ctrl_c_gives_the_spectrum_of_what_has_come(vita, tone, capsys, monkeypatch):
-    wait, handler = gpunetio.Launch.wait, signal.getsignal(signal.SIGINT)
+    handler = signal.getsignal(signal.SIGINT)
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.bind(("127.0.0.1", 0))
         address = probe.getsockname()
-    receivers, make_receiver = [], gpunetio.eth.Device.receiver
+    make_receiver, make_assembler = gpunetio.eth.Device.receiver, gpunetio.eth.Assembler
 
-    def keep_receiver(*arguments, **keywords):
-        receivers.append(make_receiver(*arguments, **keywords))
-        return receivers[-1]
-
-    def interrupt_then_wait(launch):
-        monkeypatch.setattr(gpunetio.Launch, "wait", wait)
+    def listen_then_send(*arguments, **keywords):
+        receiver = make_receiver(*arguments, **keywords)
         with socket.socket(type=socket.SOCK_DGRAM) as peer:
             for record in tone:
                 peer.sendto(record.frame[42:], address)
-        while receivers[0].stats().received < len(tone):
-            assert not launch.done()
-        signal.raise_signal(signal.SIGINT)
-        wait(launch, 20)
+        return receiver
 
-    monkeypatch.setattr(gpunetio.eth.Device, "receiver", keep_receiver)
-    monkeypatch.setattr(gpunetio.Launch, "wait", interrupt_then_wait)
+    def interrupt_then_assemble(*arguments, **keywords):
+        signal.raise_signal(signal.SIGINT)
+        return make_assembler(*arguments, **keywords)
+
+    monkeypatch.setattr(gpunetio.eth.Device, "receiver", listen_then_send)
+    monkeypatch.setattr(gpunetio.eth, "Assembler", interrupt_then_assemble)
     vita["main"]([f"udp://127.0.0.1:{address[1]}", "--packets", "20", "--silence", "60"])
     assert PEAK in capsys.readouterr().out
     assert signal.getsignal(signal.SIGINT) is handler

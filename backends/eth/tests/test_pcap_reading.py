@@ -6,7 +6,6 @@ import struct
 import pytest
 
 import gpunetio
-from gpunetio_eth.pcap import library
 
 from .pcap_support import (
     EPOCH,
@@ -136,8 +135,9 @@ def test_a_recorded_checksum_is_left_out(tmp_path):
         (lambda path: path.symlink_to(path), "cannot be read: Too many levels"),
         (lambda path: path.touch(), "is empty"),
         (lambda path: path.mkdir(), "is a directory"),
-        (os.mkfifo, "is a pipe.*Save it to a file"),
-        (lambda path: path.write_bytes(gzip.compress(pcap([]))), "is compressed.*gzip -d"),
+        (lambda path: path.symlink_to("/dev/null"), "is a socket or a device"),
+        (lambda path: path.write_bytes(b"\x04\x22\x4d\x18" + bytes(20)), "is compressed.*lz4 -dc"),
+        (lambda path: path.write_bytes(gzip.compress(b"notes")), "not a capture"),
         (lambda path: path.write_text("a page of notes about packets"), "not a capture.*Give a pcap or pcapng"),
         (lambda path: path.write_bytes(pcap([])[:10]), "cut off in its header: it ends at byte 10"),
         (lambda path: path.write_bytes(pcapng([])[:40]), "cut off in its header: it ends at byte 40"),
@@ -157,13 +157,6 @@ def test_what_cannot_be_read_is_refused_at_open(tmp_path, make, words):
     assert len(os.listdir("/proc/self/fd")) <= len(before)
 
 
-def test_without_libpcap_the_error_says_what_to_install(tmp_path, monkeypatch):
-    monkeypatch.setattr(library, "SONAMES", ("libpcap.so.absent",))
-    for place in ({"source": saved(tmp_path, [])}, {"sink": tmp_path / "out.pcap"}):
-        with pytest.raises(gpunetio.Unavailable, match=r"need libpcap.*apt install libpcap"):
-            gpunetio.open("eth", **place)
-
-
 @pytest.mark.parametrize("form", [pcap, pcapng])
 @pytest.mark.parametrize(("count", "extra"), [(1, 3), (200, 1), (200, 16), (200, 50)])
 def test_a_cut_file_gives_every_whole_packet_and_says_where_it_ends(tmp_path, form, count, extra):
@@ -175,19 +168,11 @@ def test_a_cut_file_gives_every_whole_packet_and_says_where_it_ends(tmp_path, fo
         assert f"in.pcap is cut off after packet {count}: it ends at byte {end}," in str(rx.error)
 
 
-@pytest.mark.parametrize(
-    ("contents", "words"),
-    [
-        (pcap(numbered(3)) + b"\x7f" * 99, f"after packet 3, at byte {len(pcap(numbered(3))) + 16}: invalid packet"),
-        (pcapng(numbered(3)) + pcapng(numbered(1), link=113), "Take out one interface"),
-    ],
-    ids=["damage", "two link types"],
-)
-def test_what_libpcap_stops_at_fails_the_receiver(tmp_path, contents, words):
-    with gpunetio.open("eth", source=saved(tmp_path, contents)) as dev:
+def test_damage_fails_the_receiver_after_the_packets_before_it(tmp_path):
+    with gpunetio.open("eth", source=saved(tmp_path, pcap(numbered(3)) + b"\x7f" * 99)) as dev:
         rx = dev.receiver()
         assert take(rx) == whole(numbered(3))
-        assert words in str(rx.error)
+        assert f"after packet 3, at byte {len(pcap(numbered(3)))}: a packet is said to have" in str(rx.error)
 
 
 @pytest.mark.parametrize(

@@ -133,8 +133,7 @@ def test_the_sink_may_not_be_the_source(tmp_path, out, link):
 
 
 def test_a_sink_that_cannot_work_is_refused_at_open(tmp_path, out):
-    os.mkfifo(out)
-    for sink, words in (tmp_path, "is a directory"), (out, "is a pipe"), (tmp_path / "no/a.pcap", "no directory"):
+    for sink, words in (tmp_path, "is a directory"), (tmp_path / "no/a.pcap", "no directory"):
         with pytest.raises(gpunetio.Unavailable, match=words):
             gpunetio.open("eth", sink=sink)
 

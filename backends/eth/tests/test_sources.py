@@ -108,8 +108,6 @@ def test_a_name_that_is_both_is_not_guessed_at(tmp_path):
         (None, "lo", r"Write \./lo"),
         (None, "239.1.2.3:4991", "an address"),
         (None, "new/", "names a directory"),
-        (None, "-", "standard output"),
-        ("-", None, "standard input"),
         ("a\0.pcap", None, "null character"),
         (None, "a\0.pcap", "null character"),
     ],

@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 from ipaddress import ip_address
+from pathlib import Path
 
 import pytest
 
@@ -159,3 +160,27 @@ def test_it_needs_no_privilege(network, missing_tool):
         assert result.stdout.split()[:4] == ["b'heard'"] * 3 + [limit.read().strip()]
     assert "a port from 1024 up" in result.stdout
     assert "sysctl -w net.core.rmem_max=1073741823" in result.stdout
+
+
+@pytest.mark.parametrize("sources", [["10.9.0.1"], "10.9.0.0/31", ["10.9.0.1", "10.8.0.0/16"]], ids=str)
+def test_a_group_is_joined_for_its_sources_alone(network, sources):
+    ip("address add 10.9.0.1/32 dev lo", "address add 10.9.0.2/32 dev lo", "route add 224.0.0.0/4 dev lo")
+    is_named = "16" not in str(sources)
+    with gpunetio.open("eth", source="udp://239.1.2.3:5000") as dev:
+        rx = dev.receiver(source=sources)
+        assert ("0x0a090001" in Path("/proc/thread-self/net/mcfilter").read_text()) == is_named
+        for last in (2, 1, 2, 1):
+            with socket.socket(type=socket.SOCK_DGRAM) as peer:
+                peer.bind((f"10.9.0.{last}", 0))
+                peer.sendto(bytes([last]), ("239.1.2.3", 5000))
+        assert next(rx.batches(packets=2, linger=None)).payloads.tolist() == [[1], [1]]
+        assert sum(vars(rx.stats()).values()) == 2
+
+
+def test_a_source_specific_group_needs_its_sources_by_name(network):
+    ip("route add 224.0.0.0/4 dev lo")
+    with (
+        gpunetio.open("eth", source="udp://232.1.2.3:5000") as dev,
+        pytest.raises(gpunetio.UsageError, match="at most 10"),
+    ):
+        dev.receiver(source="10.9.0.0/24")

@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import itertools
 import os
+import random
 import signal
 import socket
 import struct
@@ -17,8 +19,10 @@ import pytest
 
 import gpunetio
 from gpunetio_eth.private_network import FAR, NEAR, ip, private_network
-from gpunetio_eth.xdp import libbpf
+from gpunetio_eth.xdp import device, libbpf
 from gpunetio_eth.xdp.pages import Pages
+
+from .pcap_support import fragments
 
 SOURCE = r"""
 #include <gpunetio/eth.cuh>
@@ -195,10 +199,47 @@ def test_other_traffic_stays_with_linux(link, mode):
         assert ours.recv(4) == (3).to_bytes(4)
 
 
-def test_a_jumbo_link_falls_back_to_generic_mode_and_counts_what_no_chunk_holds(link):
+@pytest.mark.parametrize(("mode", "queues"), [("native", 1), ("generic", 1), ("native", 4)])
+def test_jumbo_frames_cross_whole_both_ways(link, mode, queues):
+    if device._linux_version() < device.MULTI_BUFFER_SINCE:
+        pytest.skip("needs Linux 6.6")
+    link = link(mtu=9000, queues=queues, mode=mode)
+    rx, small = link.dev.receiver(udp_port=5000, depth=64), link.dev.receiver(udp_port=2, depth=64, mtu=3000)
+    assert (attached(), rx.mtu) == (mode, 9000)
+    batches, chance = rx.batches(packets=6), random.Random(0)
+    for _ in range(40):
+        frames = [frame(0, size=size)[:42] + chance.randbytes(size - 42) for size in (9014, 64, 3832, 3833, 7672, 7673)]
+        for one in frames:
+            link.far.send(one)
+        until(lambda: rx.stats().waiting == 6)
+        batch = next(batches)
+        rows = zip(batch.payloads.tolist(), batch.sizes.tolist(), strict=True)
+        assert sorted(bytes(row[:size]) for row, size in rows) == sorted(one[42:] for one in frames)
+    link.offer(rx, range(70), 9014)
+    assert (rx.stats().waiting, rx.stats().ring_full) == (64, 6)
+    for size in (9014, 3023, 3022):
+        link.offer(small, [size], size)
+    assert (link.take(small, 1)[1], small.stats().too_long) == ([3022], 2)
+    link.send(link.dev.sender(), sent := [frame(0, size=9014)[:42] + chance.randbytes(8972) for _ in range(8)])
+    assert [link.far.recv(10000) for _ in sent] == sent
+
+
+@pytest.mark.parametrize("version", [4, 6])
+def test_a_port_filter_takes_its_own_datagrams_fragments_and_no_others(link, version):
+    link = link()
+    rx = link.dev.receiver(udp_port=5000, depth=64)
+    ours, others = (fragments(bytes(4000), port, version=version, identity=port, size=1440) for port in (5000, 5001))
+    for one in itertools.chain(*zip(others, ours, strict=True)):
+        link.far.send(one)
+    until(lambda: accounted(rx) >= len(ours))
+    assert (link.take(rx, len(ours))[1], accounted(rx)) == ([*map(len, ours)], 3)
+
+
+def test_an_older_linux_falls_back_to_generic_mode_and_counts_what_no_chunk_holds(link, monkeypatch):
+    monkeypatch.setattr(device, "_linux_version", lambda: (6, 1))
     link = link(mtu=9000)
     with pytest.raises(gpunetio.Unavailable, match="at most 3810"):
-        link.dev.receiver(mtu=9000)
+        link.dev.receiver(udp_port=1, mtu=9000)
     rx, small = link.dev.receiver(udp_port=1, depth=64), link.dev.receiver(udp_port=2, depth=64, mtu=100)
     assert attached() == "generic"
     for receiver, sizes in ((rx, (3833, 9014, 3832)), (small, (123, 1000, 122))):
@@ -291,7 +332,7 @@ def test_a_held_packet_outlasts_its_receiver_and_its_device_frees_the_interface_
 
         for _ in range(2):  # unmapping waits for the kernel, and the queue must not
             with open_xdp(FAR) as dev:
-                dev.receiver(depth=64)
+                dev.receiver(everything=True, depth=64)
             assert attached(FAR) is None
     finally:
         shared[1] = 1
@@ -353,14 +394,14 @@ def test_nothing_stays_attached_after_a_kill_and_meanwhile_the_interface_is_refu
     script = (
         "import gpunetio\n"
         "dev = gpunetio.open('eth', source='near', backends={'eth': {'driver': 'xdp', 'xdp': {'queue': 0}}})\n"
-        "print(dev.receiver().depth, flush=True); input()"
+        "print(dev.receiver(udp_port=1).depth, flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         try:
             assert child.stdout.readline()
             assert attached() == "native"
             with pytest.raises(gpunetio.Unavailable, match="It has another, which `ip link show near` names"):
-                link.dev.receiver(depth=64)
+                link.dev.receiver(everything=True, depth=64)
             with open_xdp(queue=0) as dev, pytest.raises(gpunetio.Unavailable, match=r"Queue 0 .* Another AF_XDP"):
                 dev.sender()
         finally:
@@ -368,7 +409,7 @@ def test_nothing_stays_attached_after_a_kill_and_meanwhile_the_interface_is_refu
     until(lambda: attached() is None)
     link.dev.close()
     with open_xdp() as dev:
-        link.offer(dev.receiver(depth=64), [1])
+        link.offer(dev.receiver(everything=True, depth=64), [1])
 
 
 def test_closing_leaves_no_descriptor_or_socket_mapping(link):
@@ -377,7 +418,7 @@ def test_closing_leaves_no_descriptor_or_socket_mapping(link):
         with open("/proc/self/maps") as maps:
             return len(os.listdir("/proc/self/fd")), sum("socket:" in line or "bpf-map" in line for line in maps)
 
-    link(queues=2).dev.receiver(depth=64)
+    link(queues=2).dev.receiver(everything=True, depth=64)
     before = held()
     for settings in ({}, {"queue": 0}):
         with open_xdp(FAR, **settings) as dev:
@@ -388,9 +429,10 @@ def test_closing_leaves_no_descriptor_or_socket_mapping(link):
 
 
 def test_what_cannot_work_is_refused_with_its_remedy(link, monkeypatch):
+    monkeypatch.setattr(device, "_linux_version", lambda: (6, 1))
     dev = link(mtu=9000, mode="native").dev
     with pytest.raises(gpunetio.Unavailable, match="no native XDP, or none at this MTU"):
-        dev.receiver(depth=64)
+        dev.receiver(everything=True, depth=64)
     with pytest.raises(gpunetio.Unavailable, match="has no queue 1"):
         open_xdp(queue=1)
     ip(f"link set {FAR} down")
@@ -404,7 +446,7 @@ def test_what_cannot_work_is_refused_with_its_remedy(link, monkeypatch):
 def test_a_device_stays_in_the_namespace_where_it_was_opened(link):
     dev = link().dev
     with private_network(), pytest.raises(gpunetio.UsageError, match="another network namespace"):
-        dev.receiver(depth=64)
+        dev.receiver(everything=True, depth=64)
 
 
 @pytest.mark.slow
@@ -414,7 +456,8 @@ def test_a_device_stays_in_the_namespace_where_it_was_opened(link):
 )
 def test_a_missing_privilege_is_named(link, without, words):
     link()
-    script = "import gpunetio; gpunetio.open('eth', source='near', backends={'eth': {'driver': 'xdp'}}).receiver()"
+    script = "import gpunetio; gpunetio.open('eth', source='near', backends={'eth': {'driver': 'xdp'}})"
+    script += ".receiver(udp_port=1)"
     command = ["prlimit", "--memlock=65536", "setpriv", f"--bounding-set={without}", sys.executable, "-c", script]
     errors = subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
     assert words in errors.partition("\ngpunetio.")[2]  # in one of our own exceptions

@@ -11,6 +11,7 @@ import pytest
 
 import gpunetio
 from gpunetio.backend import eth
+from gpunetio_conformance.script import eventually
 from gpunetio_eth._native import ffi
 from gpunetio_eth.private_network import FAR, NEAR
 from gpunetio_eth.xdp import steering
@@ -19,24 +20,20 @@ SOURCE = r"""
 #include <gpunetio/eth.cuh>
 using namespace gpunetio;
 
-extern "C" __global__ void judge(gpunetio_eth_filter filter, uint8_t* frames, unsigned* sizes, uint8_t* matched) {
-    for (unsigned i = 0; i < COUNT; ++i) matched[i] = eth::matches(filter, frames + i * ROOM, sizes[i]);
+extern "C" __global__ void judge(gpunetio_eth_filter* filter, uint8_t* frames, unsigned* sizes, uint8_t* matched) {
+    for (unsigned i = 0; i < COUNT; ++i) matched[i] = eth::matches(*filter, frames + i * ROOM, sizes[i]);
 }
 
 // Each frame's source address is its number.
-extern "C" __global__ void take(eth::Receiver rx, unsigned last, uint8_t* taken) {
-    for (eth::Packet p : rx.each()) {
-        unsigned number = p.frame().be<uint32_t>(8);
-        ++taken[number];
-        if (number == last) break;
-    }
+extern "C" __global__ void take(eth::Receiver rx, uint8_t* taken) {
+    for (eth::Packet p : rx.each()) ++taken[p.frame().be<uint32_t>(8)];
 }
 """
 ROOM, COUNT = 512, 3000
 GROUP4, GROUP6 = "239.1.2.3", "ff05:203::7"
 PORT, VLAN = 0x8307, 0x905
 FILTERS = [
-    {},
+    {"everything": True},
     {"udp_port": PORT},
     {"udp_port": 0},
     {"vlan": VLAN},
@@ -48,6 +45,12 @@ FILTERS = [
     {"group": "239.255.255.255"},
     {"group": GROUP6},
     {"group": GROUP6, "udp_port": PORT, "vlan": VLAN},
+    {"udp_port": [range(3), range(0x783, 0x8307)], "vlan": range(1, 4096)},
+    {"ethertype": [0x88F7, range(0xFF00, 0x10000)]},
+    {"group": [GROUP6, "239.1.2.0/30", "239.255.255.254"]},
+    {"source": ["0.0.0.0/1", "::/127"]},
+    {"source": "128.0.0.1"},
+    {"mac": "00:00:00:00:00:00", "source_mac": [bytes([0, 0, 0, 0, n, m]) for n in range(9) for m in range(3, 99)]},
 ]
 
 
@@ -64,9 +67,16 @@ def address(chance, *groups):
 def ipv4(chance):
     words = mostly(chance, 5, 0, 4, 6, 15)
     fragment = mostly(chance, 0, 0x4000, 0x2000, 1, 0x1000, 0x2100)
-    fields = mostly(chance, 4, 5, 6, 3) << 4 | words, chance.choice([0, 28, 2000]), fragment, mostly(chance, 17, 6, 44)
+    fields = (
+        mostly(chance, 4, 5, 6, 3) << 4 | words,
+        chance.choice([0, 28, 2000]),
+        chance.getrandbits(16),
+        fragment,
+        mostly(chance, 17, 6, 44),
+    )
     destination = address(chance, GROUP4, "239.255.255.255")
-    return struct.pack("!BxH2xHxB6x", *fields) + destination + bytes(max(words - 5, 0) * 4)
+    source = chance.choice([bytes(4), b"\x80\0\0\1"])
+    return struct.pack("!BxHHHxB2x", *fields) + source + destination + bytes(max(words - 5, 0) * 4)
 
 
 def ipv6(chance):
@@ -77,7 +87,7 @@ def ipv6(chance):
         length = chance.randrange(4)
         size = {44: 8, 51: 4 * (length + 2)}.get(kind, 8 * (length + 1))
         header = struct.pack("!BBH", following, length, mostly(chance, 0, 1, 7, 8, 0x8000))
-        packet += header.ljust(size, b"\0")
+        packet += (header + chance.randbytes(4)).ljust(size, b"\0")
     return packet
 
 
@@ -116,14 +126,16 @@ def test_the_program_takes_just_what_matches(dev):
         far.bind((FAR, 0))
         for keywords in FILTERS:
             with dev.receiver(**keywords) as rx:
-                wanted = bytes(ffi.buffer(ffi.new("gpunetio_eth_filter*", rx.filter.fields())))
+                packed = bytes(ffi.buffer(ffi.new("gpunetio_eth_filter*", rx.filter.fields())))
+                (wanted := dev.alloc(len(packed))).write(packed)
                 module.judge(1, 1, (wanted, laid_out, sizes, matched)).wait()
                 expected, taken = matched.read(), dev.alloc(COUNT + 1)
                 assert expected.sum() > 10
-                matching = frames[expected.argmax()]
-                for frame in [*frames, struct.pack("!8xI", COUNT) + matching[12:]]:
+                for frame in frames:
                     far.send(frame)
-                module.take(1, 1, (rx, COUNT, taken)).wait()
+                eventually(lambda: rx.stats().waiting >= expected.sum(), "the frames")  # noqa: B023
+                rx.stop()
+                module.take(1, 1, (rx, taken)).wait()
             differing = numpy.flatnonzero(taken.read()[:COUNT] != expected)
             assert not [frames[number].hex() for number in differing], keywords
 
@@ -136,4 +148,13 @@ def test_linux_accepts_the_largest_program(dev):
     driver._rules = {n: steering.program.Rule(n, wanted[n], 1522) for n in range(steering.MAX_RECEIVERS - 1)}
     assert driver.add(wanted[-1], 1522, {}) == steering.MAX_RECEIVERS - 1
     with pytest.raises(gpunetio.Unavailable, match="256 receivers at most"):
-        dev.receiver(depth=64)
+        dev.receiver(udp_port=999, depth=64)
+
+
+@pytest.mark.parametrize("dev", ["native"], indirect=True)
+def test_linux_accepts_the_longest_lists_and_more_are_refused_by_name(dev):
+    sources = [f"fd00::{2 * n:x}" for n in range(1024)]
+    dev.receiver(udp_port=range(0, 2048, 2), source=sources, depth=64)
+    dev.receiver(udp_port=1, source=sources, depth=64)
+    with pytest.raises(gpunetio.Unavailable, match="too many values"):
+        dev.receiver(udp_port=3, source=sources, depth=64)

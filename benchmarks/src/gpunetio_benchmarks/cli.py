@@ -14,7 +14,7 @@ from gpunetio._runtime import connections
 from gpunetio._runtime.choice import cpu_executor
 from gpunetio.cli import output
 from gpunetio_benchmarks import dma, moe, pages, pair, plot, teams, transfers
-from gpunetio_benchmarks.eth import pcap, udp_rate, xdp
+from gpunetio_benchmarks.eth import blocks, pcap, spead_rate, udp_rate, xdp
 from gpunetio_benchmarks.harness import Benchmark, Row, Session, spread
 from gpunetio_benchmarks.libfabric import pages as libfabric_pages
 from gpunetio_benchmarks.libfabric import writes
@@ -33,7 +33,7 @@ BENCHMARKS = (
     *dma.BENCHMARKS,
     *pages.BENCHMARKS,
     *xdp.BENCHMARKS,
-    *(module.BENCHMARK for module in (udp_rate, pcap, writes, libfabric_pages)),
+    *(module.BENCHMARK for module in (udp_rate, spead_rate, blocks, pcap, writes, libfabric_pages)),
     *teams.BENCHMARKS,
     *moe.BENCHMARKS,
 )

@@ -19,7 +19,7 @@ static std::vector<T> read_all(const char* path) {
 
 int main(int count, char** arguments) {
     auto frames = read_all<uint8_t>(arguments[1]);
-    auto filters = read_all<gpunetio_eth_filter>(arguments[3]);
+    auto filters = read_all<uint8_t>(arguments[3]);
     constexpr size_t kRoom = 1 << 16, kGuard = 1 << 20;  // further than any length in a header reaches
     auto* room = static_cast<uint8_t*>(mmap(0, kRoom + 2 * kGuard, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     if (mprotect(room += kGuard, kRoom, PROT_READ | PROT_WRITE)) return 1;

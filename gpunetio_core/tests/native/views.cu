@@ -1,4 +1,5 @@
 // Says what the header views and the filters make of frames. test_eth_views.py has the same structs.
+#include <gpunetio/eth/filter.h>
 #include <gpunetio/eth/packet.cuh>
 using namespace gpunetio;
 
@@ -17,7 +18,7 @@ __device__ void place(eth::Bytes view, const uint8_t* frame, uint32_t* extent) {
     extent[0] = view.data() ? view.data() - frame : 0, extent[1] = view.size();
 }
 
-__device__ Seen look(const uint8_t* frame, Case one, const gpunetio_eth_filter* filters, unsigned filter_count) {
+__device__ Seen look(const uint8_t* frame, Case one, const uint8_t* filters, size_t filters_bytes) {
     eth::Packet packet(eth::Frame{reinterpret_cast<uint64_t>(frame), one.size, one.wire_size, 0}, 0);
     eth::Layers layers = packet.layers();
     eth::Bytes payload = packet.udp_payload();
@@ -25,7 +26,9 @@ __device__ Seen look(const uint8_t* frame, Case one, const gpunetio_eth_filter* 
     place(packet.ip(), frame, seen.ip);
     place(packet.udp_header(), frame, seen.udp_header);
     place(payload, frame, seen.udp_payload);
-    for (unsigned i = 0; i < filter_count; ++i) seen.matches |= eth::matches(filters[i], frame, one.size) << i;
+    constexpr size_t kFilterBytes = 1024;
+    for (unsigned i = 0; i < filters_bytes / kFilterBytes; ++i)
+        seen.matches |= eth::matches(*reinterpret_cast<const gpunetio_eth_filter*>(filters + i * kFilterBytes), frame, one.size) << i;
     seen.last_word = payload.be<uint32_t>(payload.size() - 4);
     seen.past_the_end = payload.be<uint32_t>(payload.size() - 3) | payload.be<uint8_t>(payload.size());
     return seen;
@@ -35,8 +38,7 @@ __device__ Seen look(const uint8_t* frame, Case one, const gpunetio_eth_filter* 
 extern "C" __global__ void views(Buffer frames, Buffer cases, Buffer filters, Buffer seen) {
     for (size_t i = threadIdx.x; i < cases.size() / sizeof(Case); i += blockDim.x) {
         Case one = cases.ptr<Case>()[i];
-        seen.ptr<Seen>()[i] = look(frames.ptr<uint8_t>() + one.offset, one, filters.ptr<gpunetio_eth_filter>(),
-                                   filters.size() / sizeof(gpunetio_eth_filter));
+        seen.ptr<Seen>()[i] = look(frames.ptr<uint8_t>() + one.offset, one, filters.ptr<uint8_t>(), filters.size());
     }
 }
 

@@ -8,7 +8,11 @@
 extern "C" {
 #endif
 
-enum { GPUNETIO_ETH_SEND_PRECISION_NS = 20000 };
+enum {
+    GPUNETIO_ETH_SEND_PRECISION_NS = 20000,
+    GPUNETIO_ETH_FRAME_OFFSET = 16, /* within a receiver's slot */
+    GPUNETIO_ETH_SLOT_SLACK = 36    /* that, and the 20 bytes by which IPv6's header is the longer */
+};
 
 /* A driver's way out. `transmit` starts on `count` frames, none of them empty, and never blocks. It returns how many
  * have left, and is offered the rest again; or a failure's code, negated, if the first cannot be sent. */

@@ -2,8 +2,6 @@
 #ifndef GPUNETIO_ETH_PCAP_API_H
 #define GPUNETIO_ETH_PCAP_API_H
 
-#include <stdio.h>
-
 #include "host/api.h"
 
 #ifdef __cplusplus
@@ -11,64 +9,65 @@ extern "C" {
 #endif
 
 enum {
-    GPUNETIO_ETH_PCAP_SNAP_BYTES = 262144, /* the most that libpcap reads in one record */
-    GPUNETIO_ETH_PCAP_ERROR_BYTES = 256,   /* PCAP_ERRBUF_SIZE */
+    GPUNETIO_ETH_PCAP_SNAP_BYTES = 262144, /* the most in one record, as in libpcap and Wireshark */
     GPUNETIO_ETH_PCAP_FRAME_SLACK = 80,    /* the most that a frame takes in the arena, beyond its own bytes */
-    /* Why a file could not be opened, or read to its end. */
-    GPUNETIO_ETH_PCAP_CUT = 1,
-    GPUNETIO_ETH_PCAP_DAMAGED = 2,
-    GPUNETIO_ETH_PCAP_UNREADABLE = 3,
-    GPUNETIO_ETH_PCAP_LINK_TYPE = 4
+    /* Why a file could not be read to its end. */
+    GPUNETIO_ETH_PCAP_NOT_A_CAPTURE = 1,
+    GPUNETIO_ETH_PCAP_CUT_IN_HEADER,
+    GPUNETIO_ETH_PCAP_CUT,
+    GPUNETIO_ETH_PCAP_DAMAGED,
+    GPUNETIO_ETH_PCAP_UNREADABLE,
+    GPUNETIO_ETH_PCAP_LINK_TYPE, /* no interface has one that can become Ethernet */
+    GPUNETIO_ETH_PCAP_FEED       /* whoever fills the pipe has failed */
 };
 
-/* struct pcap_pkthdr. At nanosecond precision, its timeval holds nanoseconds. */
-typedef struct gpunetio_eth_pcap_record {
-    long seconds, nanoseconds;
-    uint32_t bytes, wire_bytes;
-} gpunetio_eth_pcap_record;
-
-/* Each field has the name of the function that it points to. */
-typedef struct gpunetio_eth_libpcap {
-    const char* (*pcap_lib_version)(void);
-    void* (*pcap_open_offline)(const char* path, char* error);
-    void* (*pcap_fopen_offline_with_tstamp_precision)(FILE* file, unsigned precision, char* error);
-    void* (*pcap_open_dead_with_tstamp_precision)(int link_type, int snap_bytes, unsigned precision);
-    int (*pcap_datalink)(void* pcap);
-    int (*pcap_datalink_ext)(void* pcap);
-    const char* (*pcap_datalink_val_to_name)(int link_type);
-    int (*pcap_next_ex)(void* pcap, gpunetio_eth_pcap_record** record, const uint8_t** bytes);
-    char* (*pcap_geterr)(void* pcap);
-    void (*pcap_close)(void* pcap);
-    void* (*pcap_dump_fopen)(void* pcap, FILE* file);
-    void (*pcap_dump)(void* dumper, const gpunetio_eth_pcap_record* record, const uint8_t* bytes);
-    int (*pcap_dump_flush)(void* dumper);
-    void (*pcap_dump_close)(void* dumper);
-} gpunetio_eth_libpcap;
-
-/* How far a reader has come. It is the caller's, and outlives the reader. */
+/* How far a reader has come. It is the caller's, starts as zeros, and outlives the reader. */
 typedef struct gpunetio_eth_pcap_progress {
-    uint64_t arrived, too_long;
-    uint64_t packets; /* whole ones, matching or not */
-    uint64_t offset;  /* in the file; it runs a little ahead until the reader ends */
-    int link_type;
+    uint64_t arrived, too_long, incomplete;
+    uint64_t foreign; /* packets of a link type that cannot become Ethernet */
+    uint64_t packets; /* whole records, matching or not */
+    uint64_t offset;  /* in the capture: of the next record, or of a cut */
+    int link_type;    /* of the first interface that can become Ethernet, else of the last; -1 before any */
+    int has_ended;
     int failure;
-    char error[GPUNETIO_ETH_PCAP_ERROR_BYTES]; /* in libpcap's words, or the system's */
+    int feed_has_failed; /* the caller's, stored before it closes a pipe */
+    int error;           /* an errno */
+    const char* damage;
 } gpunetio_eth_pcap_progress;
 
-/* Reads `fd` from its start, without moving or closing it. On failure it returns null, and `progress` says why. */
-void* gpunetio_eth_pcap_open(const gpunetio_eth_libpcap* libpcap, int fd, gpunetio_eth_pcap_progress* progress);
-/* Tries the first record, and leaves any failure in `progress`. Afterwards the reader can only be closed. */
-void gpunetio_eth_pcap_try_first(void* reader);
-/* Before the first poll. `arena_bytes` are at the ring's `frames`, and must hold a frame of `longest` bytes. */
-void gpunetio_eth_pcap_attach(void* reader, const gpunetio_eth_host_receiver* ring, uint64_t arena_bytes,
-                              const gpunetio_eth_filter* filter, uint32_t longest);
+typedef struct gpunetio_eth_pcap_reading {
+    const gpunetio_eth_filter* filter; /* it must outlive the reader */
+    uint64_t arena_bytes;              /* at the ring's `frames`; they must hold a frame of `longest` bytes */
+    uint32_t longest;
+    int reassembles;
+    uint64_t passes, most_packets, most_ns; /* each is 0 for no limit */
+} gpunetio_eth_pcap_reading;
+
+/* Reads a file from its start without moving `fd`, or a pipe that does not block. Null if there is no memory. */
+void* gpunetio_eth_pcap_open(int fd, int is_pipe, gpunetio_eth_pcap_progress* progress);
+/* Reads up to the first packet. It gives 0 if a pipe has yet to bring it. Afterwards the reader can only be closed. */
+int gpunetio_eth_pcap_try_first(void* reader);
+/* Before the first poll. */
+void gpunetio_eth_pcap_attach(void* reader, const gpunetio_eth_host_receiver* ring, const gpunetio_eth_pcap_reading* reading);
 int gpunetio_eth_pcap_poll(void* reader);
 void gpunetio_eth_pcap_close(void* reader);
 
-/* Starts a capture in `fd`, which is empty and stays the caller's. On failure it returns null, and sets errno. */
-void* gpunetio_eth_pcap_create(const gpunetio_eth_libpcap* libpcap, int fd);
-/* A wire's `transmit`, whose codes are errnos. The file ends with a whole record whenever it returns. */
+typedef struct gpunetio_eth_pcap_writing {
+    int is_pcapng;
+    uint64_t rotate_bytes, rotate_ns; /* each is 0 for no limit */
+    int rotation_event;               /* an eventfd, raised once the writer has left a file and waits for the next */
+} gpunetio_eth_pcap_writing;
+
+/* It waits for its first file. Null if there is no memory. */
+void* gpunetio_eth_pcap_writer(const gpunetio_eth_pcap_writing* writing);
+/* Gives a waiting writer an empty file, or a pipe that does not block, which stays the caller's. A negative `fd` is an
+ * errno. It returns 0, or the errno with which sends then fail. */
+int gpunetio_eth_pcap_start_file(void* writer, int fd, int is_pipe);
+/* A wire's `transmit`, whose codes are errnos. A file ends with a whole record whenever it returns. */
 int gpunetio_eth_pcap_write(void* writer, const gpunetio_eth_departure* frames, uint32_t count);
+/* A drain's `poll`, which passes on what a full pipe has held back. */
+int gpunetio_eth_pcap_flush(void* writer);
+int gpunetio_eth_pcap_has_backlog(void* writer);
 void gpunetio_eth_pcap_finish(void* writer);
 
 #ifdef __cplusplus

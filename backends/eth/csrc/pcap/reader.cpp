@@ -1,143 +1,164 @@
 // Feeds a receiver's ring from a capture, as fast as kernels make room.
-#include <stdio_ext.h>
-#include <unistd.h>
-
-#include <cerrno>
-#include <memory>
 #include <new>
 #include <optional>
 
 #include "pcap/arena.hpp"
-#include "pcap/links.hpp"
+#include "pcap/fragments.hpp"
 
 namespace gpunetio::eth::pcap {
 namespace {
 
-constexpr size_t kBufferBytes = 128 * 1024;  // few system calls, and it stays in a core's own cache
 // A poll ends at either, and publishes; other receivers then have their turn.
-constexpr uint32_t kPollPackets = 128, kPollBytes = 256 * 1024;
-constexpr int kGotOne = 1, kEndOfFile = -2;  // from pcap_next_ex
+constexpr uint32_t kPollRecords = 128, kPollBytes = 256 * 1024;
 
 void set(uint64_t& word, uint64_t value) { __atomic_store_n(&word, value, __ATOMIC_RELAXED); }
 
-uint64_t time_of(const gpunetio_eth_pcap_record& record) {
-    // A file's seconds are unsigned, but some versions of libpcap take those from 2038 on for negative.
-    uint64_t seconds = record.seconds < 0 ? uint32_t(record.seconds) : record.seconds;
-    return seconds * kNsPerSecond + uint32_t(record.nanoseconds);
-}
-
 class Reader {
 public:
-    Reader(const gpunetio_eth_libpcap& libpcap, int fd, gpunetio_eth_pcap_progress& progress)
-        : libpcap_(libpcap), fd_(fd), progress_(progress) {}
-    ~Reader() {
-        if (pcap_) libpcap_.pcap_close(pcap_);  // and with it the stream
-        else if (stream_) fclose(stream_);
+    Reader(int fd, bool is_pipe, gpunetio_eth_pcap_progress& progress) : input_(fd, is_pipe), progress_(progress) {
+        progress.link_type = -1;
     }
 
-    bool open() {
-        // A stream of our own gives each receiver its own place in the one open file.
-        if (!(stream_ = fopencookie(this, "r", {on_read, nullptr, on_seek, nullptr}))) return false;
-        setvbuf(stream_, buffer_, _IOFBF, sizeof buffer_);
-        __fsetlocking(stream_, FSETLOCKING_BYCALLER);
-        char error[GPUNETIO_ETH_PCAP_ERROR_BYTES] = "";
-        pcap_ = libpcap_.pcap_fopen_offline_with_tstamp_precision(stream_, kNanosecondPrecision, error);
-        if (!pcap_) return note_failure(error), false;
-        progress_.link_type = libpcap_.pcap_datalink(pcap_);
-        link_ = Link(progress_.link_type, libpcap_.pcap_datalink_ext(pcap_));
-        progress_.failure = link_.is_known() ? 0 : GPUNETIO_ETH_PCAP_LINK_TYPE;
-        return link_.is_known();
+    void attach(const gpunetio_eth_host_receiver& ring, const gpunetio_eth_pcap_reading& reading) {
+        arena_.emplace(ring, reading.arena_bytes);
+        fragments_.emplace(*reading.filter, reading.reassembles);
+        reading_ = reading;
     }
 
-    void attach(const gpunetio_eth_host_receiver& ring, uint64_t arena_bytes, const gpunetio_eth_filter& filter, uint32_t longest) {
-        arena_.emplace(ring, arena_bytes);
-        filter_ = filter, longest_ = longest;
+    bool try_first() try {
+        for (Record record; !is_over_;) {
+            const Records::Step step = read(record);
+            if (step == Records::kNotYet) return false;
+            if (step == Records::kPacket) break;
+        }
+        return true;
+    } catch (const std::bad_alloc&) {
+        return run_out_of_memory(), true;
     }
-
-    void try_first() { read(); }
 
     bool poll() {
-        if (ended_) return false;
-        uint32_t passed = 0, added = 0;
-        for (uint32_t bytes = 0; passed < kPollPackets && bytes < kPollBytes; ++passed, bytes += frame_.bytes) {
-            if (!is_waiting_ && !(is_waiting_ = read_wanted())) {
-                if (ended_) break;
-                continue;
-            }
-            if (!arena_->add(frame_.data, frame_.bytes, frame_.wire_bytes, time_)) break;
-            is_waiting_ = false, ++added;
+        if (progress_.has_ended) return false;
+        const uint32_t before = arena_->ring().produced();
+        bool worked = true;
+        try {
+            worked = fill_ring();
+        } catch (const std::bad_alloc&) {
+            run_out_of_memory();
         }
-        if (added) set(progress_.arrived, progress_.arrived + added);  // first, so that no count of kernels' is ahead
-        if (ended_) arena_->ring().finish(progress_.failure);
-        else if (added) arena_->ring().publish();
-        return passed;
+        const uint32_t added = arena_->ring().produced() - before;
+        set(progress_.incomplete, fragments_->incomplete());
+        set(progress_.arrived, progress_.arrived + added);  // first, so that no count of kernels' is ahead
+        if (is_over_) {
+            __atomic_store_n(&progress_.has_ended, 1, __ATOMIC_RELEASE);  // the failure and its words
+            arena_->ring().finish(progress_.failure);
+        } else if (added) {
+            arena_->ring().publish();
+        }
+        return worked;
     }
 
 private:
-    // Reads one record into `frame_`, unless the file ends or fails there.
-    bool read() {
-        gpunetio_eth_pcap_record* record;
-        const uint8_t* data;
-        int result = libpcap_.pcap_next_ex(pcap_, &record, &data);
-        if (result != kGotOne) {
-            if (result != kEndOfFile) note_failure(libpcap_.pcap_geterr(pcap_));
-            ended_ = true;
-            return false;
+    bool fill_ring() {
+        uint32_t steps = 0;
+        for (uint32_t bytes = 0; steps < kPollRecords && bytes < kPollBytes && !is_over_; ++steps) {
+            if (!is_waiting_) {
+                const Records::Step step = find_wanted();
+                if (step == Records::kNotYet) break;
+                if (!(is_waiting_ = step == Records::kPacket && admit())) continue;
+            }
+            if (!arena_->add(frame_.data, frame_.bytes, frame_.wire_bytes, frame_.time + shift_)) break;
+            is_waiting_ = false, bytes += frame_.bytes;
+            is_over_ = ++delivered_ == reading_.most_packets;
         }
-        set(progress_.packets, progress_.packets + 1);
-        frame_ = link_.to_ethernet(*record, data, scratch_);
-        time_ = time_of(*record);
-        return true;
+        return steps;
     }
 
-    // Reads one, and says whether the receiver is to have it.
-    bool read_wanted() {
-        if (!read() || !matches(filter_, frame_.data, frame_.bytes)) return false;
-        if (frame_.bytes > longest_) set(progress_.too_long, progress_.too_long + 1);
-        return frame_.bytes <= longest_;
+    // Gives kPacket if `frame_` is one that the filter takes.
+    Records::Step find_wanted() {
+        if (auto& ready = fragments_->ready(); !ready.empty()) {
+            copy_ = std::move(ready.front());
+            ready.pop_front();
+            frame_ = {copy_.data.data(), uint32_t(copy_.data.size()), copy_.wire_bytes, copy_.time};
+            return Records::kPacket;
+        }
+        Record record;
+        if (const Records::Step step = read(record); step != Records::kPacket) return step;
+        frame_ = to_ethernet(record, scratch_);
+        const gpunetio_eth_filter& filter = *reading_.filter;
+        const Layers layers = find_layers(frame_.data, frame_.bytes, frame_.wire_bytes);
+        if (!matches_but_for_port(filter, frame_.data, frame_.bytes, layers)) return Records::kOther;
+        const bool asks_port = is_set(filter, GPUNETIO_ETH_UDP_PORT);
+        const bool may_be_udp = layers.protocol == kUdp || layers.ip_version == 6;  // behind more extension headers
+        if (is_fragment(layers) && (asks_port ? may_be_udp : reading_.reassembles)) {
+            fragments_->add(frame_, layers, record.interface);
+            return Records::kOther;
+        }
+        return matches_port(filter, frame_.data, frame_.bytes, layers) ? Records::kPacket : Records::kOther;
     }
 
-    void note_failure(const char* words) {
-        progress_.failure = ferror(stream_) ? GPUNETIO_ETH_PCAP_UNREADABLE
-                            : feof(stream_) ? GPUNETIO_ETH_PCAP_CUT
-                                            : GPUNETIO_ETH_PCAP_DAMAGED;
-        snprintf(progress_.error, sizeof progress_.error, "%s", words);
-        if (off_t reached = ftello(stream_); reached >= 0) set(progress_.offset, reached);
+    bool admit() {
+        if (!wanted_++) first_time_ = latest_time_ = frame_.time;
+        latest_time_ = std::max(latest_time_, frame_.time);
+        if (reading_.most_ns && int64_t(frame_.time + shift_ - first_time_) >= int64_t(reading_.most_ns)) is_over_ = true;
+        else if (frame_.bytes > reading_.longest) set(progress_.too_long, progress_.too_long + 1);
+        return !is_over_ && frame_.bytes <= reading_.longest;
     }
 
-    static ssize_t on_read(void* cookie, char* into, size_t bytes) {
-        auto& self = *static_cast<Reader*>(cookie);
-        ssize_t got = TEMP_FAILURE_RETRY(pread(self.fd_, into, bytes, self.offset_));
-        if (got > 0) set(self.progress_.offset, self.offset_ += got);
-        return got;
+    // Gives kPacket only for one that can become Ethernet.
+    Records::Step read(Record& record) {
+        Records::Step step = records_.next(record);
+        set(progress_.offset, input_.offset());
+        if (step == Records::kInterface && !has_known_link_) {
+            progress_.link_type = record.link_type;
+            has_known_link_ = is_known(record.link_type);
+            if (!has_known_link_ && records_.has_one_interface()) end(GPUNETIO_ETH_PCAP_LINK_TYPE);
+        }
+        if (step == Records::kPacket) {
+            set(progress_.packets, progress_.packets + 1);
+            if (!is_known(record.link_type)) set(progress_.foreign, progress_.foreign + 1), step = Records::kOther;
+        }
+        if (step == Records::kEnd || step == Records::kFailed) end_pass(step == Records::kFailed ? records_.failure() : 0);
+        return step;
     }
 
-    static int on_seek(void* cookie, off64_t* offset, int whence) {
-        auto& self = *static_cast<Reader*>(cookie);
-        if (whence == SEEK_END) return errno = EINVAL, -1;
-        *offset = self.offset_ = *offset + (whence == SEEK_CUR ? self.offset_ : 0);
-        return 0;
+    void end_pass(int failure) {
+        if (fragments_) fragments_->give_up();
+        if (failure == GPUNETIO_ETH_PCAP_CUT || failure == GPUNETIO_ETH_PCAP_CUT_IN_HEADER) set(progress_.offset, input_.bytes_read());
+        if (input_.shortfall() == Input::kEnd && __atomic_load_n(&progress_.feed_has_failed, __ATOMIC_ACQUIRE))
+            failure = GPUNETIO_ETH_PCAP_FEED;
+        if (!failure && !has_known_link_ && progress_.link_type >= 0) failure = GPUNETIO_ETH_PCAP_LINK_TYPE;
+        if (failure || !wanted_ || ++passes_ == reading_.passes) return end(failure);
+        // Time goes on, after one of the file's mean gaps.
+        const uint64_t span = latest_time_ - first_time_;
+        shift_ += span + span / std::max<uint64_t>(wanted_ - 1, 1);
+        wanted_ = 0;
+        records_.rewind();
     }
 
-    const gpunetio_eth_libpcap& libpcap_;
-    int fd_;
+    void end(int failure) {
+        progress_.failure = failure, progress_.damage = records_.damage(), progress_.error = input_.error();
+        is_over_ = true;
+    }
+
+    void run_out_of_memory() {
+        end(GPUNETIO_ETH_PCAP_UNREADABLE);
+        progress_.error = ENOMEM;
+    }
+
+    Input input_;
+    Records records_{input_};
     gpunetio_eth_pcap_progress& progress_;
-    off64_t offset_ = 0;
-    FILE* stream_ = nullptr;
-    void* pcap_ = nullptr;
-    Link link_;
-
+    gpunetio_eth_pcap_reading reading_ = {};
     std::optional<Arena> arena_;
-    gpunetio_eth_filter filter_ = {};
-    uint32_t longest_ = 0;
+    std::optional<Fragments> fragments_;
 
-    Frame frame_ = {};  // the last one read, which lasts until the next read
-    uint64_t time_ = 0;
+    Frame frame_ = {};  // the last one found, which lasts until the next
+    Copy copy_;         // its bytes, if they were fragments
     bool is_waiting_ = false;  // `frame_` is wanted, and has found no room yet
-    bool ended_ = false;
-
-    alignas(64) char buffer_[kBufferBytes];
-    uint8_t scratch_[Link::kLongest];
+    bool is_over_ = false, has_known_link_ = false;
+    uint64_t delivered_ = 0, passes_ = 0, shift_ = 0;
+    uint64_t wanted_ = 0, first_time_ = 0, latest_time_ = 0;  // in this pass
+    uint8_t scratch_[kLongestFrame];
 };
 
 }  // namespace
@@ -145,22 +166,16 @@ private:
 
 using gpunetio::eth::pcap::Reader;
 
-void* gpunetio_eth_pcap_open(const gpunetio_eth_libpcap* libpcap, int fd, gpunetio_eth_pcap_progress* progress) {
-    *progress = {};
-    std::unique_ptr<Reader> reader(new (std::nothrow) Reader(*libpcap, fd, *progress));
-    if (reader && reader->open()) return reader.release();
-    if (!progress->failure) {
-        progress->failure = GPUNETIO_ETH_PCAP_UNREADABLE;
-        snprintf(progress->error, sizeof progress->error, "out of memory");
-    }
+void* gpunetio_eth_pcap_open(int fd, int is_pipe, gpunetio_eth_pcap_progress* progress) try {
+    return new Reader(fd, is_pipe, *progress);
+} catch (const std::bad_alloc&) {
     return nullptr;
 }
 
-void gpunetio_eth_pcap_try_first(void* reader) { static_cast<Reader*>(reader)->try_first(); }
+int gpunetio_eth_pcap_try_first(void* reader) { return static_cast<Reader*>(reader)->try_first(); }
 
-void gpunetio_eth_pcap_attach(void* reader, const gpunetio_eth_host_receiver* ring, uint64_t arena_bytes,
-                              const gpunetio_eth_filter* filter, uint32_t longest) {
-    static_cast<Reader*>(reader)->attach(*ring, arena_bytes, *filter, longest);
+void gpunetio_eth_pcap_attach(void* reader, const gpunetio_eth_host_receiver* ring, const gpunetio_eth_pcap_reading* reading) {
+    static_cast<Reader*>(reader)->attach(*ring, *reading);
 }
 
 int gpunetio_eth_pcap_poll(void* reader) { return static_cast<Reader*>(reader)->poll(); }

@@ -8,11 +8,6 @@
 extern "C" {
 #endif
 
-enum {
-    GPUNETIO_ETH_UDP_FRAME_OFFSET = 16, /* within its slot */
-    GPUNETIO_ETH_UDP_SLOT_SLACK = 36    /* that, and the 20 bytes by which IPv6's header is the longer */
-};
-
 /* Why a frame cannot be sent. Lower codes are errnos. */
 enum {
     GPUNETIO_ETH_UDP_NOT_UDP = 4096,
@@ -34,13 +29,16 @@ typedef struct gpunetio_eth_udp_counts {
     uint64_t arrived, ring_full, too_long;
 } gpunetio_eth_udp_counts;
 
-/* Both structs must outlive the reader. `coalesces` says that the socket has UDP_GRO. Null if there is no memory. */
-void* gpunetio_eth_udp_reader(const gpunetio_eth_host_receiver* ring, gpunetio_eth_udp_socket* socket,
-                              uint32_t slot_bytes, uint32_t longest_frame, int coalesces);
+/* `watcher` is an epoll descriptor for the sockets; one socket needs none. `coalesces` says that
+ * they have UDP_GRO. A `filter` chooses among their datagrams. The structs must outlive the reader. Null if there is no
+ * memory. */
+void* gpunetio_eth_udp_reader(const gpunetio_eth_host_receiver* ring, gpunetio_eth_udp_socket* sockets, uint32_t count,
+                              int watcher, const gpunetio_eth_filter* filter, uint32_t slot_bytes, uint32_t longest_frame,
+                              int coalesces);
 void gpunetio_eth_udp_free_reader(void* reader);
 /* A drain's `poll`. */
 int gpunetio_eth_udp_read(void* reader);
-/* Any thread may call it. With `catch_up`, datagrams that are in the socket now are counted too. */
+/* Any thread may call it. With `catch_up`, datagrams that are in the sockets now are counted too. */
 gpunetio_eth_udp_counts gpunetio_eth_udp_count(void* reader, int catch_up);
 
 /* The sockets of a device's receivers. It changes only while the sending thread is paused. */

@@ -1,13 +1,16 @@
-// Reads a socket's datagrams straight into a ring's slots, and writes headers in front of them.
+// Reads sockets' datagrams straight into a ring's slots, and writes headers in front of them.
+#include <gpunetio/eth/filter.h>
 #include <netinet/udp.h>
 #include <poll.h>
 #include <sched.h>
+#include <sys/epoll.h>
 #include <sys/socket.h>
 
 #include <atomic>
 #include <cerrno>
 #include <mutex>
 #include <new>
+#include <unordered_map>
 
 #include "host/clock.hpp"
 #include "udp/addresses.hpp"
@@ -40,12 +43,14 @@ struct Arrival {
 
 class Reader {
 public:
-    Reader(const gpunetio_eth_host_receiver& ring, Socket& socket, uint32_t slot_bytes, uint32_t longest_frame,
-           bool coalesces)
-        : ring_(ring), free_(ring_, slot_bytes), socket_(socket), longest_frame_(longest_frame), coalesces_(coalesces),
-          expects_ipv6_(!socket.ipv4) {
+    Reader(const gpunetio_eth_host_receiver& ring, Socket* sockets, uint32_t count, int watcher,
+           const gpunetio_eth_filter* filter, uint32_t slot_bytes, uint32_t longest_frame, bool coalesces)
+        : ring_(ring), free_(ring_, slot_bytes), socket_(sockets), watcher_(count > 1 ? watcher : -1),
+          filter_(filter), longest_frame_(longest_frame), coalesces_(coalesces), expects_ipv6_(!sockets->ipv4) {
+        for (uint32_t i = 0; i < count; ++i) by_descriptor_[sockets[i].fd] = sockets + i;
+        const bool has_ipv4 = std::any_of(sockets, sockets + count, [](const Socket& one) { return one.ipv4; });
         for (uint32_t i = 0; i < kBatch; ++i) {
-            payloads_[i].iov_len = longest_frame - header_bytes(!socket.ipv4);
+            payloads_[i].iov_len = longest_frame - header_bytes(!has_ipv4);
             renew(i);
         }
     }
@@ -74,7 +79,7 @@ private:
         ++counting_;
         {
             std::lock_guard lock(turn_);
-            pollfd readable{socket_.fd, POLLIN, 0};
+            pollfd readable{watcher_ < 0 ? socket_->fd : watcher_, POLLIN, 0};
             for (uint64_t end = read_clock(CLOCK_MONOTONIC) + kCatchUpNs; read_clock(CLOCK_MONOTONIC) < end;) {
                 Step done = step();
                 if (done.emptied || !::poll(&readable, 1, 0)) break;
@@ -87,14 +92,14 @@ private:
     Step step() {
         if (failed_) return {false, true};
         free_.reclaim(ring_);
-        bool has_room = free_.count() >= (coalesces_ ? std::min(kBatch, ring_.depth() / 2) : 1);
+        const bool has_room = this->has_room();
         if (!has_room) {
             uint64_t now = read_clock(CLOCK_MONOTONIC);
             if (!full_since_) full_since_ = now;
             if (now - full_since_ < kGraceNs) return {false, false};
         }
         const uint32_t first = ring_.produced();
-        Step done = coalesces_ ? read_train() : has_room ? read_batch(std::min(free_.count(), kBatch)) : discard();
+        Step done = watcher_ < 0 ? read(kBatch, has_room) : read_each(has_room);
         if (done.emptied && has_room) full_since_ = 0;
         if (uint32_t kept = ring_.produced() - first) {
             add(counts_.arrived, kept);  // first, so that it is never behind what kernels have taken
@@ -103,8 +108,28 @@ private:
         return done;
     }
 
+    Step read(uint32_t most, bool has_room) {
+        return coalesces_ ? read_train() : has_room ? read_batch(std::min(free_.count(), most)) : discard();
+    }
+
+    // The sockets share one batch, so that a backlog comes out in nearly the order in which it came.
+    Step read_each(bool has_room) {
+        epoll_event ready[kBatch];
+        const int count = epoll_wait(watcher_, ready, kBatch, 0);
+        Step all{false, count < int(kBatch)};
+        for (int i = 0; i < count && !failed_; ++i) {
+            if (has_room && !this->has_room()) return {true, false};
+            socket_ = by_descriptor_[ready[i].data.fd];
+            const Step done = read(kBatch / count, has_room);
+            all = {all.worked || done.worked, all.emptied && done.emptied};
+        }
+        return all;
+    }
+
+    bool has_room() const { return free_.count() >= (coalesces_ ? std::min(kBatch, ring_.depth() / 2) : 1); }
+
     uint32_t receive(mmsghdr* messages, uint32_t most) {
-        int count = recvmmsg(socket_.fd, messages, most, MSG_DONTWAIT | MSG_TRUNC, nullptr);
+        int count = recvmmsg(socket_->fd, messages, most, MSG_DONTWAIT | MSG_TRUNC, nullptr);
         if (count >= 0) return count;
         failed_ = errno != EAGAIN && errno != EINTR && errno != ENOMEM;
         if (failed_) ring_.finish(errno);
@@ -112,9 +137,28 @@ private:
     }
 
     Step discard() {
+        if (filter_) return discard_matching();
         uint32_t count = receive(unread_, kBatch);
         add(counts_.ring_full, count);
         return {count > 0, count < kBatch};
+    }
+
+    // Only what the filter takes counts as lost.
+    Step discard_matching() {
+        for (uint32_t i = 0; i < kBatch; ++i) messages_[i].msg_hdr.msg_iovlen = 0;
+        const uint32_t count = receive(messages_, kBatch);
+        for (uint32_t i = 0; i < kBatch; ++i) {
+            if (i < count) add(counts_.ring_full, is_wanted(describe(messages_[i].msg_hdr)));
+            renew(i);
+        }
+        return {count > 0, count < kBatch};
+    }
+
+    bool is_wanted(const Arrival& arrival) const {
+        if (!filter_) return true;
+        uint8_t headers[header_bytes(true)];
+        write_headers(headers, arrival.flow, 0);
+        return matches(*filter_, headers, header_bytes(arrival.flow.ipv6));
     }
 
     Step read_batch(uint32_t most) {
@@ -156,6 +200,7 @@ private:
     }
 
     void deliver(const Arrival& arrival, const void* data, uint32_t payload_bytes) {
+        if (!is_wanted(arrival)) return;
         const uint32_t headers = header_bytes(expects_ipv6_ = arrival.flow.ipv6), bytes = headers + payload_bytes;
         if (bytes > longest_frame_) return add(counts_.too_long, 1);
         if (!free_.count()) return add(counts_.ring_full, 1);
@@ -173,7 +218,7 @@ private:
     }
 
     Arrival describe(msghdr& message) {
-        const uint8_t* destination = socket_.address;
+        const uint8_t* destination = socket_->address;
         Arrival found = {};
         for (cmsghdr* part = CMSG_FIRSTHDR(&message); part; part = CMSG_NXTHDR(&message, part)) {
             if (part->cmsg_level == SOL_SOCKET && part->cmsg_type == SCM_TIMESTAMPNS) {
@@ -193,13 +238,13 @@ private:
     }
 
     Flow flow_from(const SocketAddress& peer, const uint8_t* destination) {
-        if (!socket_.ipv6)
+        if (!socket_->ipv6)
             return {false, reinterpret_cast<const uint8_t*>(&peer.v4.sin_addr), destination,
-                    ntohs(peer.v4.sin_port), socket_.port};
-        if (peer.v6.sin6_scope_id) __atomic_store_n(&socket_.zone, peer.v6.sin6_scope_id, __ATOMIC_RELAXED);
-        uint32_t prefix = socket_.ipv4 && IN6_IS_ADDR_V4MAPPED(&peer.v6.sin6_addr) ? kMappedPrefix : 0;
+                    ntohs(peer.v4.sin_port), socket_->port};
+        if (peer.v6.sin6_scope_id) __atomic_store_n(&socket_->zone, peer.v6.sin6_scope_id, __ATOMIC_RELAXED);
+        uint32_t prefix = socket_->ipv4 && IN6_IS_ADDR_V4MAPPED(&peer.v6.sin6_addr) ? kMappedPrefix : 0;
         return {!prefix, peer.v6.sin6_addr.s6_addr + prefix, destination + prefix,
-                ntohs(peer.v6.sin6_port), socket_.port};
+                ntohs(peer.v6.sin6_port), socket_->port};
     }
 
     // Linux overwrites the lengths.
@@ -211,7 +256,10 @@ private:
 
     RingWriter ring_;
     FreeSlots free_;
-    Socket& socket_;
+    Socket* socket_;  // that is being read
+    std::unordered_map<int, Socket*> by_descriptor_;
+    const int watcher_;
+    const gpunetio_eth_filter* const filter_;
     const uint32_t longest_frame_;
     const bool coalesces_;
     bool expects_ipv6_, failed_ = false;
@@ -231,9 +279,10 @@ private:
 
 using gpunetio::eth::udp::Reader;
 
-void* gpunetio_eth_udp_reader(const gpunetio_eth_host_receiver* ring, gpunetio_eth_udp_socket* socket,
-                              uint32_t slot_bytes, uint32_t longest_frame, int coalesces) try {
-    return new Reader(*ring, *socket, slot_bytes, longest_frame, coalesces);
+void* gpunetio_eth_udp_reader(const gpunetio_eth_host_receiver* ring, gpunetio_eth_udp_socket* sockets, uint32_t count,
+                              int watcher, const gpunetio_eth_filter* filter, uint32_t slot_bytes, uint32_t longest_frame,
+                              int coalesces) try {
+    return new Reader(*ring, sockets, count, watcher, filter, slot_bytes, longest_frame, coalesces);
 } catch (const std::bad_alloc&) {
     return nullptr;
 }

@@ -14,7 +14,7 @@ public:
     FreeSlots(const RingWriter& ring, uint32_t slot_bytes) : reclaimed_(ring.produced()) {
         offsets_.reserve(ring.depth());
         for (uint64_t slot = ring.depth(); slot--;)
-            offsets_.push_back(slot * slot_bytes + GPUNETIO_ETH_UDP_FRAME_OFFSET);
+            offsets_.push_back(slot * slot_bytes + GPUNETIO_ETH_FRAME_OFFSET);
     }
 
     void reclaim(RingWriter& ring) {

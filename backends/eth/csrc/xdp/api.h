@@ -8,6 +8,9 @@
 extern "C" {
 #endif
 
+/* XDP_PKT_CONTD, in the last word of a socket's entry: the frame goes on in the next. */
+enum { GPUNETIO_XDP_CONTINUES = 1 };
+
 /* One of an AF_XDP socket's rings, as mapped. */
 typedef struct gpunetio_xdp_ring {
     uint32_t* producer;
@@ -43,13 +46,15 @@ typedef struct gpunetio_xdp_receiver {
     int merges;                      /* 0 if `ring` is the only socket's own */
     uint64_t recycled;               /* the index of the oldest packet whose chunk is not back in the pool */
     uint64_t ring_full;              /* dropped while merging */
+    gpunetio_xdp_chunks slots;       /* if it has any: the free ones of `ring`, in which frames' chunks are joined */
+    uint32_t longest;                /* frame that a slot holds */
 } gpunetio_xdp_receiver;
 
 typedef struct gpunetio_xdp_sender {
     gpunetio_xdp_pool* pool;
     gpunetio_xdp_ring ring;
     int fd;
-    int waiting;            /* a frame is in the ring, and Linux has yet to take it */
+    int waiting;            /* entries of a frame that is in the ring, and that Linux has yet to take */
     uint64_t dropped_since; /* when the interface first dropped the current frame, or 0 */
 } gpunetio_xdp_sender;
 
@@ -62,7 +67,7 @@ int gpunetio_xdp_follow_clock(void* offset);
 
 /* A wire. Its codes are errnos, and EBUSY is for a frame that the interface keeps dropping. */
 int gpunetio_xdp_transmit(void* sender, const gpunetio_eth_departure* frames, uint32_t count);
-/* Takes back the chunk of a frame that will now never leave. */
+/* Takes back the chunks of a frame that will now never leave. */
 void gpunetio_xdp_withdraw(gpunetio_xdp_sender* sender);
 
 #ifdef __cplusplus

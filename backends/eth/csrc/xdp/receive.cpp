@@ -47,6 +47,31 @@ bool merge(gpunetio_xdp_receiver& receiver, const gpunetio_xdp_ring& socket, Rin
     return true;
 }
 
+// Linux gives a long frame in several chunks, and publishes all of their entries at once.
+bool join(gpunetio_xdp_receiver& receiver, const gpunetio_xdp_ring& socket, RingWriter& writer) {
+    constexpr uint32_t kMostFrames = 16;  // before kernels hear of them
+    uint32_t next = *socket.consumer, end = __atomic_load_n(socket.producer, __ATOMIC_ACQUIRE);  // entries and frames
+    if (next == end) return false;
+    for (uint32_t frames = 1; next != end; ++frames) {
+        const uint64_t offset = receiver.slots.count ? receiver.slots.offsets[--receiver.slots.count] : 0;
+        uint8_t* const start = writer.frames() + offset - GPUNETIO_ETH_TIME_BYTES;
+        uint32_t bytes = 0;
+        for (bool continues = true; continues && next != end; ++next) {
+            const auto& entry = static_cast<const gpunetio_eth_arrival*>(socket.entries)[next & (socket.size - 1)];
+            const uint32_t part = std::min(entry.bytes, GPUNETIO_ETH_TIME_BYTES + receiver.longest - bytes);
+            if (offset) memcpy(start + bytes, receiver.pool->frames + entry.offset, part);
+            bytes += part, continues = entry.wire_bytes & GPUNETIO_XDP_CONTINUES;
+            put_back(*receiver.pool, entry.offset);
+        }
+        if (offset) writer.add(offset, bytes - GPUNETIO_ETH_TIME_BYTES, 0, *reinterpret_cast<const uint64_t*>(start));
+        else ++receiver.ring_full;
+        if (frames % kMostFrames == 0) writer.publish();
+    }
+    writer.publish();
+    __atomic_store_n(socket.consumer, end, __ATOMIC_RELEASE);  // our reads of the entries
+    return true;
+}
+
 }  // namespace
 
 int gpunetio_xdp_serve(void* context) {
@@ -60,9 +85,14 @@ int gpunetio_xdp_serve(void* context) {
 
     RingWriter writer(receiver.ring);
     released = writer.look_for_released();
-    for (; uint32_t(receiver.recycled) != released; ++receiver.recycled) put_back(pool, writer.entry(receiver.recycled).offset);
+    const bool joins = receiver.slots.offsets;
+    for (; uint32_t(receiver.recycled) != released; ++receiver.recycled) {
+        const uint64_t offset = writer.entry(receiver.recycled).offset;
+        if (joins) receiver.slots.offsets[receiver.slots.count++] = offset;
+        else put_back(pool, offset);
+    }
     for (uint32_t queue = 0; receiver.merges && queue < pool.queues; ++queue)
-        worked |= merge(receiver, receiver.sockets[queue], writer);
+        worked |= (joins ? join : merge)(receiver, receiver.sockets[queue], writer);
     if (worked) top_up(pool);
     // Releases everyone's reads of the entries, once there are chunks for the room that this makes.
     if (!receiver.merges) __atomic_store_n(receiver.sockets->consumer, released, __ATOMIC_RELEASE);

@@ -2,6 +2,7 @@
 // sent one does, so only the call's result tells them apart, and only for one frame.
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 
@@ -27,13 +28,18 @@ void collect_completed(gpunetio_xdp_pool& pool) {
 bool offer(gpunetio_xdp_sender& sender, const gpunetio_eth_departure& frame) {
     gpunetio_xdp_pool& pool = *sender.pool;
     collect_completed(pool);
-    if (!pool.for_sending.count) return false;
-    uint64_t offset = pool.for_sending.offsets[--pool.for_sending.count];
-    memcpy(pool.frames + offset, reinterpret_cast<const void*>(frame.address), frame.bytes);
+    const uint32_t chunks = (frame.bytes + pool.chunk_bytes - 1) / pool.chunk_bytes;
+    if (pool.for_sending.count < chunks) return false;
     uint32_t produced = *sender.ring.producer;
-    entry(sender.ring, produced) = {offset, frame.bytes, 0};
-    __atomic_store_n(sender.ring.producer, produced + 1, __ATOMIC_RELEASE);  // the entry and its frame
-    sender.waiting = 1;
+    for (uint32_t done = 0; done < frame.bytes;) {
+        const uint32_t part = std::min<uint64_t>(frame.bytes - done, pool.chunk_bytes);
+        const uint64_t offset = pool.for_sending.offsets[--pool.for_sending.count];
+        memcpy(pool.frames + offset, reinterpret_cast<const void*>(frame.address + done), part);
+        done += part;
+        entry(sender.ring, produced++) = {offset, part, done < frame.bytes ? GPUNETIO_XDP_CONTINUES : 0u};
+    }
+    __atomic_store_n(sender.ring.producer, produced, __ATOMIC_RELEASE);  // the entries and their frame
+    sender.waiting = chunks;
     return true;
 }
 
@@ -68,7 +74,7 @@ int gpunetio_xdp_transmit(void* context, const gpunetio_eth_departure* frames, u
 
 void gpunetio_xdp_withdraw(gpunetio_xdp_sender* sender) {
     gpunetio_xdp_chunks& unused = sender->pool->for_sending;
-    if (sender->waiting && *sender->ring.consumer != *sender->ring.producer)
-        unused.offsets[unused.count++] = entry(sender->ring, *sender->ring.producer - 1).offset;
+    for (uint32_t next = *sender->ring.consumer; sender->waiting && next != *sender->ring.producer; ++next)
+        unused.offsets[unused.count++] = entry(sender->ring, next).offset;
     sender->waiting = 0;
 }

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from gpunetio.backend import Section
 from gpunetio_eth.mlx5.config import Mlx5Config
+from gpunetio_eth.pcap.config import PcapConfig
 from gpunetio_eth.udp.config import UdpConfig
 from gpunetio_eth.xdp.config import XdpConfig
 
@@ -15,3 +16,4 @@ class Config(Section):
     mlx5: Mlx5Config = Field(default_factory=Mlx5Config)
     xdp: XdpConfig = Field(default_factory=XdpConfig)
     udp: UdpConfig = Field(default_factory=UdpConfig)
+    pcap: PcapConfig = Field(default_factory=PcapConfig)

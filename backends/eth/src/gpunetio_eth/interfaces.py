@@ -8,9 +8,10 @@ import os
 import socket
 import struct
 from dataclasses import dataclass
-from ipaddress import IPv4Address, IPv6Address
 
 from gpunetio import Unavailable
+from gpunetio.backend import eth
+from gpunetio_eth import multicast
 from gpunetio_eth.sources import Interface
 
 SIOCGIFFLAGS, SIOCGIFMTU, SIOCGIFHWADDR, SIOCETHTOOL = 0x8913, 0x8921, 0x8927, 0x8946
@@ -18,7 +19,8 @@ ETHTOOL_GDRVINFO, ETHTOOL_GFLAGS, ETHTOOL_GCHANNELS, ETHTOOL_GET_TS_INFO = 0x03,
 ETH_FLAG_RXVLAN = 1 << 8
 IFF_UP, IFF_RUNNING = 0x1, 0x40
 ARPHRD_ETHER, ARPHRD_LOOPBACK = 1, 772
-SOL_PACKET, PACKET_ADD_MEMBERSHIP, PACKET_MR_PROMISC = 263, 1, 1
+SOL_PACKET, PACKET_ADD_MEMBERSHIP = 263, 1
+PACKET_MR_MULTICAST, PACKET_MR_PROMISC, PACKET_MR_UNICAST = 0, 1, 3
 NAME_BYTES, ANSWER_BYTES = 16, 24  # the halves of a struct ifreq
 
 
@@ -80,25 +82,27 @@ def open_ptp_clock(interface: Interface, undo: contextlib.ExitStack) -> int:
     return ~descriptor << 3 | 3  # Linux's FD_TO_CLOCKID
 
 
-def join_group(interface: Interface, group: IPv4Address | IPv6Address) -> socket.socket:
-    """The NIC accepts the group, and switches hear of it, until the socket closes or the process ends."""
-    handle = None
-    try:
-        if group.version == 4:
-            handle = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-            request = struct.pack("4s4xi", group.packed, interface.index)
-            handle.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, request)
-        else:
-            handle = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)
-            request = struct.pack("16si", group.packed, interface.index)
-            handle.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_JOIN_GROUP, request)
-    except OSError as error:
-        if handle:
-            handle.close()
-        raise Unavailable(
-            f"{interface.name} cannot join {group}: {error.strerror}. Check that it has IPv{group.version} enabled."
-        ) from None
-    return handle
+def subscribe(interface: Interface, wanted: eth.Filter, undo: contextlib.ExitStack) -> None:
+    """The NIC accepts the filter's groups and MAC addresses, and switches hear of the groups, until `undo` runs."""
+    for group in multicast.groups_of(wanted):
+        try:
+            handle = socket.socket(socket.AF_INET if group.version == 4 else socket.AF_INET6, socket.SOCK_DGRAM)
+            multicast.join(undo.enter_context(handle), interface.index, group, wanted)
+        except OSError as error:
+            remedy = f"Check that it has IPv{group.version} enabled, and that ulimit -n allows a socket for each group"
+            raise Unavailable(f"{interface.name} cannot join {group}: {error.strerror}. {remedy}.") from None
+    if wanted.mac:
+        try:
+            handle = undo.enter_context(socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0))
+            for mac in wanted.values("mac"):
+                kind = PACKET_MR_MULTICAST if mac[0] & 1 else PACKET_MR_UNICAST
+                handle.setsockopt(
+                    SOL_PACKET, PACKET_ADD_MEMBERSHIP, struct.pack("iHH8s", interface.index, kind, 6, mac)
+                )
+        except OSError as error:
+            raise Unavailable(
+                f"{interface.name} cannot accept further MAC addresses: {error.strerror}. It takes CAP_NET_RAW."
+            ) from None
 
 
 def go_promiscuous(interface: Interface) -> socket.socket:

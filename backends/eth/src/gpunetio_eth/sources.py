@@ -11,6 +11,7 @@ from gpunetio import ConfigError, Unavailable
 from gpunetio.backend import suggest
 
 URL_FORM = "Write it as udp://HOST:PORT, such as udp://239.1.2.3:4991 or udp://[ff02::1%eth0]:4991."
+STANDARD_STREAM = Path("-")  # every other path is absolute
 ADDRESS = re.compile(r"(?:udp//)?((\[.*\]|[\w.-]*):\d+|\d+(\.\d+){3})")  # a URL that lacks its udp://
 
 
@@ -54,8 +55,6 @@ def parse(source: str | None, sink: str | None) -> Source:
 def sink_path(text: str) -> Path:
     """Any name can become a file, so one that was surely meant as something else is refused."""
     name = text.strip()
-    if name == "-":
-        raise ConfigError("A capture cannot go to standard output. Name a file.")
     if name.endswith("/"):
         raise ConfigError(f"{name} names a directory. Name a file in it.")
     if name in _interfaces() or ADDRESS.fullmatch(name):
@@ -75,12 +74,10 @@ def _parse(source: str) -> Source:
         raise ConfigError(f"{name} is both an interface and a file here. Write ./{name} for the file, or move it away.")
     if name in interfaces:
         return Interface(name, interfaces[name])
-    if os.path.lexists(path):
+    if path == STANDARD_STREAM or os.path.lexists(path):
         return Files(path, None)
     if address := ADDRESS.fullmatch(name):
         raise ConfigError(f"{name} looks like an address. Write udp://{address[1]}.")
-    if name == "-":
-        raise ConfigError("A capture cannot come from standard input. Save it to a file first.")
     if re.search(r"/|\.[a-z]", name, re.IGNORECASE):  # eth0.100 is an interface's name
         return Files(path, None)
     raise Unavailable(f"There is no interface or file named {name!r}. {suggest(name, interfaces)}")
@@ -91,7 +88,7 @@ def is_url(text: str) -> bool:
 
 
 def path_of(text: str) -> Path:
-    return Path(os.path.expanduser(text)).absolute()
+    return STANDARD_STREAM if text.strip() == "-" else Path(os.path.expanduser(text)).absolute()
 
 
 def _url(text: str) -> Url:

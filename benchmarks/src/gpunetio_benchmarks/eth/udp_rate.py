@@ -24,11 +24,10 @@ UNIT = "k packets/s"
 def run(session: Session) -> Iterator[Row]:
     for case, payload_bytes in PAYLOADS.items():
         try:
-            ours, python = _compare(session, payload_bytes, coalesce=False)
-            yield Row(case, ours.rate / 1e3, UNIT, baseline=python.rate / 1e3, note=_note(ours, payload_bytes))
-            ours, python_too = _compare(session, payload_bytes, coalesce=True)
-            note = f"{_note(ours, payload_bytes)}; with UDP_GRO too, the loop takes {python_too.rate / 1e3:,.0f}"
-            yield Row(f"{case}, coalesce", ours.rate / 1e3, UNIT, baseline=python.rate / 1e3, note=note)
+            for coalesce in (False, True):
+                ours, python = _compare(session, payload_bytes, coalesce)
+                name, note = case + ", coalesce" * coalesce, _note(ours, payload_bytes)
+                yield Row(name, ours.rate / 1e3, UNIT, baseline=python.rate / 1e3, note=note)
         except (gpunetio.Unavailable, OSError) as error:
             yield not_run(error, case)
 
@@ -69,7 +68,7 @@ BENCHMARK = Benchmark(
     "The highest rate over loopback at which a kernel adds up every payload and none is lost, timed to the last "
     "addition. Paced native threads send in bursts of 64 KB, by UDP_SEGMENT. With coalesce, each burst stays whole, "
     "as if a card's GRO had joined it.",
-    "a Python recv_into loop with the same socket buffer, which feeds CuPy pinned batches of 2 MiB asynchronously "
+    "a Python recv_into loop with the same socket options, which feeds CuPy pinned batches of 2 MiB asynchronously "
     "(NumPy, on the cpu executor)",
     run,
     runs_on="eth/udp",

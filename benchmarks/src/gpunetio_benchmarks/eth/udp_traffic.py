@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy
 
 import gpunetio
+from gpunetio.backend import eth
 from gpunetio_benchmarks._native import ffi, lib
 from gpunetio_benchmarks.harness import (
     Session,
@@ -133,7 +134,7 @@ def sender_threads() -> int:
 
 def listening(coalesce: bool = False) -> socket.socket:
     """On a free port, with the buffer that the driver's own sockets get."""
-    return sockets.listening(Endpoint(IPv4Address(HOST), 0, 0), UdpConfig(coalesce=coalesce))
+    return sockets.listening(Endpoint(IPv4Address(HOST), 0, 0), eth.Filter(), UdpConfig(coalesce=coalesce))
 
 
 def open_device(session: Session, port: int, coalesce: bool = False) -> gpunetio.eth.Device:

@@ -41,7 +41,7 @@ def _on_link(measure: Callable[[Session, Link], Iterator[Row]], session: Session
 def _rates(session: Session, link: Link) -> Iterator[Row]:
     count = session.scaled(600_000, least=2000)
     for size in (64, 1500):
-        traffic = Traffic(link, size)
+        traffic = Traffic.of_size(link, size)
         take = functools.partial(_take, session, link, traffic, count, lost := list[int]())
         found = session.measure_several({"alone": functools.partial(_offer, traffic, count), "taken": take})
         (alone,), (taken, offered) = found.values()
@@ -96,7 +96,7 @@ def _stopped_after(rx: gpunetio.eth.Receiver, launch: gpunetio.Launch) -> Iterat
 
 
 def _latencies(session: Session, link: Link) -> Iterator[Row]:
-    device, traffic, count = link.device, Traffic(link, 64), session.scaled(10_000, least=100)
+    device, traffic, count = link.device, Traffic.of_size(link, 64), session.scaled(10_000, least=100)
     staging, answer = device.alloc(64, memory="host"), device.alloc(1, "uint32", memory="host")
     answer_at, usual = host_address(answer), {"staging": ffi.cast("void*", host_address(staging)), "staging_bytes": 64}
     if session.on_gpu:

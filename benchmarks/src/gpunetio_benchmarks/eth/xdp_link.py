@@ -31,10 +31,10 @@ class Link:
 
 
 @contextlib.contextmanager
-def open_link(session: Session) -> Iterator[Link]:
+def open_link(session: Session, mtu: int = 1500) -> Iterator[Link]:
     settings = {"eth": {"driver": "xdp", "xdp": {"queue": 0}}}
     with (
-        private_network(),
+        private_network(mtu=mtu),
         gpunetio.open("eth", source=NEAR, backends=settings, **session.where) as device,
         socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as far,
     ):
@@ -49,18 +49,29 @@ def let_linux_receive() -> None:
 
 
 class Traffic:
-    """UDP frames of `size` bytes. `sum` is that of the 16-bit words after each payload's number."""
+    """UDP frames whose payload has a number at `number_offset`. `sum` is that of its 16-bit words, less two."""
 
-    def __init__(self, link: Link, size: int) -> None:
-        filler = numpy.random.default_rng().bytes(size - PAYLOAD_OFFSET - NUMBER_BYTES)
-        self.sum = int(numpy.frombuffer(filler, numpy.uint16).sum())
+    @classmethod
+    def of_size(cls, link: Link, size: int) -> "Traffic":
+        return cls(link, bytes(NUMBER_BYTES) + numpy.random.default_rng().bytes(size - PAYLOAD_OFFSET - NUMBER_BYTES))
+
+    def __init__(self, link: Link, payload: bytes, number_offset: int = 0) -> None:
+        size, self.sum = (
+            PAYLOAD_OFFSET + len(payload),
+            int(numpy.frombuffer(payload[NUMBER_BYTES:], numpy.uint16).sum()),
+        )
         addresses = socket.inet_aton(FAR_ADDRESS) + socket.inet_aton(NEAR_ADDRESS)
         header = struct.pack("!BxH4xBB", 0x45, size - 14, 64, socket.IPPROTO_UDP)
         checksum = -sum(struct.unpack("!9H", header + addresses)) % 0xFFFF
-        udp = struct.pack("!4H", PORT, PORT, size - 34, 0) + bytes(NUMBER_BYTES) + filler
+        udp = struct.pack("!4H", PORT, PORT, size - 34, 0) + payload
         frame = NEAR_MAC + FAR_MAC + b"\x08\0" + header + checksum.to_bytes(2) + addresses + udp
         self._frame = ffi.new("uint8_t[]", frame)
-        fields = {"fd": link.far.fileno(), "frame": self._frame, "bytes": size, "payload_offset": PAYLOAD_OFFSET}
+        fields = {
+            "fd": link.far.fileno(),
+            "frame": self._frame,
+            "bytes": size,
+            "payload_offset": PAYLOAD_OFFSET + number_offset,
+        }
         self.native = ffi.new("gpunetio_xdp_traffic*", fields)
 
 

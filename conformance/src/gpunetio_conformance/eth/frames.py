@@ -4,7 +4,7 @@ import random
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from ipaddress import ip_address
+from ipaddress import ip_address, ip_network
 from typing import Any
 
 IPV4, IPV6, EXPERIMENTAL = 0x0800, 0x86DD, 0x88B5
@@ -25,9 +25,19 @@ class Frame:
     group: str | None = None
     ip: bytes = b""
     payload: bytes = b""
+    source: str | None = None
 
     def matches(self, wanted: dict[str, Any]) -> bool:
-        return all(getattr(self, name) == value for name, value in wanted.items())
+        return all(self._has(name, value) for name, value in wanted.items())
+
+    def _has(self, name: str, value: Any) -> bool:
+        if isinstance(value, list | range):
+            return any(self._has(name, one) for one in value)
+        if name == "source":
+            return self.source is not None and ip_address(self.source) in ip_network(value)
+        if name in ("mac", "source_mac"):
+            return bool(self.data[6 * (name == "source_mac") :][:6].hex(":") == value)
+        return bool(getattr(self, name) == value)
 
     def malformed(self, offset: int, value: int, *, ip_survives: bool = False) -> "Frame":
         """With 16 bits changed, so that it has no UDP payload."""
@@ -55,6 +65,7 @@ def datagram(
     *,
     version: int = 4,
     group: str | None = None,
+    origin: str | None = None,
     tags: Sequence[int] = (),
     source_port: int = SOURCE_PORT,
     protocol: int = UDP,
@@ -65,7 +76,8 @@ def datagram(
     """`options` counts IPv4's, in words. `fragment` is the offset, in eights, of a fragment that has more behind it.
     Whatever the protocol or offset, what follows the IP headers looks like a UDP header."""
     version = ip_address(group).version if group else version
-    source, destination = ip_address(ADDRESSES[version][0]).packed, ip_address(group or ADDRESSES[version][1]).packed
+    origin = origin or ADDRESSES[version][0]
+    source, destination = ip_address(origin).packed, ip_address(group or ADDRESSES[version][1]).packed
     if group:
         mac = (
             b"\x33\x33" + destination[-4:]
@@ -80,7 +92,7 @@ def datagram(
         ip = _ipv4(source + destination, protocol, body, options, fragment)
     else:
         ip = _ipv6(source + destination, protocol, body, extensions, fragment)
-    frame = replace(ethernet(mac, IPV4 if version == 4 else IPV6, ip, tags), group=group, ip=ip)
+    frame = replace(ethernet(mac, IPV4 if version == 4 else IPV6, ip, tags), group=group, ip=ip, source=origin)
     return replace(frame, udp_port=port, payload=payload) if protocol == UDP and not fragment else frame
 
 
@@ -90,17 +102,24 @@ def header_bytes(version: int) -> int:
 
 def _ipv4(addresses: bytes, protocol: int, body: bytes, options: int, fragment: int | None) -> bytes:
     flags = 0 if fragment is None else 0x2000 | fragment
-    start = struct.pack("!BBHHHBB", 0x45 + options, 0, 20 + 4 * options + len(body), 1, flags, 1, protocol)
+    start = struct.pack(
+        "!BBHHHBB", 0x45 + options, 0, 20 + 4 * options + len(body), _identification(fragment), flags, 1, protocol
+    )
     rest = addresses + b"\1" * (4 * options)
     return start + _checksum(start + rest).to_bytes(2) + rest + body
 
 
 def _ipv6(addresses: bytes, protocol: int, body: bytes, extensions: Sequence[int], fragment: int | None) -> bytes:
     if fragment is not None:
-        body, protocol = struct.pack("!BxHI", protocol, fragment << 3 | 1, 1) + body, FRAGMENT
+        body, protocol = struct.pack("!BxHI", protocol, fragment << 3 | 1, _identification(fragment)) + body, FRAGMENT
     for kind in reversed(extensions):
         body, protocol = bytes([protocol, 1]) + bytes(14) + body, kind
     return struct.pack("!IHBB", 6 << 28, len(body), protocol, 1) + addresses + body
+
+
+def _identification(fragment: int | None) -> int:
+    """A later fragment belongs to no first one."""
+    return 2 if fragment else 1
 
 
 def _checksum(data: bytes) -> int:

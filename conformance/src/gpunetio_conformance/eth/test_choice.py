@@ -10,7 +10,7 @@ from gpunetio_conformance.eth.wires import Wire
 
 pytestmark = pytest.mark.guarantee(8)
 
-CAPABILITIES = ("network", "timed_send", "hw_timestamps", "gpu_memory", "gpu_doorbell", "seeded_indices")
+CAPABILITIES = ("network", "timed_send", "hw_timestamps", "gpu_memory", "gpu_doorbell", "seeded_indices", "filter_sets")
 
 
 def opened_info(wire: Wire) -> gpunetio.DeviceInfo:

@@ -7,8 +7,9 @@ from typing import Any
 
 import pytest
 
+import gpunetio
 from gpunetio_conformance.eth.child import takes_all, wait_for_ever
-from gpunetio_conformance.eth.launches import Run, Scope, kernels, send, take, words
+from gpunetio_conformance.eth.launches import How, Run, Scope, Then, kernels, send, take, words
 from gpunetio_conformance.eth.traffic import SMALL_RING, Feed, expect
 from gpunetio_conformance.eth.wires import Wire
 from gpunetio_conformance.link import SHORT, promptly
@@ -19,13 +20,26 @@ from gpunetio_conformance.steps import DEFAULT
 
 @pytest.mark.guarantee(4)
 @pytest.mark.carries("live")
-@pytest.mark.parametrize(("scope", "patience"), [(Scope.thread, DEFAULT), (Scope.warp, 0), (Scope.block, 10**7)])
-def test_silence_ends_a_loop_and_is_no_error(wire: Wire, scope: Scope, patience: int) -> None:
+@pytest.mark.parametrize(("scope", "patience"), [(Scope.thread, 10**8), (Scope.warp, 0), (Scope.block, 10**7)])
+def test_an_explicit_timeout_ends_a_loop_and_is_no_error(wire: Wire, scope: Scope, patience: int) -> None:
     feed = Feed(wire, wire.frames(20), timeout=SHORT)
     rx = feed.receiver(depth=SMALL_RING)
     take(rx, feed.log(), scope, grid=2, block=40, patience=patience).ends("timeout")
     assert rx.error is None
     takes_all(feed, rx)
+
+
+@pytest.mark.guarantee(4)
+@pytest.mark.carries("live")
+@pytest.mark.parametrize("scope", Scope, ids=lambda scope: scope.name)
+def test_silence_until_the_deadline_fails_the_receiver(wire: Wire, scope: Scope) -> None:
+    feed = Feed(wire, wire.frames(20), timeout=SHORT)
+    rx = feed.receiver(depth=SMALL_RING)
+    take(rx, feed.log(), scope, grid=2, block=40, patience=DEFAULT).fails("timeout", "No packet came")
+    rx.reset()
+    feed.finish()
+    take(rx, log := feed.log()).ends("closed")
+    feed.check(rx, log)
 
 
 @pytest.mark.guarantee(4)
@@ -114,6 +128,29 @@ def test_closing_does_not_wait_for_a_timed_frame(wire: Wire) -> None:
         dev.close()
         run.fails("aborted")
     expect(wire, [])
+
+
+@pytest.mark.guarantee(7)
+@pytest.mark.parametrize("what", ["sender", "device"])
+def test_closing_sends_the_frames_that_a_kernel_left(wire: Wire, what: str) -> None:
+    dev = wire.open(receives=False, sends=True)
+    tx, frames = dev.sender(256), wire.frames(200)
+    send(tx, frames, How.bytes, Then.ring).ends()
+    (tx if what == "sender" else dev).close()
+    expect(wire, frames)
+
+
+@pytest.mark.guarantee(6, 7)
+@pytest.mark.requires("timed_send")
+@pytest.mark.carries("live")
+@pytest.mark.parametrize("what", ["sender", "device"])
+def test_closing_reports_the_frames_that_it_could_not_send(wire: Wire, what: str) -> None:
+    dev = wire.open(receives=False, sends=True)
+    tx, frames = dev.sender(SMALL_RING), wire.frames(3)
+    send(tx, frames, How.bytes, Then.ring, times=[0, dev.now() + 60 * 10**9, 0]).ends()
+    with promptly(), pytest.raises(gpunetio.QueueError, match="2 of its 3 frames unsent"):
+        (tx if what == "sender" else dev).close()
+    expect(wire, frames[:1])
 
 
 def waiting_child(spawn: Spawn, role: str, wire_options: dict[str, Any]) -> Child:

@@ -38,13 +38,17 @@ SHAPES: list[dict[str, Any]] = [
     {"version": 6, "fragment": 0},
     {"version": 6, "fragment": 100},
     {"group": GROUP6},
+    {"origin": "198.18.0.130"},
+    {"group": GROUP, "origin": "198.18.1.1"},
+    {"version": 6, "origin": "2001:db8:1::1"},
     {"group": ALIAS6, "extensions": [OPTIONS]},
 ]
 TAGS = [(), (5,), (6,), (0,), (5, 6), (6, 5)]
 
 
 def assortment(wire: Wire) -> list[Frame]:
-    kinds = itertools.product(SHAPES, TAGS, (0, 1))
+    shapes = [shape for shape in SHAPES if wire.live or "fragment" not in shape]  # a file's are reassembled
+    kinds = itertools.product(shapes, TAGS, (0, 1))
     made = [wire.frame(number, port=port, tags=tags, **shape) for number, (shape, tags, port) in enumerate(kinds)]
     # Each carries what would match, were its type IPv4.
     others = itertools.product((EXPERIMENTAL, EXPERIMENTAL + 1), TAGS)
@@ -52,7 +56,7 @@ def assortment(wire: Wire) -> list[Frame]:
 
 
 def sift(feed: Feed, *filters: dict[str, Any]) -> None:
-    receivers = [feed.receiver(wanted, depth=256) for wanted in filters]
+    receivers = [feed.receiver(wanted, depth=512) for wanted in filters]
     logs = [feed.log() for _ in filters]
     feed.send()
     time.sleep(QUIET)  # for what should not match
@@ -85,6 +89,50 @@ def sift(feed: Feed, *filters: dict[str, Any]) -> None:
 )
 def test_a_filter_takes_what_matches_and_no_more(wire: Wire, wanted: dict[str, Any]) -> None:
     sift(Feed(wire, assortment(wire)), wanted | ({"udp_port": wire.ports[0]} if "udp_port" in wanted else {}))
+
+
+@pytest.mark.requires("filter_sets")
+@pytest.mark.carries("headers")
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        {"udp_port": range(4992, 5100)},
+        {"udp_port": [7, 4991, range(4993, 5000)], "vlan": [0, 6]},
+        {"vlan": range(4096)},
+        {"ethertype": [EXPERIMENTAL + 1, IPV6]},
+        {"group": [GROUP, ALIAS6, *(f"239.7.0.{n}" for n in range(62))]},
+        {"source": "198.18.0.128/25"},
+        {"source": ["198.18.1.1", "2001:db8:1::/48"]},
+        {"source": "198.18.1.1", "group": GROUP, "udp_port": 4991},
+        {"mac": "01:00:5e:01:02:03"},
+        {"source_mac": ["02:00:00:00:00:09", frames.SOURCE_MAC.hex(":")], "vlan": 5},
+    ],
+    ids="+".join,
+)
+def test_lists_ranges_and_further_addresses_take_what_matches_and_no_more(wire: Wire, wanted: dict[str, Any]) -> None:
+    sift(Feed(wire, assortment(wire)), wanted)
+
+
+@pytest.mark.requires("filter_sets")
+def test_several_ports_share_one_ring(wire: Wire) -> None:
+    sift(Feed(wire, [wire.frame(number, port=number % 3) for number in range(90)]), {"udp_port": list(wire.ports[::2])})
+
+
+@pytest.mark.requires("filter_sets")
+@pytest.mark.carries("groups")
+def test_64_groups_share_one_ring(wire: Wire) -> None:
+    groups = [f"239.1.3.{n}" for n in range(70)]
+    feed = Feed(wire, [wire.frame(number, group=groups[number % 70]) for number in range(210)])
+    sift(feed, {"udp_port": wire.ports[0], "group": groups[:64]})
+
+
+@pytest.mark.carries("headers", "live")
+def test_taking_everything_from_an_interface_must_be_asked_for(wire: Wire) -> None:
+    dev = wire.open()
+    if not dev._ports[0].driver.diverts:
+        pytest.skip("needs a driver that takes packets away from Linux")
+    with pytest.raises(gpunetio.UsageError, match=r"ARP and ssh.*everything=True"):
+        dev.receiver()
 
 
 @pytest.mark.carries("headers")
@@ -150,7 +198,7 @@ def test_a_kernel_serves_a_table_of_receivers(wire: Wire) -> None:
 
 def views(wire: Wire, sent: list[Frame]) -> None:
     feed = Feed(wire, sent)
-    rx, log = feed.receiver({}, depth=256), feed.log()
+    rx, log = feed.receiver({}, depth=512), feed.log()
     feed.finish()
     take(rx, log).ends("closed")
     feed.check(rx, log, ordered=False)

@@ -100,14 +100,26 @@ def test_a_time_in_the_past_is_sent_and_counted_late(wire: Wire) -> None:
 @pytest.mark.guarantee(4, 7)
 @pytest.mark.requires("timed_send")
 @pytest.mark.carries("live")
-def test_a_time_beyond_the_deadline_fails_the_sender_and_a_reset_drops_the_frame(wire: Wire) -> None:
+def test_a_sender_that_keeps_time_beyond_the_deadline_does_not_fail(wire: Wire) -> None:
+    """Its ring fills behind the first frame, and its flush waits for the last."""
     dev = wire.open(receives=False, sends=True, timeout=SHORT)
-    tx, frames = dev.sender(SMALL_RING), wire.frames(2)
+    tx, frames = dev.sender(SMALL_RING), wire.frames(100)
     kernels(dev)
-    send(tx, frames[:1], times=[dev.now() + 60_000 * MS]).fails("timeout")
-    assert tx.stats().sent == 0
+    start, gap = dev.now(), int(2.5e9 * SHORT)
+    send(tx, frames, times=[start + gap, *[0] * 98, start + 2 * gap]).ends()
+    expect(wire, frames)
+
+
+@pytest.mark.guarantee(4, 7)
+@pytest.mark.requires("timed_send")
+@pytest.mark.carries("live")
+def test_a_reset_drops_a_frame_whose_time_is_beyond_the_deadline(wire: Wire) -> None:
+    dev = wire.open(receives=False, sends=True)
+    tx = dev.sender(SMALL_RING)
+    run = send(tx, wire.frames(1), times=[dev.now() + 60_000 * MS]).await_mark()
     with promptly():
         tx.reset()
+        run.fails("aborted")
     expect(wire, [])
 
 

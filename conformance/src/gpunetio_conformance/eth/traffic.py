@@ -35,7 +35,7 @@ class Feed:
     def receiver(self, wanted: dict[str, Any] | None = None, **options: Any) -> Receiver:
         """Its filter is the wire's first port, unless another is `wanted`."""
         wanted = {"udp_port": self.wire.ports[0]} if wanted is None else wanted
-        rx = self.dev.receiver(**wanted, **options)
+        rx = self.dev.receiver(**wanted, **options, everything=not wanted)
         self._filters[rx] = wanted
         return rx
 

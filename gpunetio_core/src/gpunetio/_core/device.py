@@ -95,6 +95,7 @@ class Device(Closing, DeviceState):
         signal handler may call it, and more than once."""
         if self not in OPEN:
             return
+        self._settle()
         with CONTROL:
             if not self._closed:
                 self._look()  # first, since the queues' peers may be on this device too
@@ -116,6 +117,10 @@ class Device(Closing, DeviceState):
         self._executor.tidy()
         if error := self._take_failure(lambda _: True, every=True):
             raise error
+
+    def _settle(self) -> None:
+        for queue in list(self._queues):
+            queue._settle()
 
     def _alloc(
         self, kind: type[AnyBuffer], shape: int | Sequence[int], dtype: Any, memory: MemoryChoice, access: Access
@@ -177,6 +182,7 @@ def _close_all() -> None:
     """CUDA's own exit handler waits for running kernels, so they must be aborted first."""
     devices = [device for device in list(OPEN) if isinstance(device, Device)]
     for device in devices:
+        device._settle()
         device._look()
     for device in devices:
         device._fail_queues(lib.GPUNETIO_CAUSE_CLOSED)

@@ -25,6 +25,8 @@ FAMILIES = {
             "seeded_indices",
         ),
     ),
-    "eth": Family("eth", ("network", "gpu_memory", "gpu_doorbell", "timed_send", "hw_timestamps", "seeded_indices")),
+    "eth": Family(
+        "eth", ("network", "gpu_memory", "gpu_doorbell", "timed_send", "hw_timestamps", "seeded_indices", "filter_sets")
+    ),
     "dma": Family("dma", ("files", "gpu_memory", "seeded_indices")),
 }

@@ -122,10 +122,14 @@ class Queue(Closing, Handle):
     def close(self) -> None:
         """Ends the waits of kernels that use the queue. No byte moves afterwards. It raises the queue's failure, if
         that lost work and nobody collected it."""
+        self._settle()
         self._shut()
         self.device._executor.tidy()
         if error := self.device._take_failure(lambda failure: failure.source is self, every=True):
             raise error
+
+    def _settle(self) -> None:
+        """Just before it or its device closes."""
 
     def _shut(self) -> None:
         with CONTROL:

@@ -245,9 +245,10 @@ class Executor(ABC):
                         run_quietly(self._put_off.popleft())
 
     def kernels(self) -> list[Running]:
-        """Ours that have yet to end."""
+        """Ours that have yet to end, and may be waiting."""
         self.launcher.poll()
-        return [launch for launch in self.launcher.pending() if launch._kernel is not None or launch._arguments()]
+        pending = self.launcher.pending()
+        return [one for one in pending if (one._arguments() if one._kernel is None else not one._kernel._is_brief)]
 
     def may_be_waiting(self) -> bool:
         """Whether a kernel of ours may be waiting for this program."""

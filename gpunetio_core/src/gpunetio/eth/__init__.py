@@ -1,7 +1,22 @@
-"""The eth family: Ethernet frames into and out of kernels."""
+"""The eth family: Ethernet frames into and out of kernels, and streams of packets as arrays."""
 
+from gpunetio.eth import placements
+from gpunetio.eth._assembler import Assembler, AssemblerStats, Block
+from gpunetio.eth._batches import Batch
 from gpunetio.eth._device import Device
 from gpunetio.eth._flow import Flow
 from gpunetio.eth._queues import Receiver, ReceiverStats, Sender, SenderStats
 
-__all__ = ["Device", "Flow", "Receiver", "ReceiverStats", "Sender", "SenderStats"]
+__all__ = [
+    "Assembler",
+    "AssemblerStats",
+    "Batch",
+    "Block",
+    "Device",
+    "Flow",
+    "Receiver",
+    "ReceiverStats",
+    "Sender",
+    "SenderStats",
+    "placements",
+]

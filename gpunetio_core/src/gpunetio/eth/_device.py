@@ -1,40 +1,58 @@
-import ipaddress
-from ipaddress import IPv4Address, IPv6Address
+from collections.abc import Iterable
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from pathlib import Path
 
-from gpunetio._core import device
 from gpunetio._core.checks import whole_number
+from gpunetio._core.kernels.calls import CallingDevice
 from gpunetio._errors import Unavailable, UsageError
 from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio.backend import eth
+from gpunetio.eth import _filters
 from gpunetio.eth._queues import Receiver, Sender
 
 RECEIVE_DEPTH, SEND_DEPTH = 4096, 1024
 SMALLEST_MTU = 68  # IPv4's
 LAST_START = 2**61  # a receiver keeps two flags in the word of its count
-VLAN_TYPES = (0x8100, 0x88A8, 0x9100)
+
+Numbers = int | Iterable[int | range] | None
+Address = str | IPv4Address | IPv6Address | IPv4Network | IPv6Network
+Macs = str | bytes | Iterable[str | bytes] | None
 
 
-class Device(device.Device):
+class Device(CallingDevice):
     """From `gpunetio.open("eth", source=...)`."""
+
+    _calls_source = Path(__file__).with_name("calls.cu")
 
     def receiver(
         self,
         *,
-        udp_port: int | None = None,
-        group: str | IPv4Address | IPv6Address | None = None,
-        vlan: int | None = None,
-        ethertype: int | None = None,
+        udp_port: Numbers = None,
+        group: Address | Iterable[Address] | None = None,
+        vlan: Numbers = None,
+        ethertype: Numbers = None,
+        source: Address | Iterable[Address] | None = None,
+        mac: Macs = None,
+        source_mac: Macs = None,
+        everything: bool = False,
         mtu: int | None = None,
         depth: int | None = None,
         first_index: int = 0,
     ) -> Receiver:
         """Takes the packets that match every filter given, from now on; a file's, from its start.
 
+        Each filter takes a value, a list or a range; addresses' ranges are networks, as "239.1.2.0/26". `udp_port`,
+        `group` and `mac` are destinations. With no filter, a driver that takes packets away from Linux needs
+        `everything=True`.
+
         `depth` is how many can wait or be held. `mtu` defaults to what the source carries. `first_index` starts the
         counters there, to test their wraps; it needs the capability "seeded_indices".
         """
         port = self._ports[0]
-        wanted = port.driver.complete(_filter(udp_port, group, vlan, ethertype))
+        addresses = {"group": group, "source": source, "mac": mac, "source_mac": source_mac}
+        wanted = _filters.make(udp_port=udp_port, vlan=vlan, ethertype=ethertype, **addresses)
+        self._check_filter(wanted, everything)
+        wanted = port.driver.complete(wanted)
         depth, first_index = port.check_ring(depth, RECEIVE_DEPTH, first_index, LAST_START)
         mtu = self._check_mtu(mtu)
 
@@ -61,6 +79,21 @@ class Device(device.Device):
             self._check_open()
             return int(self._ports[0].driver.now())
 
+    def _check_filter(self, wanted: eth.Filter, everything: bool) -> None:
+        port = self._ports[0]
+        if everything and wanted != eth.Filter():
+            raise UsageError(f"everything=True is for a receiver with no filter, and this has {wanted}. Give one.")
+        if port.driver.diverts and not everything and wanted == eth.Filter():
+            raise UsageError(
+                f"With no filter, a receiver would take every packet on {self.info.nic} away from Linux, ARP and ssh "
+                "included. Give a filter such as udp_port=, or pass everything=True."
+            )
+        if _filters.needs_sets(wanted) and "filter_sets" not in port.candidate.capabilities:
+            raise Unavailable(
+                f"{port.candidate.label} takes one value each of udp_port, group, vlan and ethertype, not {wanted}. "
+                "Open with require=['filter_sets']."
+            )
+
     def _check_mtu(self, mtu: int | None) -> int | None:
         if mtu is None:
             return None
@@ -72,34 +105,3 @@ class Device(device.Device):
                 "the interface's own MTU, or use a udp:// source."
             )
         return mtu
-
-
-def _filter(udp_port: int | None, group: object, vlan: int | None, ethertype: int | None) -> eth.Filter:
-    wanted = eth.Filter(
-        udp_port=_number("udp_port", udp_port, 0, 0xFFFF),
-        group=None if group is None else _address(group),
-        vlan=_number("vlan", vlan, 0, 0xFFF),
-        ethertype=_number("ethertype", ethertype, 0x600, 0xFFFF),
-    )
-    if wanted.ethertype in VLAN_TYPES:
-        raise UsageError(f"ethertype is the type after any VLAN tags, so {ethertype:#06x} never matches. Use vlan=.")
-    if wanted.ethertypes() == frozenset():
-        raise UsageError(f"No packet can match {wanted}: the ethertype rules out the rest. Leave it out.")
-    return wanted
-
-
-def _number(name: str, value: int | None, least: int, most: int) -> int | None:
-    if value is not None and not least <= (value := whole_number(value, name)) <= most:
-        raise UsageError(f"{name} must be {least} to {most}, not {value}.")
-    return value
-
-
-def _address(group: object) -> IPv4Address | IPv6Address:
-    try:
-        # Through its bytes, which leaves out an IPv6 zone.
-        address = ipaddress.ip_address(ipaddress.ip_address(str(group).strip().strip("[]")).packed)
-    except ValueError:
-        raise UsageError(f"group must be a multicast address, such as '239.1.2.3', not {group!r}.") from None
-    if not address.is_multicast:
-        raise UsageError(f"{address} is no multicast group: those are in 224.0.0.0/4 and ff00::/8. Leave group out.")
-    return address

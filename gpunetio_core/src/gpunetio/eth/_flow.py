@@ -57,9 +57,9 @@ class Flow(ctypes.Structure):
             self._destination.address[:] = target.packed.ljust(16, b"\0")
             self._destination.mac[:] = _group_mac(target) if target.is_multicast else NO_MAC
         if source_mac is not None:
-            self._source.mac[:] = _mac("source_mac", source_mac)
+            self._source.mac[:] = parse_mac("source_mac", source_mac)
         if destination_mac is not None:
-            self._destination.mac[:] = _mac("destination_mac", destination_mac)
+            self._destination.mac[:] = parse_mac("destination_mac", destination_mac)
         self._vlan = -1 if vlan is None else _number("vlan", vlan, 0xFFF)
         self._priority = _number("priority", priority, 7)
         self._traffic_class = _number("traffic_class", traffic_class, 255)
@@ -78,7 +78,7 @@ def _socket_address(name: str, text: object) -> tuple[IPv4Address | IPv6Address,
     raise UsageError(f"{name} must be an address and a port, as '10.0.0.1:5000' or '[fd00::1]:5000', not {text!r}.")
 
 
-def _mac(name: str, text: object) -> bytes:
+def parse_mac(name: str, text: object) -> bytes:
     if not re.fullmatch(r"([0-9a-f]{2}[:-]){5}[0-9a-f]{2}", written := str(text).strip().lower()):
         raise UsageError(f"{name} must be six bytes, as '02:00:00:00:00:01', not {text!r}.")
     return bytes.fromhex(re.sub("[:-]", "", written))

@@ -1,17 +1,34 @@
 """Receivers and senders: the core's counters, in front of a driver's ring."""
 
 import contextlib
+import functools
+import time
 from abc import abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from gpunetio._core import queue
 from gpunetio._core.device_state import DeviceState
 from gpunetio._core.handle import pack
-from gpunetio._errors import UsageError
+from gpunetio._core.kernels.launch import Launch
+from gpunetio._core.outcomes import Failure
+from gpunetio._errors import Error, QueueError, UsageError
 from gpunetio._native import ffi, lib
+from gpunetio._runtime.activity import ACTIVITY
 from gpunetio._runtime.lifetimes import CONTROL
+from gpunetio._runtime.waiting import wait_for
 from gpunetio.backend import BaseQueue, Memory, QueueRequest, Ring, eth
+from gpunetio.eth._batches import Batch, Batches
+from gpunetio.eth._flow import Flow
+from gpunetio.eth._intake import Intake
+from gpunetio.eth._sending import ArraySender
+
+TAKEN = lib.GPUNETIO_ETH_RING_OFFSET + ffi.offsetof("gpunetio_ring", "reserved")
+SKIPPED = ffi.offsetof("gpunetio_eth_outbox", "skipped")
+# As a sender closes, its frames have this long to leave, unless none does for the shorter time.
+LONGEST_DRAIN, STILL_SECONDS = 2.0, 0.25
+LAST_LAUNCH_SECONDS = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +40,7 @@ class ReceiverStats:
     ring_full: int  #: found no free slot; a file never drops
     nic_dropped: int  #: lost before the ring, where the driver can see it
     too_long: int  #: over the receiver's `mtu` + 22 bytes
+    incomplete: int = 0  #: fragments in a file whose datagram is not all there
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +76,10 @@ class _Queue(queue.Queue, Generic[Stats]):
             if not self._live:
                 raise UsageError(f"The last reset() of {self._name} failed. Reset it again, or make a new one.")
             return self._count()
+
+    def _read_word(self, offset: int) -> int:
+        """Of the core's state."""
+        return int(self._state.read(lib.GPUNETIO_STATE_BYTES + offset, 8).view("uint64")[0])
 
     def _shut(self) -> None:
         with CONTROL, contextlib.ExitStack() as steps:
@@ -108,16 +130,16 @@ class Receiver(_Queue[ReceiverStats]):
 
     _kernel_type = "@eth::Receiver"
     _word = "Receiver"
-    _after_deadline = "Report this, since silence is no error"
+    _after_deadline = "No packet came: check the sender and the filter. To outlast silence, give the loop a Timeout"
     _driver: eth.Receiver
 
     def __init__(self, device: DeviceState, wanted: eth.Filter, mtu: int | None, depth: int, first_index: int) -> None:
         self.filter = wanted
+        self._intake: Callable[[], Intake | None] = lambda: None
         super().__init__(device, mtu, depth, first_index)
 
     def _count(self) -> ReceiverStats:
-        taken = lib.GPUNETIO_STATE_BYTES + lib.GPUNETIO_ETH_RING_OFFSET + ffi.offsetof("gpunetio_ring", "reserved")
-        received = int(self._state.read(taken, 8).view("uint64")[0]) - self._first
+        received = self._read_word(TAKEN) - self._first
         counts = self._driver.counts()  # after `received`, which therefore cannot be ahead of it
         return ReceiverStats(
             received=received,
@@ -125,7 +147,15 @@ class Receiver(_Queue[ReceiverStats]):
             ring_full=counts.ring_full,
             nic_dropped=counts.nic_dropped,
             too_long=counts.too_long,
+            incomplete=counts.incomplete,
         )
+
+    def batches(self, packets: int = 4096, linger: float | None = 0.01) -> Iterator[Batch]:
+        """Gives up to `packets` at a time, until the source ends or `stop()`. It outlasts any silence.
+
+        A batch comes out when it is full, or `linger` seconds after its first packet. No kernel of yours may read the
+        receiver while this does."""
+        return Batches(self, packets, linger)
 
     def stop(self) -> None:
         """Ends the source as a file ends, with no error: kernels take what is waiting, and then their loops end
@@ -142,13 +172,65 @@ class Receiver(_Queue[ReceiverStats]):
 
 
 class Sender(_Queue[SenderStats]):
-    """From `dev.sender`. Kernels take it as `eth::Sender`. Frames that have not left when it is closed or reset are
-    dropped, so a kernel ends with `flush()`."""
+    """From `dev.sender`. Kernels take it as `eth::Sender`. `close()` sends the frames that are due, and raises if
+    any are left. `reset()` drops them."""
 
     _kernel_type = "@eth::Sender"
     _word = "Sender"
-    _after_deadline = "Check that the link is up, that no send_at is that far ahead, and that no turn was left out"
+    _after_deadline = "Check that the link is up, and that no turn was left out"
     _driver: eth.Sender
+    _is_settled = False
+
+    def send_array(
+        self,
+        flow: Flow,
+        array: Any,
+        payload_bytes: int = 8192,
+        headers: Any = None,
+        rate: float | None = None,
+        stream: object = None,
+    ) -> Launch:
+        """Sends a contiguous array's bytes as datagrams of `payload_bytes`, of which the last may be shorter.
+
+        `headers` go before the payloads: an array with a row for each packet, or bytes for all. `rate` is in bytes of
+        the array a second, and holds across calls that follow each other. The launch ends once every frame has left."""
+        self._check_open()
+        return self._arrays.send(flow, array, payload_bytes, headers, rate, stream)
+
+    @functools.cached_property
+    def _arrays(self) -> ArraySender:
+        return ArraySender(self)
+
+    def _settle(self) -> None:
+        """A kernel of the caller's that goes on running is aborted instead, which its launch reports."""
+        with contextlib.suppress(Error):  # CUDA may have failed, which a launch reports too
+            if self._is_settled or self._closed or self.device.closed or not self._live or self._look():
+                return
+            self._is_settled = True
+            if not wait_for(ACTIVITY.using(self), LAST_LAUNCH_SECONDS) and not self._is_sending_an_array():
+                return
+            sent, start = self.stats().sent, time.monotonic()
+            moved_at = start
+            while self._unsent() and (now := time.monotonic()) < min(start + LONGEST_DRAIN, moved_at + STILL_SECONDS):
+                time.sleep(0.001)
+                before, sent = sent, self.stats().sent
+                moved_at = now if sent != before else moved_at
+            if (unsent := self._unsent()) and not self._look():
+                error = QueueError(
+                    f"{self._name} was closed with {unsent}, or call reset() to drop them.", "error", self
+                )
+                self._keep(Failure(self, lambda: error))
+
+    def _is_sending_an_array(self) -> bool:
+        return "_arrays" in vars(self) and self._arrays.is_running()
+
+    def _unsent(self) -> str:
+        """In words, with the remedy."""
+        if self._is_sending_an_array():
+            return "frames of an array unsent. Wait for send_array's launch"
+        posted = self._read_word(TAKEN) - self._first - self._read_word(SKIPPED)
+        left = posted - self.stats().sent
+        return f"{left:,} of its {posted:,} frames unsent. End the kernel with flush()" if left > 0 else ""
 
     def _count(self) -> SenderStats:
         counts = self._driver.counts()

@@ -32,19 +32,22 @@ __device__ void record(unsigned long long* tally, Outcome outcome, const eth::Pa
     atomicAdd(tally + outcome, (unsigned long long)(outcome == kCarried ? p.frame().size() : 1));
 }
 
-// Turns a file's times into times since its first packet, which never go back.
+// Gives times since the first packet, which never go back: by the file's own gaps, or by a rate.
 struct Schedule {
     // A small step back is two queues' packets out of order. A large one is another capture, or a clock being set.
-    static constexpr uint64_t kDisorderNs = 10000000, kLongestNs = uint64_t(1) << 62;
-    uint64_t latest = 0, elapsed = 0;
+    static constexpr uint64_t kDisorderNs = 10000000;
+    static constexpr double kLongestNs = 4e18;
+    const double file_gaps, ns_per_packet, ns_per_byte;
+    uint64_t latest = 0, packets = 0, bytes = 0;
+    double in_file = 0;
 
-    __device__ uint64_t advance(uint64_t time, bool is_first) {
+    // `size` is 0 for a packet that is skipped.
+    __device__ uint64_t advance(uint64_t time, uint32_t size, bool is_first) {
         if (is_first || (time < latest && latest - time > kDisorderNs)) latest = time;
-        if (time > latest) {
-            elapsed = time - latest < kLongestNs - elapsed ? elapsed + (time - latest) : kLongestNs;
-            latest = time;
-        }
-        return elapsed;
+        if (time > latest) in_file += double(time - latest), latest = time;
+        const double elapsed = file_gaps * in_file + ns_per_packet * double(packets) + ns_per_byte * double(bytes);
+        packets += size != 0, bytes += size;
+        return uint64_t(elapsed < kLongestNs ? elapsed : kLongestNs);
     }
 };
 
@@ -64,15 +67,16 @@ extern "C" __global__ void forward(eth::Receiver rx, eth::Sender tx, int target,
     tx.flush();
 }
 
-// With the file's gaps, from one block. In each round its threads take a packet each, the first works out their
+// On schedule, from one block. In each round its threads take a packet each, the first works out their
 // times, and each is posted once it is due within `lead` nanoseconds. So no wait on the sender spans a long gap.
-extern "C" __global__ void pace(eth::Receiver rx, eth::Sender tx, int target, uint32_t mtu, uint64_t lead,
-                                unsigned long long* tally) {
+extern "C" __global__ void pace(eth::Receiver rx, eth::Sender tx, int target, uint32_t mtu, double file_gaps,
+                                double ns_per_packet, double ns_per_byte, uint64_t lead, unsigned long long* tally) {
     __shared__ uint64_t times[kMostThreads];  // the file's, and then those at which to send
+    __shared__ uint32_t sizes[kMostThreads];
     __shared__ unsigned taken, ready;
     __shared__ bool is_over;
     const bool leads = threadIdx.x == 0;
-    Schedule schedule;
+    Schedule schedule{file_gaps, ns_per_packet, ns_per_byte};
     uint64_t start = 0;
     if (leads) taken = 0, is_over = false;
     __syncthreads();
@@ -82,13 +86,13 @@ extern "C" __global__ void pace(eth::Receiver rx, eth::Sender tx, int target, ui
         eth::HeldPacket p = rx.receive(Timeout::ms(1));
         const unsigned place = p ? unsigned(p.index() - first) : kMostThreads;
         const Outcome outcome = p ? judge(p, target, mtu) : kRunt;
-        if (p) times[place] = p.time(), atomicAdd(&taken, 1u);
+        if (p) times[place] = p.time(), sizes[place] = outcome == kCarried ? p.frame().size() : 0, atomicAdd(&taken, 1u);
         __syncthreads();
 
         const unsigned count = taken;
         if (leads) {
             if (!first) start = tx.now() + lead;
-            for (unsigned i = 0; i < count; ++i) times[i] = start + schedule.advance(times[i], first + i == 0);
+            for (unsigned i = 0; i < count; ++i) times[i] = start + schedule.advance(times[i], sizes[i], first + i == 0);
         }
         for (unsigned posted = 0; posted < count;) {
             if (leads) {

@@ -7,8 +7,11 @@ from pathlib import Path
 import gpunetio
 from gpunetio import eth
 from gpunetio_eth import sources
+from gpunetio_eth.pcap.config import PcapConfig
+from gpunetio_eth.pcap.source import is_pipe
 
 STANDARD_OUTPUT = 1
+PIPE_PATIENCE = 86400  # seconds: its reader may be a pager
 
 
 def parse(text: str) -> sources.Source:
@@ -18,18 +21,30 @@ def parse(text: str) -> sources.Source:
 
 
 def output_path(text: str) -> Path:
-    if not text.strip() or text == "-" or _is_standard_output(text):
-        raise gpunetio.UsageError("A capture cannot go to standard output, which has the summary. Name a file.")
+    if not text.strip():
+        raise gpunetio.UsageError("The output's name is empty. Name a file, or - for standard output.")
+    if _is_standard_output(text):
+        return sources.STANDARD_STREAM
     if sources.is_url(text):
         raise gpunetio.UsageError(f"{text} is no file. To send a capture there, use gpunetio replay.")
     return sources.sink_path(text)
 
 
-def open_files(source: Path | None, sink: Path | None) -> eth.Device:
-    """The config's [eth] table describes the live end, so none of its choices apply here."""
+def open_files(source: Path | None, sink: Path | None, **given: float | None) -> eth.Device:
+    """The config's [eth] table describes the live end, so none of its choices apply here. `given` are settings of
+    [backends.eth.pcap]."""
+    settings = PcapConfig(reassemble=False).model_dump() | {name: one for name, one in given.items() if one is not None}
+    patience = PIPE_PATIENCE if sink and is_pipe(sink) else None
     try:
+        backends = {"eth": {"driver": "pcap", "pcap": settings}}
         return gpunetio.open(
-            "eth", source=source, sink=sink, backend="eth", require=(), backends={"eth": {"driver": "pcap"}}
+            "eth",
+            source=source and str(source),
+            sink=sink and str(sink),
+            backend="eth",
+            require=(),
+            backends=backends,
+            timeout=patience,
         )
     except gpunetio.Unavailable as error:
         if len(candidates := getattr(error, "candidates", ())) != 1:

@@ -11,7 +11,9 @@ from pathlib import Path
 import gpunetio
 from gpunetio import eth
 from gpunetio.cli import output
+from gpunetio_eth.commands.values import Rate
 from gpunetio_eth.pcap import device as pcap
+from gpunetio_eth.sources import STANDARD_STREAM
 
 KERNELS = Path(__file__).with_name("kernels.cu")
 GPU_THREADS, CPU_THREADS = 128, 8
@@ -28,7 +30,11 @@ class Target(enum.IntEnum):
 
 
 # After the bytes carried, in the order of the kernels' tally.
-SKIPS = ("shorter than an Ethernet header", "too long for the target", "with no whole UDP datagram")
+SKIPS = (
+    "shorter than an Ethernet header",
+    "too long for the target",
+    "with no whole UDP datagram (--udp-port leaves those out)",
+)
 
 
 class Transfer:
@@ -52,17 +58,36 @@ class Transfer:
         arguments = rx, tx, int(self._kind), tx.mtu, with_times, count or NO_LIMIT, self._tally
         return self._module.forward(1, self._threads, arguments, self._stream)
 
-    def pace(self, rx: eth.Receiver, tx: eth.Sender, lead_ns: int) -> gpunetio.Launch:
-        arguments = rx, tx, int(self._kind), tx.mtu, lead_ns, self._tally
+    def pace(self, rx: eth.Receiver, tx: eth.Sender, rate: Rate, lead_ns: int) -> gpunetio.Launch:
+        arguments = rx, tx, int(self._kind), tx.mtu, *map(float, rate), lead_ns, self._tally
         return self._module.pace(1, self._threads, arguments, self._stream)
 
     def summary(self, tx: eth.Sender, verb: str, where: object) -> dict[str, str]:
-        nbytes, *skips = map(int, self._tally.read())
+        nbytes = int(self._tally.read()[0])
         size = "" if tx.error else f" ({nbytes:,} bytes)"  # some that were counted never left
         return {
             verb: f"{packets(tx.stats().sent)}{size} to {where}",
-            "Skipped": breakdown(dict(zip(SKIPS, skips, strict=True))),
+            "Skipped": breakdown(self.skips()),
         }
+
+    def skips(self) -> dict[str, int]:
+        return dict(zip(SKIPS, self._tally.read()[1:].tolist(), strict=True))
+
+
+def unread(rx: eth.Receiver) -> dict[str, int]:
+    """What a capture's reader has left out."""
+    stats = rx.stats()
+    return {
+        "of a link type that cannot be made into Ethernet": stats.nic_dropped,
+        "that are fragments of incomplete datagrams": stats.incomplete,
+    }
+
+
+def fail_for(missing: dict[str, int]) -> None:
+    if total := sum(missing.values()):
+        raise gpunetio.Error(
+            f"{packets(total)} that you asked for {'is' if total == 1 else 'are'} missing: {breakdown(missing)}."
+        )
 
 
 def watch(launch: gpunetio.Launch, rx: eth.Receiver, tx: eth.Sender, verb: str, count: int | None = None) -> None:
@@ -110,10 +135,10 @@ def announce(words: str) -> None:
     print(words, file=sys.stderr, flush=True)
 
 
-def print_summary(device: eth.Device, lines: dict[str, str]) -> None:
+def print_summary(device: eth.Device, lines: dict[str, str], written: Path | None) -> None:
     what_ran = {"Backend": output.backend_line(device.info), "Executor": output.executor_line(device.info)}
     for label, text in (what_ran | lines).items():
-        print(f"{label:<10}{text}", flush=True)
+        print(f"{label:<10}{text}", file=sys.stderr if written == STANDARD_STREAM else sys.stdout, flush=True)
 
 
 def packets(count: int) -> str:

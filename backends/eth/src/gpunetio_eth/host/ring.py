@@ -1,9 +1,11 @@
 """A receiver's ring in host memory. csrc/host/ring_writer.hpp fills it, and host/queues.cuh reads it."""
 
-from gpunetio.backend import QueueRequest
-from gpunetio_eth._native import ffi
+from gpunetio.backend import QueueRequest, eth
+from gpunetio_eth._native import ffi, lib
 
 LINE = 256  # words with different writers stay this far apart
+CACHE_LINE = 64
+FRAME_OFFSET: int = lib.GPUNETIO_ETH_FRAME_OFFSET
 
 
 class HostRing:
@@ -27,3 +29,10 @@ class HostRing:
 
     def state(self) -> bytes:
         return bytes(ffi.buffer(self.native))
+
+
+def slotted_ring(request: QueueRequest, mtu: int) -> tuple[HostRing, int]:
+    """One with a slot for each frame, and the size of a slot."""
+    # An odd number of lines, so that the slots' headers spread over the cache.
+    slot_bytes = (-(-(mtu + eth.FRAME_OVERHEAD + lib.GPUNETIO_ETH_SLOT_SLACK) // CACHE_LINE) | 1) * CACHE_LINE
+    return HostRing(request, request.allocate(request.depth * slot_bytes, "host").address), slot_bytes

@@ -31,7 +31,7 @@ class CopiedBuffer(BaseBuffer):
 
 
 class Mlx5Device(Mlx5Context, eth.Device):
-    wants_devx = True
+    wants_devx = diverts = True
 
     def __init__(self, interface: Interface, port: ports.Port, config: Mlx5Config, executor: Executor) -> None:
         _check_port(interface, port)
@@ -48,7 +48,7 @@ class Mlx5Device(Mlx5Context, eth.Device):
             "firmware": port.firmware,
             "timing": "card" if self.nic_keeps_time else "host",
         }
-        super().__init__(port, executor, {"network", "timed_send"}, choices)
+        super().__init__(port, executor, {"network", "timed_send", "filter_sets"}, choices)
 
     def prepare(self) -> None:
         self.send_memory = "gpu" if "gpu_memory" in self.capabilities else "host"

@@ -1,7 +1,5 @@
 """Flow rules and their counter in the NIC's own formats, as Linux's mlx5_ifc.h gives them.
-
-They match the NIC's own parse of a frame. The ethertype is the one after any tags, so one rule covers tagged and
-untagged frames. A port needs a rule for each version of IP, and a VLAN one for each kind of outer tag."""
+A VLAN needs a rule for each kind of outer tag."""
 
 import contextlib
 import errno
@@ -12,10 +10,11 @@ from typing import Any
 from gpunetio import Unavailable
 from gpunetio.backend import eth
 from gpunetio_eth.mlx5 import commands
+from gpunetio_eth.mlx5.rules import Headers, rules_for
 from gpunetio_verbs_open.mlx5 import Object, library
 
-# Of fte_match_set_lyr_2_4: ethertype, tag, IP protocol, flags, UDP destination port, IP destination.
-HEADERS = struct.Struct(">6xH6xHBxH10xH16x16s")
+# Of fte_match_set_lyr_2_4: source MAC, ethertype, MAC, tag, IP protocol, flags, UDP destination port, IP addresses.
+HEADERS = struct.Struct(">6sH6sHBxH10xH16s16s")
 CUSTOMER_TAG, SERVICE_TAG, IP_VERSION_SHIFT = 0x8000, 0x4000, 9  # among those flags: 802.1Q and 802.1ad
 MATCH_OUTER_HEADERS = 1
 NEEDS_NET_RAW = "A raw packet queue takes CAP_NET_RAW. Run as root, or give a container --cap-add NET_RAW."
@@ -42,35 +41,28 @@ def add_rules(
     """Sends what matches to a mlx5dv_flow_action_attr, until `undo` runs. `tag` is the kind that has `wanted.vlan`."""
     ffi, mlx5 = library.declarations(), library.load("mlx5")
     actions = [destination, {"type": mlx5.MLX5DV_FLOW_ACTION_COUNTERS_DEVX, "obj": counter.native}]
-    for value, mask in _rules(wanted, tag):
-        criteria, masked = MATCH_OUTER_HEADERS * any(mask), _parameters(mask)
-        shape = {"type": mlx5.IBV_FLOW_ATTR_NORMAL, "match_criteria_enable": criteria, "match_mask": masked}
-        made = mlx5.mlx5dv_create_flow_matcher(context, ffi.new("struct mlx5dv_flow_matcher_attr*", shape))
-        matcher = library.made(made, "Creating a flow matcher")
-        undo.callback(mlx5.mlx5dv_destroy_flow_matcher, matcher)
+    matchers = {}
+    for rule in rules_for(wanted):
+        value = _pack(rule.value, socket.IPPROTO_UDP * rule.is_udp, rule.ip_version, tag)
+        mask = _pack(rule.mask, 0xFF * rule.is_udp, 0xF * bool(rule.ip_version), tag)
+        if mask not in matchers:
+            criteria, masked = MATCH_OUTER_HEADERS * any(mask), _parameters(mask)
+            shape = {"type": mlx5.IBV_FLOW_ATTR_NORMAL, "match_criteria_enable": criteria, "match_mask": masked}
+            made = mlx5.mlx5dv_create_flow_matcher(context, ffi.new("struct mlx5dv_flow_matcher_attr*", shape))
+            matchers[mask] = library.made(made, "Creating a flow matcher")
+            undo.callback(mlx5.mlx5dv_destroy_flow_matcher, matchers[mask])
         made = mlx5.mlx5dv_create_flow(
-            matcher, _parameters(value), len(actions), ffi.new("struct mlx5dv_flow_action_attr[]", actions)
+            matchers[mask], _parameters(value), len(actions), ffi.new("struct mlx5dv_flow_action_attr[]", actions)
         )
         if not made and ffi.errno == errno.EPERM:
             raise Unavailable(NEEDS_NET_RAW)
         undo.callback(library.later_verbs(context).ibv_destroy_flow, library.made(made, "Adding a flow rule"))
 
 
-def _rules(wanted: eth.Filter, tag: int) -> list[tuple[bytes, bytes]]:
-    """Each one's value and mask."""
-    vlan, vlan_mask = (wanted.vlan, 0xFFF) if tag else (0, 0)
-    if wanted.udp_port is None and not wanted.group:
-        value = HEADERS.pack(wanted.ethertype or 0, vlan, 0, tag, 0, b"")
-        return [(value, HEADERS.pack(0xFFFF if wanted.ethertype else 0, vlan_mask, 0, tag, 0, b""))]
-    has_port, group = wanted.udp_port is not None, wanted.group.packed if wanted.group else b""
-
-    def headers(vlan: int | None, protocol: int, version: int, port: int | None, destination: bytes) -> bytes:
-        protocol, port = (protocol, port) if has_port else (0, 0)
-        return HEADERS.pack(0, vlan, protocol, tag | version << IP_VERSION_SHIFT, port, destination.rjust(16, b"\0"))
-
-    mask = headers(vlan_mask, 0xFF, 0xF, 0xFFFF, b"\xff" * len(group))
-    versions = [4 if kind == eth.IPV4 else 6 for kind in sorted(wanted.ethertypes() or ())]
-    return [(headers(vlan, socket.IPPROTO_UDP, version, wanted.udp_port, group), mask) for version in versions]
+def _pack(headers: Headers, protocol: int, version: int, tag: int) -> bytes:
+    link = headers.source_mac.to_bytes(6), headers.ethertype, headers.mac.to_bytes(6), headers.vlan
+    addresses = headers.source.to_bytes(16), headers.group.to_bytes(16)
+    return HEADERS.pack(*link, protocol, tag | version << IP_VERSION_SHIFT, headers.udp_port, *addresses)
 
 
 def _parameters(headers: bytes) -> Any:

@@ -38,8 +38,7 @@ class Mlx5Receiver(eth.Receiver):
             wqes["address"][:, 0] = slots.address + slot_bytes * numpy.arange(depth)
             rings.write("wqes", wqes.tobytes())
             self._matched = device.queues.receiving(rings, device.clock.cqe_format, request.report, wanted, undo)
-            if wanted.group:
-                undo.enter_context(interfaces.join_group(device.interface, wanted.group))
+            interfaces.subscribe(device.interface, wanted, undo)
             if device.config.promiscuous:
                 undo.enter_context(interfaces.go_promiscuous(device.interface))
             self._close = undo.pop_all().close

@@ -5,13 +5,14 @@ matchers are added for the other kind."""
 
 import contextlib
 import socket
-import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from gpunetio import FallbackWarning, Unavailable
 from gpunetio.backend import eth
 from gpunetio_eth.mlx5 import matchers
+from gpunetio_eth.mlx5.rules import Headers, Rule, rules_for
 from gpunetio_verbs_open.mlx5 import Nic, library
 
 
@@ -20,7 +21,7 @@ class Steering:
 
     def __init__(self, nic: Nic, qp: Any, wanted: eth.Filter, undo: contextlib.ExitStack) -> None:
         self._calls = library.later_verbs(nic.context)
-        self._counters = [self._add(nic, qp, specs, undo) for specs in _rules(wanted)]
+        self._counters = [self._add(nic, qp, _specs(rule), undo) for rule in rules_for(wanted)]
         self._service_counter = None if wanted.vlan is None else _add_service_tags(nic, qp, wanted, undo)
 
     def matched(self) -> int:
@@ -53,7 +54,7 @@ def _add_service_tags(nic: Nic, qp: Any, wanted: eth.Filter, undo: contextlib.Ex
     try:
         counter = matchers.Counter(nic.context, undo)
     except Unavailable as error:
-        words = f"vlan={wanted.vlan} will match only 802.1Q tags, and frames with an outer 802.1ad one stay with Linux"
+        words = f"{eth.Filter(vlan=wanted.vlan)} will match only 802.1Q tags, and leave 802.1ad ones to Linux"
         warnings.warn(f"{words}. Update the NIC's firmware, or set driver = 'xdp'. {error}", FallbackWarning, 2)
         return None
     destination = {"type": library.load("mlx5").MLX5DV_FLOW_ACTION_DEST_IBV_QP, "qp": qp}
@@ -61,31 +62,33 @@ def _add_service_tags(nic: Nic, qp: Any, wanted: eth.Filter, undo: contextlib.Ex
     return counter
 
 
-def _rules(wanted: eth.Filter) -> list[list[bytes]]:
+def _specs(rule: Rule) -> list[bytes]:
     verbs = library.load("verbs")
-    if wanted.udp_port is None and not wanted.group:
-        return [[_link(wanted.vlan, wanted.ethertype)]]
-    port = []
-    if wanted.udp_port is not None:
-        value, mask = {"dst_port": socket.htons(wanted.udp_port)}, {"dst_port": 0xFFFF}
-        port = [_spec("tcp_udp", verbs.IBV_FLOW_SPEC_UDP, val=value, mask=mask)]
-    group = wanted.group.packed if wanted.group else b""
-    return [[_link(wanted.vlan, None), _network(kind, group), *port] for kind in sorted(wanted.ethertypes() or ())]
+
+    def spec(name: str, kind: int, fields: Callable[[Headers], dict[str, Any]]) -> bytes:
+        return _spec(name, kind, val=fields(rule.value), mask=fields(rule.mask))
+
+    specs = [spec("eth", verbs.IBV_FLOW_SPEC_ETH, _link)]
+    if rule.ip_version == 4:
+        specs.append(spec("ipv4", verbs.IBV_FLOW_SPEC_IPV4, _ipv4))
+    elif rule.ip_version == 6:
+        specs.append(spec("ipv6", verbs.IBV_FLOW_SPEC_IPV6, _ipv6))
+    if rule.is_udp:
+        specs.append(spec("tcp_udp", verbs.IBV_FLOW_SPEC_UDP, lambda of: {"dst_port": socket.htons(of.udp_port)}))
+    return specs
 
 
-def _link(vlan: int | None, ethertype: int | None) -> bytes:
-    value = {"vlan_tag": socket.htons(vlan or 0), "ether_type": socket.htons(ethertype or 0)}
-    mask = {"vlan_tag": 0 if vlan is None else socket.htons(0xFFF), "ether_type": 0xFFFF if ethertype else 0}
-    return _spec("eth", library.load("verbs").IBV_FLOW_SPEC_ETH, val=value, mask=mask)
+def _link(headers: Headers) -> dict[str, Any]:
+    macs = {"dst_mac": list(headers.mac.to_bytes(6)), "src_mac": list(headers.source_mac.to_bytes(6))}
+    return macs | {"vlan_tag": socket.htons(headers.vlan), "ether_type": socket.htons(headers.ethertype)}
 
 
-def _network(ethertype: int, destination: bytes) -> bytes:
-    verbs = library.load("verbs")
-    both = {"val": destination, "mask": b"\xff" * len(destination)}
-    if ethertype == eth.IPV4:
-        words = {name: {"dst_ip": int.from_bytes(packed, sys.byteorder)} for name, packed in both.items()}
-        return _spec("ipv4", verbs.IBV_FLOW_SPEC_IPV4, **words)
-    return _spec("ipv6", verbs.IBV_FLOW_SPEC_IPV6, **{name: {"dst_ip": list(packed)} for name, packed in both.items()})
+def _ipv4(headers: Headers) -> dict[str, Any]:
+    return {"src_ip": socket.htonl(headers.source), "dst_ip": socket.htonl(headers.group)}
+
+
+def _ipv6(headers: Headers) -> dict[str, Any]:
+    return {"src_ip": list(headers.source.to_bytes(16)), "dst_ip": list(headers.group.to_bytes(16))}
 
 
 def _spec(name: str, kind: int, **fields: Any) -> bytes:

@@ -1,1 +1,1 @@
-"""The pcap driver: capture files, read and written by libpcap."""
+"""The pcap driver: capture files and pipes, plain or compressed."""

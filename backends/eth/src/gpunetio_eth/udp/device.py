@@ -1,4 +1,4 @@
-"""A udp:// source: a socket for each receiver and each sender."""
+"""A udp:// source: a socket for each sender, and for each port and group of a receiver."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import errno
 import functools
 import os
+import select
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -15,14 +16,14 @@ from gpunetio.backend import Executor, HostThread, Poller, QueueRequest, eth
 from gpunetio_eth._native import ffi, lib
 from gpunetio_eth.host.device import CLOCK, MAX_DEPTH, SEND_PRECISION_NS, HostDevice
 from gpunetio_eth.host.native import address_of, function
-from gpunetio_eth.host.ring import HostRing
+from gpunetio_eth.host.ring import slotted_ring
 from gpunetio_eth.host.sender import HostSender
 from gpunetio_eth.udp import sockets
 from gpunetio_eth.udp.config import UdpConfig
 from gpunetio_eth.udp.place import Endpoint, Place
 
 DEFAULT_MTU, MAX_MTU = 9000, 65535
-CACHE_LINE = 64
+MOST_THREADS = 8  # that receive
 WAKING_SECONDS = 2
 
 WHOLE_DATAGRAMS = "A udp:// source sends only whole UDP datagrams; an interface as the source sends any frame"
@@ -43,12 +44,13 @@ class UdpDevice(HostDevice):
         self._listeners = ffi.new("gpunetio_eth_udp_listeners*")
         self._listening = ffi.new("gpunetio_eth_udp_socket*[]", 0)
         self._has_sent = False
+        self._receivers: dict[HostThread, int] = {}  # how many each thread serves
 
     def complete(self, wanted: eth.Filter) -> eth.Filter:
         return self.place.complete(wanted)
 
     def receiver(self, request: QueueRequest, wanted: eth.Filter, mtu: int | None) -> UdpReceiver:
-        return UdpReceiver(self, request, self.place.to_listen_on(wanted), mtu or DEFAULT_MTU)
+        return UdpReceiver(self, request, wanted, mtu or DEFAULT_MTU)
 
     def sender(self, request: QueueRequest, mtu: int | None) -> HostSender:
         thread, endpoint, resources = self.sending_thread, self.place.to_send_to(), contextlib.ExitStack()
@@ -65,13 +67,27 @@ class UdpDevice(HostDevice):
         )
 
     @contextlib.contextmanager
-    def replying_through(self, listener: Any) -> Iterator[None]:
-        """Meanwhile, frames from that socket's port leave by it."""
-        self._set_listeners([*self._listening, listener])
+    def least_busy_thread(self) -> Iterator[HostThread]:
+        """One core reads only so many datagrams, so receivers have a thread each while there are cores to spare."""
+        most = max(min(len(os.sched_getaffinity(0)) // 3, MOST_THREADS), 1)
+        if all(self._receivers.values()) and len(self._receivers) < most:
+            self._receivers[self.at_close.enter_context(contextlib.closing(HostThread()))] = 0
+        thread = min(self._receivers, key=self._receivers.__getitem__)
+        self._receivers[thread] += 1
+        try:
+            yield thread
+        finally:
+            self._receivers[thread] -= 1
+
+    @contextlib.contextmanager
+    def replying_through(self, listeners: list[Any]) -> Iterator[None]:
+        """Meanwhile, frames from those sockets' ports leave by them."""
+        self._set_listeners([*self._listening, *listeners])
         try:
             yield
         finally:
-            self._set_listeners([other for other in self._listening if other != listener])
+            leaving = set(listeners)
+            self._set_listeners([other for other in self._listening if other not in leaving])
 
     def _set_listeners(self, listeners: list[Any]) -> None:
         table = ffi.new("gpunetio_eth_udp_socket*[]", listeners)
@@ -81,28 +97,35 @@ class UdpDevice(HostDevice):
 
 
 class UdpReceiver(eth.Receiver):
-    def __init__(self, device: UdpDevice, request: QueueRequest, endpoint: Endpoint, mtu: int) -> None:
+    def __init__(self, device: UdpDevice, request: QueueRequest, wanted: eth.Filter, mtu: int) -> None:
         self.mtu = mtu
-        self._endpoint, self._thread, self._dropped = endpoint, device.receiving_thread, 0
-        longest = mtu + eth.FRAME_OVERHEAD
-        # An odd number of lines, so that the slots' headers spread over the cache.
-        slot_bytes = (-(-(longest + lib.GPUNETIO_ETH_UDP_SLOT_SLACK) // CACHE_LINE) | 1) * CACHE_LINE
+        self._endpoints = endpoints = device.place.to_listen_on(wanted)
+        self._dropped = 0
         with contextlib.ExitStack() as undo:
-            self._socket = undo.enter_context(sockets.listening(endpoint, device.config))
-            self._ring = HostRing(request, request.allocate(request.depth * slot_bytes, "host").address)
-            self._native = ffi.new("gpunetio_eth_udp_socket*", sockets.native_fields(self._socket, endpoint))
+            self._thread = undo.enter_context(device.least_busy_thread())
+            self._sockets = [undo.enter_context(sockets.listening(one, wanted, device.config)) for one in endpoints]
+            self._ring, slot_bytes = slotted_ring(request, mtu)
+            self._native = ffi.new("gpunetio_eth_udp_socket[]", [*map(sockets.native_fields, self._sockets, endpoints)])
+            # Sockets have chosen by all else.
+            self._filter = ffi.new("gpunetio_eth_filter*", wanted.fields()) if wanted.source else ffi.NULL
+            watcher, count, longest = self._watch(undo), len(endpoints), mtu + eth.FRAME_OVERHEAD
             self._reader = lib.gpunetio_eth_udp_reader(
-                self._ring.native, self._native, slot_bytes, longest, device.config.coalesce
+                self._ring.native,
+                self._native,
+                count,
+                watcher,
+                self._filter,
+                slot_bytes,
+                longest,
+                device.config.coalesce,
             )
             if not self._reader:
                 raise Unavailable("There is no memory for another receiver. Close one.")
             undo.callback(lib.gpunetio_eth_udp_free_reader, self._reader)
-            undo.enter_context(device.replying_through(self._native))
+            undo.enter_context(device.replying_through([self._native + number for number in range(count)]))
             undo.callback(_wake, self._thread)
             read = address_of(function("gpunetio_eth_udp_read"))
-            undo.callback(
-                Poller(self._thread, context=address_of(self._reader), poll=read, wake_fd=self._native.fd).close
-            )
+            undo.callback(Poller(self._thread, context=address_of(self._reader), poll=read, wake_fd=watcher).close)
             self._close = undo.pop_all().close
 
     def state(self) -> bytes:
@@ -110,14 +133,23 @@ class UdpReceiver(eth.Receiver):
 
     def counts(self) -> eth.ReceiveCounts:
         read = lib.gpunetio_eth_udp_count(self._reader, self._thread.running)  # a forked child must take nothing
-        self._dropped += (sockets.drops(self._socket) - self._dropped) % 2**32
+        self._dropped += (sum(map(sockets.drops, self._sockets)) - self._dropped) % 2**32
         return eth.ReceiveCounts(arrived=read.arrived, ring_full=read.ring_full + self._dropped, too_long=read.too_long)
 
     def describe(self, code: int) -> str:
-        return f"{self._endpoint} could not be read: {os.strerror(code)}. Reset the receiver"
+        return f"{self._endpoints[0]} could not be read: {os.strerror(code)}. Reset the receiver"
 
     def close(self) -> None:
         self._close()
+
+    def _watch(self, undo: contextlib.ExitStack) -> int:
+        """A descriptor that is readable while any of the sockets is."""
+        if len(self._sockets) == 1:
+            return self._sockets[0].fileno()
+        watcher = undo.enter_context(select.epoll())
+        for one in self._sockets:
+            watcher.register(one, select.EPOLLIN)
+        return watcher.fileno()
 
 
 def _wake(thread: HostThread) -> None:

@@ -8,7 +8,7 @@ from gpunetio_eth.udp import sockets
 from gpunetio_eth.udp.device import UdpDevice
 from gpunetio_eth.udp.place import Place, interface_index
 
-CAPABILITIES = frozenset({"network", "timed_send", "seeded_indices"})
+CAPABILITIES = frozenset({"network", "timed_send", "seeded_indices", "filter_sets"})
 AMPLE_BUFFER = 4 << 20  # a few milliseconds at 10 Gbit/s
 
 

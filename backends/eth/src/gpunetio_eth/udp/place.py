@@ -9,11 +9,13 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from gpunetio import ConfigError, Unavailable, UsageError
 from gpunetio.backend import eth, suggest
+from gpunetio_eth import multicast
 from gpunetio_eth.sources import URL_FORM, Url
 
 Address = IPv4Address | IPv6Address
 ETHERTYPES = {4: eth.IPV4, 6: eth.IPV6}
 LOOPBACK = {4: ip_address("127.0.0.1"), 6: ip_address("::1")}
+MOST_SOCKETS = 1024
 INTERFACE_SETTING = "interface in [backends.eth.udp]"
 
 
@@ -51,12 +53,16 @@ class Place:
                 "A UDP socket sees no VLAN tags, so vlan= cannot work on a udp:// source. Put the address of the "
                 "VLAN's interface in the URL, or use an interface as the source."
             )
-        port = self.url.port if wanted.udp_port is None else wanted.udp_port
-        if not port:
+        if wanted.mac or wanted.source_mac:
+            raise UsageError(
+                "A UDP socket sees no MAC addresses. Filter by source=, or use an interface as the source."
+            )
+        if wanted.udp_port is None:
+            wanted = replace(wanted, udp_port=self.url.port or 0)
+        if 0 in wanted.values("udp_port"):
             raise UsageError(
                 f"A receiver on {self.url} needs a port from 1 to 65535. Pass udp_port=, or put it in the URL."
             )
-        wanted = replace(wanted, udp_port=port)
         if wanted.group:
             return wanted
         address, *others = self._allowed(wanted)
@@ -64,15 +70,21 @@ class Place:
             wanted = replace(wanted, ethertype=ETHERTYPES[address.version])
         return replace(wanted, group=address) if address.is_multicast else wanted
 
-    def to_listen_on(self, wanted: eth.Filter) -> Endpoint:
+    def to_listen_on(self, wanted: eth.Filter) -> list[Endpoint]:
         """`wanted` is from `complete`."""
-        assert wanted.udp_port
-        if not wanted.group:
+        ports, addresses, both_versions = wanted.values("udp_port"), multicast.groups_of(wanted), False
+        for group in addresses:
+            if not self.interface and _needs_zone(group):
+                raise UsageError(f"{group} is on every link. Name one: set {INTERFACE_SETTING}.")
+        if not addresses:
             allowed = self._allowed(wanted)
-            return Endpoint(allowed[-1], wanted.udp_port, self.interface, both_versions=len(allowed) > 1)
-        if not self.interface and _needs_zone(wanted.group):
-            raise UsageError(f"{wanted.group} is on every link. Name one: set {INTERFACE_SETTING}.")
-        return Endpoint(wanted.group, wanted.udp_port, self.interface)
+            addresses, both_versions = allowed[-1:], len(allowed) > 1
+        if (count := len(ports) * len(addresses)) > MOST_SOCKETS:
+            raise UsageError(
+                f"{wanted} takes {count:,} sockets, one for each port and group, and a receiver may have "
+                f"{MOST_SOCKETS:,}. Ask for fewer, or use an interface as the source."
+            )
+        return [Endpoint(address, port, self.interface, both_versions) for address in addresses for port in ports]
 
     def to_send_to(self) -> Endpoint:
         address = self.addresses[0]
@@ -81,13 +93,13 @@ class Place:
         )
 
     def _allowed(self, wanted: eth.Filter) -> list[Address]:
-        if allowed := [
-            address for address in self.addresses if wanted.ethertype in (None, ETHERTYPES[address.version])
-        ]:
+        kinds = wanted.ethertypes() or ()
+        if allowed := [address for address in self.addresses if ETHERTYPES[address.version] in kinds]:
             return allowed
+        unfit = eth.Filter(ethertype=wanted.ethertype, source=wanted.source)
         versions = " and ".join(f"IPv{address.version}" for address in self.addresses)
         raise UsageError(
-            f"{self.url} carries only UDP over {versions}, so ethertype={wanted.ethertype:#06x} never matches. Leave "
+            f"{self.url} carries only UDP over {versions}, so {unfit} never matches. Leave "
             "it out, or use an interface as the source."
         )
 

@@ -9,6 +9,8 @@ from socket import IPPROTO_IP, IPPROTO_IPV6, SOL_SOCKET
 from typing import Any
 
 from gpunetio import Unavailable
+from gpunetio.backend import eth
+from gpunetio_eth import multicast
 from gpunetio_eth.udp.config import LARGEST_BUFFER, UdpConfig
 from gpunetio_eth.udp.place import INTERFACE_SETTING, Endpoint
 
@@ -27,11 +29,11 @@ REMEDIES = {
     errno.EACCES: "Choose a port from 1024 up, or run it with CAP_NET_BIND_SERVICE",
     errno.ENODEV: f"No route says where to join the group: set {INTERFACE_SETTING}",
     errno.EAFNOSUPPORT: "This host has no IPv6: use an IPv4 address",
-    errno.EMFILE: "Close some files, or raise ulimit -n",
+    errno.EMFILE: "Close some files, or raise ulimit -n: a receiver has a socket for each port and group",
 }
 
 
-def listening(endpoint: Endpoint, config: UdpConfig) -> socket.socket:
+def listening(endpoint: Endpoint, wanted: eth.Filter, config: UdpConfig) -> socket.socket:
     address = endpoint.address
     with _new_socket(endpoint, config, "received") as made:
         size_buffer(made, config.socket_buffer)
@@ -49,12 +51,8 @@ def listening(endpoint: Endpoint, config: UdpConfig) -> socket.socket:
             )
         made.setsockopt(SOL_SOCKET, socket.SO_REUSEADDR, address.is_multicast)
         made.bind((str(address), endpoint.port, *(() if address.version == 4 else (0, endpoint.interface))))
-        if address.is_multicast and address.version == 4:
-            made.setsockopt(IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, _ip_mreqn(address.packed, endpoint.interface))
-        elif address.is_multicast:
-            made.setsockopt(
-                IPPROTO_IPV6, socket.IPV6_JOIN_GROUP, struct.pack("16sI", address.packed, endpoint.interface)
-            )
+        if address.is_multicast:
+            multicast.join(made, endpoint.interface, address, wanted)
         return made
 
 
@@ -117,7 +115,7 @@ def _new_socket(endpoint: Endpoint, config: UdpConfig, verb: str) -> Iterator[so
     try:
         with contextlib.ExitStack() as undo:
             made = undo.enter_context(socket.socket(socket.AF_INET6 if ipv6 else socket.AF_INET, socket.SOCK_DGRAM))
-            made.setsockopt(IPPROTO_IP, socket.IP_MULTICAST_IF, _ip_mreqn(bytes(4), endpoint.interface))
+            made.setsockopt(IPPROTO_IP, socket.IP_MULTICAST_IF, struct.pack("8xi", endpoint.interface))
             if ipv6:
                 made.setsockopt(IPPROTO_IPV6, socket.IPV6_MULTICAST_IF, endpoint.interface)
             if config.hop_limit:
@@ -130,10 +128,6 @@ def _new_socket(endpoint: Endpoint, config: UdpConfig, verb: str) -> Iterator[so
             undo.pop_all()
     except OSError as error:
         raise _refusal(f"{endpoint} cannot be {verb}", error) from None
-
-
-def _ip_mreqn(group: bytes, interface: int) -> bytes:
-    return struct.pack("4s4xi", group, interface)
 
 
 def _refusal(what: str, error: OSError) -> Unavailable:

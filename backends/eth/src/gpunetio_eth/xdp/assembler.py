@@ -29,6 +29,9 @@ class Assembler:
     def __init__(self) -> None:
         self._code: list[tuple[int, int, int | Label, int]] = []
 
+    def __len__(self) -> int:
+        return len(self._code)
+
     def do(self, target: Register, operator: str, value: Register | int) -> None:
         self._with_operand(_COMPUTE | _OPERATORS[operator], target, value, 0)
 
@@ -63,6 +66,9 @@ class Assembler:
     def jump_if(self, left: Register, test: str, right: Register | int, to: Label) -> None:
         """Two registers are compared whole, and a number with a register's low 32 bits."""
         self._with_operand((_JUMP if isinstance(right, Register) else _JUMP_32) | _TESTS[test], left, right, to)
+
+    def jump_if_null(self, pointer: Register, to: Label) -> None:
+        self._with_operand(_JUMP | _TESTS["=="], pointer, 0, to)
 
     def call(self, helper: int) -> None:
         """It takes R1 to R5, which it spoils, and answers in R0."""

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import os
+import re
 
 from gpunetio import Unavailable, UsageError
 from gpunetio.backend import Executor, Memory, QueueRequest, eth
@@ -17,15 +18,20 @@ from gpunetio_eth.xdp.config import XdpConfig
 from gpunetio_eth.xdp.failures import explained
 from gpunetio_eth.xdp.pool import Pool
 from gpunetio_eth.xdp.program import TIME_BYTES
-from gpunetio_eth.xdp.receiver import XdpReceiver
+from gpunetio_eth.xdp.receiver import MOST_CHUNKS, XdpReceiver
 from gpunetio_eth.xdp.steering import Steering
 
 SMALL_CHUNK, LARGE_CHUNK = 2048, 4096  # the only sizes that Linux takes everywhere
-TRANSMIT_ENTRIES = 64  # one is in use at a time, but Linux may be slow to say that it has dropped some
+MULTI_BUFFER_SINCE = 6, 6  # the first Linux whose sockets take a frame in several chunks
+TRANSMIT_ENTRIES = 64  # one frame's are in use at a time, but Linux may be slow to say that it has dropped some
 
 
-def _largest_mtu(chunk_bytes: int) -> int:
-    return chunk_bytes - sockets.HEADROOM - TIME_BYTES - eth.FRAME_OVERHEAD
+def _largest_mtu(chunk_bytes: int, chunks: int = 1) -> int:
+    return chunks * (chunk_bytes - sockets.HEADROOM) - TIME_BYTES - eth.FRAME_OVERHEAD
+
+
+def _linux_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
 def _namespace() -> int:
@@ -33,6 +39,8 @@ def _namespace() -> int:
 
 
 class XdpDevice(HostDevice):
+    diverts = True
+
     def __init__(self, executor: Executor, interface: Interface, config: XdpConfig) -> None:
         super().__init__(executor)
         self._interface = interface
@@ -41,9 +49,10 @@ class XdpDevice(HostDevice):
         facts = interfaces.facts(interface)
         self._queues = range(facts.receive_queues) if config.queue is None else [config.queue]
         self._chunk_bytes = SMALL_CHUNK if facts.mtu <= _largest_mtu(SMALL_CHUNK) else LARGE_CHUNK
+        self._multi_buffer = facts.mtu > _largest_mtu(LARGE_CHUNK) and _linux_version() >= MULTI_BUFFER_SINCE
         self.limits = {
             "max_depth": min(1 << config.frames.bit_length() - 1, MAX_DEPTH),
-            "max_mtu": min(facts.mtu, _largest_mtu(self._chunk_bytes)),
+            "max_mtu": min(facts.mtu, _largest_mtu(self._chunk_bytes, MOST_CHUNKS if self._multi_buffer else 1)),
             "send_precision_ns": SEND_PRECISION_NS,
         }
         merged = f"all {facts.receive_queues}, merged by a host thread"
@@ -58,16 +67,17 @@ class XdpDevice(HostDevice):
         self._check_namespace()
         if wanted.vlan is not None:
             self._check_tags_arrive()
+        mtu = mtu or self.limits["max_mtu"]
         with contextlib.ExitStack() as memberships:
-            steering, pool, frames = self._steering, self._pool, self._pinned_frames
-            if wanted.group:
-                memberships.enter_context(interfaces.join_group(self._interface, wanted.group))
+            steering, pool = self._steering, self._pool
+            frames = self._pinned_frames if mtu <= _largest_mtu(self._chunk_bytes) else None
+            interfaces.subscribe(self._interface, wanted, memberships)
             if self._config.promiscuous:
                 memberships.enter_context(interfaces.go_promiscuous(self._interface))
             return XdpReceiver(
                 request,
                 wanted,
-                mtu or self.limits["max_mtu"],
+                mtu,
                 pool=pool,
                 frames=frames,
                 steering=steering,
@@ -106,7 +116,7 @@ class XdpDevice(HostDevice):
 
     @functools.cached_property
     def _pool(self) -> Pool:
-        pool = Pool(self._interface, self._queues, self._config.frames, self._chunk_bytes)
+        pool = Pool(self._interface, self._queues, self._config.frames, self._chunk_bytes, self._multi_buffer)
         self.at_close.callback(pool.close)
         return pool
 
@@ -117,7 +127,8 @@ class XdpDevice(HostDevice):
     @functools.cached_property
     def _steering(self) -> Steering:
         attached = functools.partial(self._details.__setitem__, "mode")
-        steering = Steering(self._interface, self._queues[-1] + 1, self._config.mode, self.receiving_thread, attached)
+        queues, mode = self._queues[-1] + 1, self._config.mode
+        steering = Steering(self._interface, queues, mode, self._multi_buffer, self.receiving_thread, attached)
         self.at_close.callback(steering.close)
         return steering
 

@@ -13,7 +13,7 @@ from gpunetio_eth.xdp.device import XdpDevice
 from gpunetio_eth.xdp.failures import PRIVILEGE
 from gpunetio_eth.xdp.sockets import XdpSocket
 
-CAPABILITIES = frozenset({"network", "timed_send", "seeded_indices"})
+CAPABILITIES = frozenset({"network", "timed_send", "seeded_indices", "filter_sets"})
 VIRTUAL_DRIVERS = ("", "veth", "tun", "dummy", "netkit")  # the loopback names none
 
 Obstacle = tuple[str, str]  # a reason, and its remedy

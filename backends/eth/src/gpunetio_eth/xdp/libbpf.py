@@ -11,7 +11,8 @@ from gpunetio.backend import load_library
 SONAME = "libbpf.so.1"
 INSTALL = "Install it: apt install libbpf1, or dnf install libbpf."
 
-ARRAY, ARRAY_OF_MAPS, XSKMAP = 2, 12, 17
+ARRAY, LRU_HASH, ARRAY_OF_MAPS, XSKMAP = 2, 9, 12, 17
+XDP_HAS_FRAGS = 1 << 5
 MAPPABLE = 1 << 10
 ATTACH_FLAGS = {"generic": 1 << 1, "native": 1 << 2}
 PROGRAM_TYPE_XDP, ATTACH_TYPE_XDP = 6, 37
@@ -22,7 +23,7 @@ LOG_BYTES = 1 << 16
 DECLARATIONS = """
 struct map_options { size_t size; uint32_t btf[4]; uint32_t inner_map, flags; };
 struct load_options {
-    size_t size; int attempts, attach_type; uint32_t unused[7]; const int* fds;
+    size_t size; int attempts, attach_type; uint32_t btf, flags, unused[5]; const int* fds;
     const void* functions; uint32_t function_sizes[2]; const void* lines; uint32_t line_sizes[2];
     uint32_t log_level, log_bytes; char* log;
 };
@@ -47,10 +48,11 @@ def load() -> tuple[Any, Any]:
     return _open(SONAME)
 
 
-def create_map(kind: int, value_bytes: int, entries: int, *, flags: int = 0, inner_map: int = 0) -> int:
-    """Its keys are 32-bit indices."""
+def create_map(
+    kind: int, value_bytes: int, entries: int, *, key_bytes: int = 4, flags: int = 0, inner_map: int = 0
+) -> int:
     options = _options("map_options", flags=flags, inner_map=inner_map)
-    return _call("bpf_map_create", kind, NAME, 4, value_bytes, entries, options)
+    return _call("bpf_map_create", kind, NAME, key_bytes, value_bytes, entries, options)
 
 
 def put_descriptor(into: int, index: int, descriptor: int) -> None:
@@ -58,10 +60,10 @@ def put_descriptor(into: int, index: int, descriptor: int) -> None:
     _call("bpf_map_update_elem", into, ffi.new("uint32_t*", index), ffi.new("int*", descriptor), 0)
 
 
-def load_program(code: bytes) -> int:
+def load_program(code: bytes, flags: int) -> int:
     """A refusal's text ends with the verifier's last words."""
     log = load()[0].new("char[]", LOG_BYTES)
-    options = _options("load_options", attach_type=ATTACH_TYPE_XDP, log=log, log_bytes=LOG_BYTES)
+    options = _options("load_options", attach_type=ATTACH_TYPE_XDP, flags=flags, log=log, log_bytes=LOG_BYTES)
     try:
         return _call("bpf_prog_load", PROGRAM_TYPE_XDP, NAME, b"", code, len(code) // 8, options)
     except OSError as error:

@@ -35,10 +35,14 @@ class Leftovers:
 class Pool:
     """Receivers may hold `frames` chunks between them. Each reserves its depth, so that none can starve another."""
 
-    def __init__(self, interface: Interface, queues: Sequence[int], frames: int, chunk_bytes: int) -> None:
+    def __init__(
+        self, interface: Interface, queues: Sequence[int], frames: int, chunk_bytes: int, multi_buffer: bool
+    ) -> None:
+        self._multi_buffer = multi_buffer
         self.interface = interface
         self.queues = queues
         self._frames = frames
+        self.most_chunks = 1 << frames.bit_length() - 1  # in one ring
         self._reserved = 0
         self._leftovers: list[Leftovers] = []
         # One queue is stocked for all that its receivers have room for. Of several, each has a share to itself.
@@ -113,5 +117,5 @@ class Pool:
             holder = self._holders[-1]
             holder.ring(sockets.RECEIVE, 1)  # Linux binds no socket without one
             rings = holder.ring(sockets.FILL, fill_size), holder.ring(sockets.COMPLETION, SENDING_CHUNKS)
-            holder.bind(self.interface.index, queue, sharing)
+            holder.bind(self.interface.index, queue, sharing, self._multi_buffer)
             return rings

@@ -1,10 +1,12 @@
-"""A socket on each of the interface's queues. Kernels read the ring of a lone one; a host thread merges several."""
+"""A socket on each of the interface's queues. Kernels read the ring of a lone one; a host thread merges several,
+and joins the chunks of jumbo frames."""
 
 import contextlib
 import os
 import select
 import warnings
 import weakref
+from typing import Any
 
 import numpy
 
@@ -12,7 +14,7 @@ from gpunetio import FallbackWarning, Unavailable
 from gpunetio.backend import Executor, HostThread, Memory, Poller, QueueRequest, eth
 from gpunetio_eth._native import ffi, lib
 from gpunetio_eth.host.native import address_of, function
-from gpunetio_eth.host.ring import HostRing
+from gpunetio_eth.host.ring import FRAME_OFFSET, HostRing, slotted_ring
 from gpunetio_eth.xdp import sockets
 from gpunetio_eth.xdp.failures import explained
 from gpunetio_eth.xdp.pool import Leftovers, Pool
@@ -20,9 +22,13 @@ from gpunetio_eth.xdp.program import TIME_BYTES
 from gpunetio_eth.xdp.sockets import XdpSocket
 from gpunetio_eth.xdp.steering import Steering
 
+MOST_CHUNKS = 4  # of one frame
+JOINING_ENTRIES = 4096  # chunks that can wait for the host thread, at most
+
 
 class XdpReceiver(eth.Receiver):
-    """`frames` is the pool's memory, pinned. `resources` is closed with the receiver, even if this fails."""
+    """`frames` is the pool's memory, pinned; with None, frames are joined in slots of the receiver's own. `resources`
+    is closed with the receiver, even if this fails."""
 
     def __init__(
         self,
@@ -31,7 +37,7 @@ class XdpReceiver(eth.Receiver):
         mtu: int,
         *,
         pool: Pool,
-        frames: Memory,
+        frames: Memory | None,
         steering: Steering,
         thread: HostThread,
         resources: contextlib.ExitStack,
@@ -45,12 +51,16 @@ class XdpReceiver(eth.Receiver):
         with contextlib.ExitStack() as undo, explained(f"No socket can be opened on {pool.interface.name}"):
             undo.push(resources)
             request.executor.after_kernels(lambda: None)  # releases leftovers, if no kernel runs
-            pool.reserve(request.depth, thread)
-            undo.callback(pool.unreserve, request.depth)
+            chunks = request.depth if frames else min(MOST_CHUNKS * request.depth, JOINING_ENTRIES, pool.most_chunks)
+            pool.reserve(chunks, thread)
+            undo.callback(pool.unreserve, chunks)
 
-            self._open_rings(request, frames, undo)
-            # A launch that was given this receiver keeps its memory, so once that has gone no kernel holds a packet.
-            undo.callback(self._leave_chunks, request.executor, weakref.ref(request.memory[-1]))
+            self._open_rings(request, frames, chunks, undo)
+            if frames:
+                # A launch keeps its receiver's memory, so once that has gone no kernel holds a packet.
+                undo.callback(self._leave_chunks, request.executor, weakref.ref(request.memory[-1]))
+            else:
+                undo.callback(self._serve_last)
             serve, wake = address_of(function("gpunetio_xdp_serve")), self._watch(undo) if self._native.merges else -1
             undo.callback(Poller(thread, context=address_of(self._native), poll=serve, wake_fd=wake).close)
 
@@ -82,23 +92,38 @@ class XdpReceiver(eth.Receiver):
     def close(self) -> None:
         self._close()
 
-    def _open_rings(self, request: QueueRequest, frames: Memory, undo: contextlib.ExitStack) -> None:
-        merges = len(self._pool.queues) > 1 or self._first % 2**32 != 0  # a socket's own count starts at 0
+    def _open_rings(
+        self, request: QueueRequest, frames: Memory | None, chunks: int, undo: contextlib.ExitStack
+    ) -> None:
+        merges = (
+            not frames or len(self._pool.queues) > 1 or self._first % 2**32 != 0
+        )  # a socket's own count starts at 0
         rings = []
         for queue in self._pool.queues:
             self._sockets[queue] = opened = undo.enter_context(contextlib.closing(XdpSocket()))
-            rings.append(opened.ring(sockets.RECEIVE, self._pool.share or request.depth, for_kernels=not merges))
+            rings.append(opened.ring(sockets.RECEIVE, self._pool.share or chunks, for_kernels=not merges))
             self._pool.bind(opened, queue)
 
-        request.memory.append(frames)
-        start = frames.address + TIME_BYTES  # Linux's entries take the time for a part of the frame
-        if merges := merges or not _pin(request, rings[0]):
-            self._ring = HostRing(request, start)
+        fields: dict[str, Any] = {}
+        if not frames:
+            self._ring, slot_bytes = slotted_ring(request, self.mtu)
+            self._free_slots = ffi.new(
+                "uint64_t[]", [FRAME_OFFSET + slot_bytes * n for n in reversed(range(request.depth))]
+            )
+            fields = {
+                "slots": {"offsets": self._free_slots, "count": request.depth},
+                "longest": self.mtu + eth.FRAME_OVERHEAD,
+            }
         else:
-            self._ring = HostRing(request, start, entries=rings[0].entries, produced=rings[0].producer)
-            self._ring.native.excess = TIME_BYTES
+            request.memory.append(frames)
+            start = frames.address + TIME_BYTES  # Linux's entries take the time for a part of the frame
+            if merges := merges or not _pin(request, rings[0]):
+                self._ring = HostRing(request, start)
+            else:
+                self._ring = HostRing(request, start, entries=rings[0].entries, produced=rings[0].producer)
+                self._ring.native.excess = TIME_BYTES
         self._rings = ffi.new("gpunetio_xdp_ring[]", [ring.fields() for ring in rings])
-        fields = {"pool": self._pool.native, "ring": self._ring.native[0], "sockets": self._rings}
+        fields |= {"pool": self._pool.native, "ring": self._ring.native[0], "sockets": self._rings}
         self._native = ffi.new("gpunetio_xdp_receiver*", fields | {"merges": merges, "recycled": self._first})
 
     def _watch(self, undo: contextlib.ExitStack) -> int:
@@ -116,9 +141,12 @@ class XdpReceiver(eth.Receiver):
         recycled: int = self._native.recycled
         return recycled + (int(ffi.cast("uint32_t*", self._native.ring.produced)[0]) - recycled) % 2**32
 
-    def _leave_chunks(self, executor: Executor, in_use: "weakref.ref[Memory]") -> None:
+    def _serve_last(self) -> None:
         with self._thread.paused():
             self._catch_up()
+
+    def _leave_chunks(self, executor: Executor, in_use: "weakref.ref[Memory]") -> None:
+        self._serve_last()
         ring = self._native.ring
         entries = numpy.frombuffer(ffi.buffer(ffi.cast("char*", ring.entries), 16 * ring.depth), numpy.uint64)
         unreleased = self._native.recycled % ring.depth + numpy.arange(self._produced() - self._native.recycled)

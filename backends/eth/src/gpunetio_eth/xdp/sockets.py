@@ -15,7 +15,7 @@ from gpunetio_eth.xdp.pages import Pages, libc
 
 AF_XDP, SOL_XDP = 44, 283
 MMAP_OFFSETS, UMEM_REG, STATISTICS = 1, 4, 7
-SHARED_UMEM, COPY = 1, 2
+SHARED_UMEM, COPY, USE_SG = 1, 2, 16
 HEADROOM = 256  # Linux puts a received frame this far into its chunk
 RELEASE_PATIENCE = 1.0  # seconds; Linux frees a closed socket's queue a little later
 
@@ -65,10 +65,10 @@ class XdpSocket:
         self._at_close.callback(pages.let_go if for_kernels else pages.close)
         return Ring(pages, size, *(pages.address + offset for offset in (producer, consumer, entries)))
 
-    def bind(self, interface: int, queue: int, sharing: "XdpSocket | None") -> None:
-        address = struct.pack(
-            "HHIII", AF_XDP, SHARED_UMEM if sharing else COPY, interface, queue, sharing.fd if sharing else 0
-        )
+    def bind(self, interface: int, queue: int, sharing: "XdpSocket | None", multi_buffer: bool = False) -> None:
+        """One that is `sharing` takes after the other."""
+        flags = SHARED_UMEM if sharing else COPY | USE_SG * multi_buffer
+        address = struct.pack("HHIII", AF_XDP, flags, interface, queue, sharing.fd if sharing else 0)
         deadline = time.monotonic() + RELEASE_PATIENCE
         while libc.bind(self.fd, address, len(address)):  # Python's own does not know this family
             if (code := ctypes.get_errno()) != errno.EBUSY or time.monotonic() > deadline:

@@ -11,12 +11,13 @@ from gpunetio.backend import HostThread, Poller, eth
 from gpunetio_eth._native import ffi, lib
 from gpunetio_eth.host.native import address_of, function
 from gpunetio_eth.sources import Interface
-from gpunetio_eth.xdp import libbpf, program
+from gpunetio_eth.xdp import libbpf, parsing, program
 from gpunetio_eth.xdp.config import Mode
 from gpunetio_eth.xdp.failures import explained
 from gpunetio_eth.xdp.pages import Pages
 
 MAX_RECEIVERS = 256
+FRAGMENTED_DATAGRAMS = 16384  # whose ports are remembered
 NO_NATIVE_MODE = (errno.EOPNOTSUPP, errno.EINVAL, errno.ERANGE, errno.ENOMEM, errno.ENOSPC)  # as drivers put it
 
 
@@ -24,10 +25,17 @@ class Steering:
     """`queues` is one more than the last queue that is bound. `attached` hears which mode each attachment got."""
 
     def __init__(
-        self, interface: Interface, queues: int, mode: Mode, thread: HostThread, attached: Callable[[str], None]
+        self,
+        interface: Interface,
+        queues: int,
+        mode: Mode,
+        multi_buffer: bool,
+        thread: HostThread,
+        attached: Callable[[str], None],
     ) -> None:
         self._interface = interface
         self._mode = mode
+        self._multi_buffer = multi_buffer
         self._attached = attached
         self._rules: dict[int, program.Rule] = {}
         self._link: int | None = None
@@ -40,7 +48,8 @@ class Steering:
 
             nbytes = program.counts_offset(MAX_RECEIVERS)
             shared = create(libbpf.ARRAY, nbytes, 1, flags=libbpf.MAPPABLE)
-            self._maps = program.Maps(create(libbpf.XSKMAP, 4, MAX_RECEIVERS * queues), queues, shared)
+            ports = create(libbpf.LRU_HASH, 4, FRAGMENTED_DATAGRAMS, key_bytes=parsing.DATAGRAM_BYTES)
+            self._maps = program.Maps(create(libbpf.XSKMAP, 4, MAX_RECEIVERS * queues), queues, shared, ports)
             self._barrier = create(libbpf.ARRAY_OF_MAPS, 4, 1, inner_map=shared)
             pages = undo.enter_context(contextlib.closing(Pages(nbytes, shared)))
             self._shared = ffi.buffer(ffi.cast("char*", pages.address), nbytes)
@@ -86,8 +95,9 @@ class Steering:
     def _install(self, rules: Mapping[int, program.Rule]) -> None:
         with contextlib.ExitStack() as afterwards:
             if rules:
+                code = program.build([*rules.values()], self._maps, self._multi_buffer)
                 afterwards.callback(
-                    os.close, loaded := libbpf.load_program(program.build([*rules.values()], self._maps))
+                    os.close, loaded := libbpf.load_program(code, libbpf.XDP_HAS_FRAGS * self._multi_buffer)
                 )
                 if self._link is None:
                     self._link = self._attach(loaded)

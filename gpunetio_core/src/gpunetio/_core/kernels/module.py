@@ -30,6 +30,7 @@ class Kernel(_launch.Kernel):
 
     name: str
     """As in the source, or in `name_expressions`."""
+    _is_brief = False  # it ends by itself within milliseconds, so it holds up no CUDA call for long
 
     def __init__(
         self, name: str, function: Function, devices: Sequence[DeviceState], launch_type: type[Launch] = Launch

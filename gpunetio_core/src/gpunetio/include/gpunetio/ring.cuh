@@ -103,6 +103,14 @@ public:
         if (lanes.is_leader()) request_doorbell(doorbell);
     }
 
+    // Hands over a run of slots, for the one thread that has taken them.
+    template <class Doorbell>
+    GPUNETIO_DEVICE void publish_run(uint64_t first, uint32_t count, const Doorbell& doorbell) {
+        platform::fence<platform::gpu>();  // whoever sees the marks rings: all use of the slots comes before that
+        for (uint32_t done = 0; done < count; done += 64) marks().set(uint32_t(first) + done, count - done < 64 ? count - done : 64);
+        request_doorbell(doorbell);
+    }
+
     // Has the caller alone fill and ring the slots, from the index that this gives, until it hands the ring back. Other
     // claims meanwhile fail the queue.
     static constexpr uint64_t kNotTaken = ~uint64_t(0);

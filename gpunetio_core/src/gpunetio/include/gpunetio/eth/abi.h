@@ -31,13 +31,38 @@ typedef struct gpunetio_eth_timer {
     uint64_t due;        /* when to sample again */
 } gpunetio_eth_timer;
 
-/* What a receiver asks for. Each field that is set must match. */
+typedef struct gpunetio_eth_outbox {
+    gpunetio_eth_timer timer;
+    uint64_t latest;  /* of the times at which frames are to leave */
+    uint64_t skipped; /* turns */
+} gpunetio_eth_outbox;
+
+enum gpunetio_eth_field {
+    GPUNETIO_ETH_UDP_PORT,  /* the destination */
+    GPUNETIO_ETH_VLAN,      /* of the outermost tag */
+    GPUNETIO_ETH_ETHERTYPE, /* after the tags */
+    GPUNETIO_ETH_GROUP,
+    GPUNETIO_ETH_SOURCE,
+    GPUNETIO_ETH_MAC, /* the destination */
+    GPUNETIO_ETH_SOURCE_MAC,
+    GPUNETIO_ETH_FIELDS
+};
+
+/* A field's value as one number, with its highest word first. That word is an IP address's version. */
+typedef struct gpunetio_eth_key {
+    uint64_t words[3];
+} gpunetio_eth_key;
+
+typedef struct gpunetio_eth_range {
+    gpunetio_eth_key first, last;
+} gpunetio_eth_range;
+
+/* What a receiver asks for. Each field that has ranges must be in one of them, and they are in rising order. */
 typedef struct gpunetio_eth_filter {
-    int32_t udp_port; /* the destination; -1 for any, as with the next two */
-    int32_t vlan;     /* of the outermost tag */
-    int32_t ethertype; /* after the tags */
-    uint32_t group_bytes; /* 4 or 16; 0 for any destination */
-    uint8_t group[16];
+    uint32_t starts[8]; /* of each field's ranges, and then their end */
+#ifndef __CUDACC__ /* which has no such member */
+    gpunetio_eth_range ranges[];
+#endif
 } gpunetio_eth_filter;
 
 #endif

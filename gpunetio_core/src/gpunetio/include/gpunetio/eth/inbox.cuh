@@ -14,6 +14,13 @@ struct Taken {
     Status status;  // why there are none
 };
 
+// The packets that nobody has taken.
+struct Backlog {
+    uint64_t first;
+    uint32_t count;
+    bool has_ended;
+};
+
 template <class Backend>
 class Inbox {
 public:
@@ -29,7 +36,7 @@ public:
             uint64_t arrived = load<gpu>(&raw_.arrived);
             count = take_available(wanted);
             polled = !count && !(arrived & kFlags) && compare_exchange(&raw_.arrived, arrived, arrived | kPolling) == arrived;
-            if (polled) count = poll(arrived >> GPUNETIO_ETH_ARRIVED_SHIFT, wanted, tries);
+            if (polled) count = poll(arrived >> GPUNETIO_ETH_ARRIVED_SHIFT, wanted, tries, true);
             return count || is_drained(arrived);
         };
         for (uint64_t limit = patience;;) {
@@ -39,6 +46,25 @@ public:
             if (status != Status::timeout || quiet >= patience) return {0, 0, status};
             limit = patience - quiet;
         }
+    }
+
+    // For a thread that has the receiver to itself. It may read the packets before it consumes them.
+    GPUNETIO_OUTLINED Backlog look(bool heeds_stop) {
+        using namespace platform;
+        const uint64_t first = ring_.last().value;
+        uint64_t arrived = load<gpu>(&raw_.arrived);
+        for (uint64_t fresh = kFewPackets; fresh >= kFewPackets && !(arrived & kEnded);) {
+            const uint64_t known = arrived >> GPUNETIO_ETH_ARRIVED_SHIFT;
+            poll(known, 0, 1, heeds_stop);
+            arrived = load<gpu>(&raw_.arrived), fresh = (arrived >> GPUNETIO_ETH_ARRIVED_SHIFT) - known;
+        }
+        return {first, uint32_t((arrived >> GPUNETIO_ETH_ARRIVED_SHIFT) - first), bool(arrived & kEnded)};
+    }
+
+    GPUNETIO_OUTLINED void consume(uint64_t first, uint32_t count) {
+        platform::fetch_add(&raw_.available, 0 - uint64_t(count));
+        ring_.take(count);
+        ring_.publish_run(first, count, Recycler{&backend_});
     }
 
     GPUNETIO_DEVICE Frame frame(uint64_t index) {
@@ -57,6 +83,7 @@ public:
 private:
     static constexpr uint64_t kPolling = 1, kEnded = 2, kFlags = kPolling | kEnded;
     static constexpr uint64_t kShortWaitNs = 1000000;
+    static constexpr uint64_t kFewPackets = 12;  // after more, a backend that reports them in parts may have others
 #ifdef GPUNETIO_CPU  // spinning would take a core from whoever brings the packets
     static constexpr int kTriesInARow = 1;
     static GPUNETIO_DEVICE unsigned longest_pause(bool) { return Control::kLongestPauseNs; }
@@ -82,14 +109,14 @@ private:
     }
 
     // The caller has set kPolling, which this clears. It returns how many packets it kept for the caller.
-    GPUNETIO_DEVICE uint32_t poll(uint64_t known, uint32_t wanted, int tries) {
+    GPUNETIO_DEVICE uint32_t poll(uint64_t known, uint32_t wanted, int tries, bool heeds_stop) {
         using namespace platform;
         auto* state = pointer<gpunetio_state>(reinterpret_cast<uint64_t>(this) - GPUNETIO_STATE_BYTES);
         const uint64_t* stopping = &pointer<gpunetio_report>(state->report)->stopping;
         Arrivals arrivals;
         bool ended;
         do {
-            uint64_t stop = load<platform::system>(stopping);  // shares its trip over the bus with the poll
+            uint64_t stop = heeds_stop ? load<platform::system>(stopping) : 0;  // shares its trip over the bus with the poll
             arrivals = backend_.poll(known);
             ended = stop || arrivals.ended;
         } while (!ended && arrivals.count == known && --tries);

@@ -117,17 +117,4 @@ GPUNETIO_ANYWHERE Extent find_udp_payload(const uint8_t* frame, uint32_t size, u
     return {start, (end < size ? end : size) - start};
 }
 
-// Like a card, it looks at the fields and not at whether the lengths agree.
-GPUNETIO_ANYWHERE bool matches(const gpunetio_eth_filter& filter, const uint8_t* frame, uint32_t size) {
-    if (filter.udp_port < 0 && filter.vlan < 0 && filter.ethertype < 0 && !filter.group_bytes) return true;
-    Layers layers = find_layers(frame, size, size);
-    if (filter.vlan >= 0 && filter.vlan != layers.vlan) return false;
-    if (filter.ethertype >= 0 && filter.ethertype != layers.ethertype) return false;
-    if (filter.group_bytes && (!layers.ip_version || filter.group_bytes != layers.address_bytes())) return false;
-    for (uint32_t i = 0; i < filter.group_bytes; ++i)
-        if (filter.group[i] != frame[layers.destination_address() + i]) return false;
-    return filter.udp_port < 0 ||
-           (has_udp_header(layers, size) && uint32_t(filter.udp_port) == detail::be16(frame + layers.transport + 2));
-}
-
 }  // namespace gpunetio::eth

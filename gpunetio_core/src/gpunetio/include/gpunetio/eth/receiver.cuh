@@ -16,9 +16,9 @@ GPUNETIO_DEVICE void visit_inbox(gpunetio_queue queue, Visit visit) {
     visit_queue<Inbox, Backends>(queue, GPUNETIO_CALL_RECV, visit);
 }
 
-// Silence, and the source's end, are no failures.
+// The source's end is no failure.
 GPUNETIO_DEVICE Status reported(gpunetio_queue queue, Status status) {
-    if (status == Status::aborted || status == Status::error) gpunetio::detail::fail_launch(queue);
+    if (status != Status::ok && status != Status::closed) gpunetio::detail::fail_launch(queue);
     return status;
 }
 
@@ -81,8 +81,10 @@ private:
         detail::Taken taken{0, 0, Status::error};
         detail::visit_inbox(queue_, [&](auto* inbox, Control control) {
             taken = inbox->take(control, wanted, control.nanoseconds(timeout));
+            if (taken.status == Status::timeout && !timeout.is_explicit) control.refuse(GPUNETIO_CAUSE_DEADLINE);
+            if (taken.status == Status::timeout && control.has_failed()) gpunetio::detail::fail_launch(queue_);
         });
-        detail::reported(queue_, taken.status);
+        if (taken.status != Status::timeout) detail::reported(queue_, taken.status);
         return taken;
     }
 
@@ -170,7 +172,8 @@ private:
 };
 
 // Any number of threads and kernels may receive at once; each packet goes to one of them. A timeout is of silence
-// on the whole receiver, and is never an error. A receiver that tests false gives nothing, and reports `error`.
+// on the whole receiver: an explicit one only ends the wait, and the configured deadline fails the receiver. One that
+// tests false gives nothing, and reports `error`.
 struct Receiver {
     static constexpr const char* kHandleName = "eth::Receiver";
     gpunetio_queue raw = {};

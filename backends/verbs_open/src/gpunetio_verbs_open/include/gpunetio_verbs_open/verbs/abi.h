@@ -246,7 +246,8 @@ struct ibv_flow_attr {
 };
 
 struct ibv_flow_eth_filter {
-    uint8_t unused_1[12];
+    uint8_t dst_mac[6];
+    uint8_t src_mac[6];
     uint16_t ether_type;
     uint16_t vlan_tag;
 };
