@@ -117,7 +117,7 @@ def build(missing_tool):
 
 
 def declared(text):
-    return set(re.findall(r'extern "C" __global__ void (?:__launch_bounds__\(.*?\)\s)?(\w+)\(', text))
+    return set(re.findall(r'extern "C" __global__ void (?:__launch_bounds__\(.*?\)\s+)?(\w+)\(', text))
 
 
 @pytest.mark.parametrize(

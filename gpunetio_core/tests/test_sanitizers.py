@@ -36,7 +36,8 @@ DMA = "kernel_reads_back a_long_copy test_tickets read_past_the_end closed_file_
 DMA_ENDINGS = "no_byte_moves_after abort_ends_long closing_a_buffer_under_way no_byte_reaches_a_file"
 ETH = """
     two_kernels_share every_length one_threads_frames sends_it_back ends_a_waiting_kernel reset_drops_what_waits
-    buffer_is_closed never_early ring_that_nobody_reads each_receiver_of_a_file
+    buffer_is_closed never_early ring_that_nobody_reads each_receiver_of_a_file batches_have blocks_are_right
+    an_array_leaves several_ports
 """
 
 

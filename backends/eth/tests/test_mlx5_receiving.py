@@ -1,11 +1,15 @@
 """The mlx5 driver's receivers, on the ConnectX double. Each helper runs in the double's process."""
 
+import contextlib
+import io
 import warnings
 
 import pytest
 
 import gpunetio
+from gpunetio.cli._main import main
 from gpunetio.eth._queues import ReceiverStats
+from gpunetio_eth.commands import transfer
 from gpunetio_eth.private_network import FAR, NEAR, ip
 
 from .mlx5_support import MACS, MTU, PLAIN, datagram, plain
@@ -179,3 +183,20 @@ def test_an_error_completion_ends_the_receiver_in_words(card):
     message, received = card.run(lose_the_slots)
     assert "local protection error (syndrome 0x04" in message
     assert received == 1
+
+
+def capture_a_fragmented_datagram(end, path):
+    def offer_then_watch(*arguments):
+        end.offer([datagram(4991, fragment=0x2000), datagram(4991, fragment=5), datagram(4991)])
+        watch(*arguments)
+
+    watch, transfer.watch = transfer.watch, offer_then_watch
+    with contextlib.redirect_stderr(io.StringIO()) as errors, contextlib.redirect_stdout(io.StringIO()):
+        status = main(["capture", NEAR, "--udp-port", "4991", "--count", "2", "-o", path])
+    transfer.watch = watch
+    return status, errors.getvalue()
+
+
+def test_capture_says_that_a_port_filter_has_missed_later_fragments(card, tmp_path):
+    status, errors = card.run(capture_a_fragmented_datagram, str(tmp_path / "out.pcap"))
+    assert (status, "1 whose later fragments" in errors) == (1, True)

@@ -1,7 +1,9 @@
 """Which packets make which blocks. The conformance suite has each driver feed an assembler."""
 
 import gc
+import os
 import random
+import signal
 import socket
 import threading
 import time
@@ -225,3 +227,14 @@ def test_the_consumer_may_compile_free_and_synchronise_while_reception_goes_on(l
             time.sleep(0.02)
             stream.end_capture()
         assert rows_of(next(assembler)) == [(n, payload(n)) for n in range(16 * index, 16 * index + 16)]
+
+
+def test_a_signal_handler_may_close_an_assembler_that_is_waiting(live):
+    assembler = live.assembler()
+    before = signal.signal(signal.SIGUSR1, lambda *_: assembler.close())
+    try:
+        (later := threading.Timer(0.03, os.kill, [os.getpid(), signal.SIGUSR1])).start()
+        assert list(assembler) == []
+        later.join()
+    finally:
+        signal.signal(signal.SIGUSR1, before)

@@ -37,28 +37,31 @@ extern "C" __global__ void write_file(dma::Queue q, dma::File file, uint64_t off
     post_parts(q, bytes, part, [&](size_t at, size_t count) { return q.write(file, offset + at, src + src_at + at, count); });
 }
 
+__device__ Transfer transfer_of(Buffer dst, Buffer src, pages::Piece piece) {
+    return {uint64_t(dst.ptr<char>() + piece.dst), uint64_t(src.ptr<char>() + piece.src), piece.bytes};
+}
+
 // A post for each page would fence each. Here an empty post has the backend check the buffers for a whole batch.
-template <class CopyBatch>
-__device__ void copy_all(dma::Queue q, Buffer dst, Buffer src, const pages::Plan& plan, CopyBatch copy_batch) {
+extern "C" __global__ void copy_pages(dma::Queue q, Buffer dst, Buffer src, pages::Plan plan) {
     auto move = [&](Lanes lanes, pages::Piece mine) {
         if (q.copy(Scope::warp, dst, src, 0).was_refused()) return false;
-        copy_batch(lanes, {uint64_t(dst.ptr<char>() + mine.dst), uint64_t(src.ptr<char>() + mine.src), mine.bytes});
+        pages::copy_batch(lanes, transfer_of(dst, src, mine), unsigned(plan.batch), plan.shape.piece_bytes);
         return true;
     };
     if (pages::lists_are_sound(plan, q.raw.stamp)) pages::in_batches(plan, q, move);
-}
-
-extern "C" __global__ void copy_pages(dma::Queue q, Buffer dst, Buffer src, pages::Plan plan) {
-    copy_all(q, dst, src, plan, [&](Lanes lanes, Transfer mine) {
-        pages::copy_batch(lanes, mine, unsigned(plan.batch), plan.shape.piece_bytes);
-    });
     pages::finish(plan, q);
 }
 
 #if __CUDA_ARCH__ >= 900
+// The buffers are checked only once, since a post's fence would wait for the copies under way. The launch keeps them.
 extern "C" __global__ void copy_pages_in_bulk(dma::Queue q, Buffer dst, Buffer src, pages::Plan plan) {
     pages::BulkCopier copier;
-    copy_all(q, dst, src, plan, [&](Lanes lanes, Transfer mine) { copier.copy_batch(lanes, mine, unsigned(plan.batch)); });
+    auto move = [&](Lanes lanes, pages::Piece mine) {
+        copier.copy_batch(lanes, transfer_of(dst, src, mine), unsigned(plan.batch));
+        return true;
+    };
+    if (pages::lists_are_sound(plan, q.raw.stamp) && !q.copy(Scope::warp, dst, src, 0).was_refused())
+        pages::in_batches(plan, q, move);
     copier.finish();
     pages::finish(plan, q);
 }

@@ -5,7 +5,8 @@ from gpunetio.eth._assembler import Assembler, AssemblerStats, Block
 from gpunetio.eth._batches import Batch
 from gpunetio.eth._device import Device
 from gpunetio.eth._flow import Flow
-from gpunetio.eth._queues import Receiver, ReceiverStats, Sender, SenderStats
+from gpunetio.eth._receiver import Receiver, ReceiverStats
+from gpunetio.eth._sender import Sender, SenderStats
 
 __all__ = [
     "Assembler",

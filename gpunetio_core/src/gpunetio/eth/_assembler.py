@@ -13,7 +13,7 @@ from gpunetio._native import ffi, lib
 from gpunetio.eth import placements
 from gpunetio.eth._filling import Filling, Shape
 from gpunetio.eth._limits import MOST_PACKETS, check_count, check_linger
-from gpunetio.eth._queues import Receiver
+from gpunetio.eth._receiver import Receiver
 
 PRELUDE = "#include <gpunetio/eth.cuh>\nusing namespace gpunetio;\n#line 1\n"
 EPILOGUE = "\n#include <gpunetio/stream/assemble.cuh>\n"

@@ -1,14 +1,12 @@
 """rx.batches(): packets' payloads as arrays, in the order in which they came."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from gpunetio._core.device import Device
 from gpunetio._core.handle import pack
@@ -18,9 +16,7 @@ from gpunetio._native import ffi, lib
 from gpunetio._runtime._launch import Argument
 from gpunetio.backend import eth
 from gpunetio.eth import _intake, _limits
-
-if TYPE_CHECKING:
-    from gpunetio.eth._queues import Receiver
+from gpunetio.eth._queue import Queue
 
 KERNELS = Path(__file__).with_name("batches.cu")
 JUMBO_BYTES, MOST_STAGE_BYTES = 9216, 1 << 30
@@ -50,12 +46,12 @@ class _Stage:
 class Batches(Iterator[Batch]):
     """From `rx.batches`. It reads only while you ask for the next, so leaving its loop loses no packet."""
 
-    def __init__(self, rx: Receiver, packets: int, linger: float | None) -> None:
+    def __init__(self, rx: Queue[Any], packets: int, linger: float | None) -> None:
         packets, linger = _limits.check_count("packets", packets, 1, _limits.MOST_PACKETS), _limits.check_linger(linger)
         rx._check_open()
         self._module = compile(KERNELS, cast("Device", rx.device))
         self._intake = intake = _intake.Intake(rx, self._module, "gpunetio_stream_batch_report", "batches()")
-        self._linger = linger if linger is not None and rx._driver.may_pause else math.inf
+        self._linger = linger if linger is not None and intake.may_pause else math.inf
         longest = rx.mtu + eth.FRAME_OVERHEAD
         nbytes = min(packets * (min(longest, JUMBO_BYTES) + 16), MOST_STAGE_BYTES) + longest
         # One is filled while the consumer's stream has yet to reach the other.

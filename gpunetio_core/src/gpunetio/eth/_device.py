@@ -8,7 +8,8 @@ from gpunetio._errors import Unavailable, UsageError
 from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio.backend import eth
 from gpunetio.eth import _filters
-from gpunetio.eth._queues import Receiver, Sender
+from gpunetio.eth._receiver import Receiver
+from gpunetio.eth._sender import Sender
 
 RECEIVE_DEPTH, SEND_DEPTH = 4096, 1024
 SMALLEST_MTU = 68  # IPv4's

@@ -1,13 +1,11 @@
 """Keeps an assembler's blocks filling: from the consumer's thread while it waits, and else from a thread of its own."""
 
-from __future__ import annotations
-
 import collections
 import struct
 import threading
 import time
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy
 
@@ -16,9 +14,7 @@ from gpunetio._core.kernels.module import Module
 from gpunetio._native import ffi, lib
 from gpunetio._runtime._launch import Argument
 from gpunetio.eth import _intake
-
-if TYPE_CHECKING:
-    from gpunetio.eth._queues import Receiver
+from gpunetio.eth._queue import Queue
 
 BLOCK_ALIGNMENT = 256
 AWAY_SECONDS = 0.0005  # between launches, while the consumer is at its own work
@@ -38,10 +34,11 @@ class Shape:
 class Filling:
     """It does not refer to its assembler, so that dropping that ends the thread."""
 
-    def __init__(self, rx: Receiver, module: Module, shape: Shape) -> None:
+    def __init__(self, rx: Queue[Any], module: Module, shape: Shape) -> None:
         self.intake = intake = _intake.Intake(rx, module, "gpunetio_stream_block_report", "an Assembler")
         self.ready: collections.deque[tuple[int, int, int, int]] = collections.deque()
-        self.has_ended = self._is_closed = self._is_wanted = False
+        self.has_ended = self._is_closed = False
+        self._waiter: int | None = None  # the consumer's thread, while it wants or has the lock
         self.error: Exception | None = None
         self.counts = bytes(ffi.sizeof("gpunetio_stream_counts"))
         self._assemble = module["gpunetio_assemble"]
@@ -64,11 +61,13 @@ class Filling:
     def wait(self) -> None:
         """For one launch, unless a block is ready."""
         is_dozing = self.intake.is_dozing()
-        self._is_wanted = True
-        with self._lock:
-            self._is_wanted = False
-            if not self.ready:
-                self._launch(0 if is_dozing else lib.GPUNETIO_STREAM_WAITS)
+        try:
+            self._waiter = threading.get_ident()
+            with self._lock:
+                if not self.ready:
+                    self._launch(0 if is_dozing else lib.GPUNETIO_STREAM_WAITS)
+        finally:
+            self._waiter = None
         if not self.ready and (is_dozing or (self._freed and not self.intake.outcome.consumed)):
             time.sleep(_intake.DOZE_SECONDS if is_dozing else 0)
 
@@ -77,13 +76,14 @@ class Filling:
         self._is_closed = True
 
     def join(self) -> None:
-        self._thread.join()
+        if self._waiter != threading.get_ident():  # else a signal handler has interrupted the lock's holder
+            self._thread.join()
 
     def _await_if_closed(self) -> None:
         if self._is_closed:
             self.join()
 
-    def _allocate(self, rx: Receiver, shape: Shape) -> None:
+    def _allocate(self, rx: Queue[Any], shape: Shape) -> None:
         intake, rows = self.intake, (shape.packets, shape.payload_bytes)
         stride = -(-shape.packets * shape.payload_bytes // BLOCK_ALIGNMENT) * BLOCK_ALIGNMENT
         memory = {
@@ -101,7 +101,7 @@ class Filling:
             linger_ns=0 if shape.linger is None else max(round(shape.linger * 1e9), 1),
             depth=rx.depth,
             never_drops=rx._port.driver.replays,
-            may_pause=rx._driver.may_pause,
+            may_pause=intake.may_pause,
             **{name: each.address for name, each in memory.items()},
         )
         self._layout, view = Argument(layout, memory), intake.executor.view
@@ -118,7 +118,7 @@ class Filling:
         while not (self._is_closed or self.has_ended):
             if time.monotonic() - self._ran_at >= AWAY_SECONDS and self._lock.acquire(blocking=False):
                 try:
-                    while not self._is_closed and self._launch(0) and not self._is_wanted:
+                    while not self._is_closed and self._launch(0) and not self._waiter:
                         pass
                 finally:
                     self._lock.release()

@@ -1,11 +1,9 @@
 """Runs the short launches by which batches and blocks read a receiver. See gpunetio/stream/intake.cuh."""
 
-from __future__ import annotations
-
 import time
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 from gpunetio._core.kernels.launch import Launch
 from gpunetio._core.kernels.module import Kernel, Module
@@ -14,9 +12,8 @@ from gpunetio._native import ffi, lib
 from gpunetio._runtime._launch import ENDED
 from gpunetio._runtime.executor import Memory
 from gpunetio._runtime.waiting import SLICE
-
-if TYPE_CHECKING:
-    from gpunetio.eth._queues import Receiver
+from gpunetio.backend import eth
+from gpunetio.eth._queue import Queue
 
 THREADS = {"cuda": 512, "cpu": 1}
 SLICE_NS = 900_000  # as kSliceNs
@@ -24,14 +21,17 @@ SLICE_NS = 900_000  # as kSliceNs
 DOZE_AFTER, DOZE_SECONDS = 0.1, 0.001
 LOOK_SECONDS = 0.1  # between looks at the driver, whose interface may have gone
 
+_READERS: "weakref.WeakValueDictionary[Queue[Any], Intake]" = weakref.WeakValueDictionary()
+
 
 class Intake:
     """The only reader of its receiver, from `open` until it is closed or dropped."""
 
-    def __init__(self, rx: Receiver, module: Module, report_type: str, reader: str) -> None:
+    def __init__(self, rx: Queue[Any], module: Module, report_type: str, reader: str) -> None:
         """`reader` names its user in errors."""
         self.executor = executor = rx.device._executor
         self.reader = reader
+        self.may_pause = cast("eth.Receiver", rx._driver).may_pause
         self.threads = THREADS[executor.name]
         self.copies = self.allocate(ffi.sizeof("gpunetio_stream_copies"))
         self.report_memory = executor.allocate(ffi.sizeof(report_type), "host")
@@ -54,11 +54,11 @@ class Intake:
     def open(self, make_way: Callable[[], None] = lambda: None) -> None:
         """The next reader calls `make_way`, which may close this."""
         rx, self._make_way = self._rx, make_way
-        if (other := rx._intake()) is not None:
+        if other := _READERS.get(rx):
             other._make_way()
-        if (other := rx._intake()) is not None:
+        if other := _READERS.get(rx):
             raise UsageError(f"{rx._name} is being read by {other.reader}. Close that first, or make another receiver.")
-        rx._intake = weakref.ref(self)
+        _READERS[rx] = self
 
     def allocate(self, nbytes: int) -> Memory:
         return self.executor.allocate(nbytes, self.executor.own_memory)
@@ -98,8 +98,9 @@ class Intake:
             raise error
 
     def close(self) -> None:
-        if self._rx._intake() is self:
-            self._rx._intake = self._make_way = lambda: None
+        if _READERS.get(self._rx) is self:
+            del _READERS[self._rx]
+        self._make_way = lambda: None
 
     def _await_launch(self) -> None:
         """Not by `wait()`, since Ctrl-C need abort nothing that ends so soon."""

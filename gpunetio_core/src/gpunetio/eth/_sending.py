@@ -1,11 +1,9 @@
 """tx.send_array(): an array as a stream of datagrams."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import threading
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy
 
@@ -18,9 +16,7 @@ from gpunetio._runtime._launch import CAPTURED
 from gpunetio.eth._flow import Flow
 from gpunetio.eth._intake import THREADS
 from gpunetio.eth._limits import check_count
-
-if TYPE_CHECKING:
-    from gpunetio.eth._queues import Sender
+from gpunetio.eth._queue import Queue
 
 FRAMES = 2 * 128  # in the stage, as calls.cu has it
 IP_HEADER_BYTES = {4: 20, 6: 40}
@@ -31,7 +27,7 @@ SLOT_ALIGNMENT = 128
 class ArraySender:
     """One sender's calls share a stage, and so run one after another."""
 
-    def __init__(self, tx: Sender) -> None:
+    def __init__(self, tx: Queue[Any]) -> None:
         self._tx, self._device = tx, cast("CallingDevice", tx.device)
         self._stage: Buffer | None = None
         self._next_time = self._device.alloc(1, "uint64", memory="host")

@@ -29,7 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             source = stack.enter_context(places.open_live(arguments.place))
             sink = stack.enter_context(places.open_files(None, path, **settings))
-        job = Transfer(source, sink, Target.FILE)
+        loses_fragments = source.info.driver == "mlx5" and arguments.udp_port
+        job = Transfer(source, sink, Target.FILE_OF_PORTS if loses_fragments else Target.FILE)
         rx = source.receiver(**wanted, everything=arguments.everything, mtu=arguments.mtu, depth=arguments.depth)
         pcap.await_first_packet(rx)
         interrupted = stack.enter_context(transfer.on_interrupt(rx.stop))

@@ -3,8 +3,8 @@
 using namespace gpunetio;
 
 // What a target is, and what became of a packet. transfer.py has both lists.
-enum Target { kFile, kInterface, kUdpPort, kUdpHost };
-enum Outcome { kCarried, kRunt, kTooLong, kNotUdp };
+enum Target { kFile, kInterface, kUdpPort, kUdpHost, kFileOfPorts };
+enum Outcome { kCarried, kRunt, kTooLong, kNotUdp, kFirstFragment };
 
 namespace {
 
@@ -14,7 +14,7 @@ constexpr size_t kLongestDatagram = 65507;
 __device__ Outcome judge(const eth::Packet& p, int target, uint32_t mtu) {
     size_t bytes = p.frame().size();
     if (bytes < GPUNETIO_ETH_HEADER_BYTES) return kRunt;
-    if (target == kFile) return kCarried;
+    if (target == kFile || target == kFileOfPorts) return kCarried;
 
     eth::Packet held(p.frame());  // judged by the bytes that there are, whatever was on the wire
     eth::Layers layers = held.layers();
@@ -63,6 +63,7 @@ extern "C" __global__ void forward(eth::Receiver rx, eth::Sender tx, int target,
         Ticket ticket = outcome != kCarried ? turn.skip() : with_times ? turn.send_at(p.time(), p) : turn.send(p);
         if (ticket.was_refused()) break;
         record(tally, outcome, p);
+        if (target == kFileOfPorts && p.layers().more_fragments) record(tally, kFirstFragment, p);
     }
     tx.flush();
 }

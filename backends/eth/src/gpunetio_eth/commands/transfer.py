@@ -27,6 +27,7 @@ class Target(enum.IntEnum):
     INTERFACE = 1
     UDP_PORT = 2
     UDP_HOST = 3  # a URL with no port, so each datagram keeps its own
+    FILE_OF_PORTS = 4  # a NIC chooses by port, and so passes only a datagram's first fragment
 
 
 # After the bytes carried, in the order of the kernels' tally.
@@ -34,6 +35,7 @@ SKIPS = (
     "shorter than an Ethernet header",
     "too long for the target",
     "with no whole UDP datagram (--udp-port leaves those out)",
+    "whose later fragments the NIC cannot match by port (filter by --source or --group)",
 )
 
 

@@ -18,7 +18,7 @@ class Slab:
 
 class Slabs:
     def __init__(self, create: Callable[[int], Slab]) -> None:
-        """`create` may round the size up."""
+        """`create` may round the size up, to any number."""
         self._create = create
         self._with_room: collections.defaultdict[int, dict[Slab, None]] = collections.defaultdict(dict)  # by block size
 
@@ -31,7 +31,7 @@ class Slabs:
         with_room = self._with_room[block]
         if not with_room:
             slab = self._create(SLAB_BYTES)
-            slab.free = list(reversed(range(0, slab.size, block)))
+            slab.free = list(reversed(range(0, slab.size - block + 1, block)))
             with_room[slab] = None
         slab = next(iter(with_room))
         offset = slab.free.pop()
@@ -41,7 +41,7 @@ class Slabs:
         def give_back() -> None:
             slab.free.append(offset)
             with_room[slab] = None
-            if len(slab.free) * block == slab.size and len(with_room) > 1:  # one empty slab stays, for the next
+            if len(slab.free) == slab.size // block and len(with_room) > 1:  # one empty slab stays, for the next
                 del with_room[slab]
                 slab.destroy()
 

@@ -88,6 +88,8 @@ private:
         uint32_t heard = 0, longest = 0;
         for (uint32_t i = threadIdx.x; i < round_.count; i += blockDim.x) {
             const eth::Packet packet = intake_.packet(round_.backlog.first + i);
+            // A protocol's own header then comes in the same trip over the bus as Ethernet's.
+            for (size_t at = 64; at < 128 && at < packet.frame().size(); at += 32) platform::prefetch(packet.frame().data() + at);
             const eth::Place found = place(packet);
             const bool is_numbered = found.kind == eth::Place::kNumbered, fits = found.payload.size() == kPayloadBytes;
             round_.numbers[i] = found.number;
