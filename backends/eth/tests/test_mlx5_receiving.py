@@ -8,7 +8,7 @@ import pytest
 
 import gpunetio
 from gpunetio.cli._main import main
-from gpunetio.eth._queues import ReceiverStats
+from gpunetio.eth import ReceiverStats
 from gpunetio_eth.commands import transfer
 from gpunetio_eth.private_network import FAR, NEAR, ip
 

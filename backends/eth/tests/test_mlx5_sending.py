@@ -6,7 +6,7 @@ import pytest
 
 import gpunetio
 from gpunetio.backend import QueueRequest
-from gpunetio.eth._queues import SenderStats
+from gpunetio.eth import SenderStats
 from gpunetio_eth.mlx5.rings import Rings
 from gpunetio_eth.mlx5.verbs_queues import VerbsQueues
 from gpunetio_verbs_open.verbs import library

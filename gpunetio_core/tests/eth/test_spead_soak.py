@@ -49,6 +49,13 @@ def resident_kib():
     return int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+def is_right(xp, samples, block, present):
+    rows = (block.index * BLOCK_PACKETS + xp.arange(BLOCK_PACKETS)) % len(samples)
+    spectrum = xp.fft.rfft(block.data.astype("float32"))
+    checks = block.present == present, block.data == samples[rows] * present[:, None]
+    return [*map(xp.all, checks), xp.allclose(spectrum[:, 0].real, block.data.sum(axis=1), rtol=1e-4)] == [True] * 3
+
+
 def soak(seconds):
     """Gives the process's resident KiB at each block."""
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
@@ -63,16 +70,14 @@ def soak(seconds):
             xp.asarray(SAMPLES),
             eth.Assembler(rx, BLOCK_PACKETS, PAYLOAD_BYTES, place=place, blocks=64),
         )
+        # CuPy's first uses can take longer than the blocks last.
+        nothing = eth.Block(0, xp.zeros_like(samples[:BLOCK_PACKETS]), xp.zeros(BLOCK_PACKETS, bool), BLOCK_PACKETS, 0)
+        assert is_right(xp, samples, nothing, nothing.present)
         with subprocess.Popen([sys.executable, __file__, str(port), str(seconds)], env=os.environ) as sender:
             threading.Thread(target=lambda: (sender.wait(), rx.stop())).start()
             try:
                 for block in assembler:
-                    present = xp.asarray(sent[block.index])
-                    rows = (block.index * BLOCK_PACKETS + xp.arange(BLOCK_PACKETS)) % len(samples)
-                    assert (block.present == present).all(), (block.index, assembler.stats(), rx.stats())
-                    assert (block.data == samples[rows] * present[:, None]).all(), block.index
-                    spectrum = xp.fft.rfft(block.data.astype("float32"))
-                    assert xp.allclose(spectrum[:, 0].real, block.data.sum(axis=1), rtol=1e-4)
+                    assert is_right(xp, samples, block, xp.asarray(sent[block.index])), (assembler.stats(), rx.stats())
                     indices.append(block.index)
                     resident.append(resident_kib())
             finally:
