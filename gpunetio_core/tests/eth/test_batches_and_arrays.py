@@ -8,6 +8,7 @@ from gpunetio_core.tests.eth.streams import capture, on_host
 
 import gpunetio
 from gpunetio import UsageError, eth
+from gpunetio.eth import _sending
 
 FLOW = eth.Flow("10.0.0.1:1", "10.0.0.2:2")
 
@@ -63,6 +64,30 @@ def test_arrays_follow_each_other_at_one_pace_and_a_host_array_may_be_reused_at_
     payloads, times = written(tmp_path / "out.pcap")
     assert payloads == [b"head" + numpy.full(25, n // 300, "float32").tobytes() for n in range(900)]
     assert set(numpy.diff(times)) == {10**9}
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_an_array_is_sent_as_the_kernel_before_it_leaves_it(tmp_path, named):
+    source = """extern "C" __global__ void fill(unsigned char* bytes) {
+        for (int nap = 0; nap < 100; ++nap) __nanosleep(1000000);
+        bytes[threadIdx.x] = 7;
+    }"""
+    with gpunetio.open("eth", sink=tmp_path / "out.pcap") as dev:
+        dev.preload()
+        tx, array, stream = dev.sender(), dev.xp.zeros(64, "uint8"), dev.stream() if named else None
+        gpunetio.compile(source, dev).fill(1, 64, (array,), stream=stream)
+        tx.send_array(FLOW, array, 64, stream=stream).wait()
+    assert written(tmp_path / "out.pcap")[0] == [b"\7" * 64]
+
+
+def test_a_loop_that_outruns_the_sender_is_held_back(monkeypatch):
+    monkeypatch.setattr(_sending, "COPIED_BYTES", 1000)
+    with gpunetio.open("eth", source="udp://127.0.0.1:9") as dev:
+        tx, launches = dev.sender(), []
+        for _ in range(8):
+            launches.append(tx.send_array(eth.Flow("127.0.0.1:1", "127.0.0.1:9"), bytes(1000), 100, rate=5e4))
+            assert sum(not launch.done() for launch in launches) <= 2
+        launches[-1].wait()
 
 
 def test_closing_lets_an_array_leave_or_says_that_it_did_not(tmp_path):

@@ -8,10 +8,14 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from itertools import accumulate, product
 from typing import Any
 
-IPV4, IPV6 = 0x0800, 0x86DD
+IPV4 = 0x0800
+"""Its EtherType."""
+IPV6 = 0x86DD
+"""Its EtherType."""
 ETHERTYPES = {4: IPV4, 6: IPV6}
 FIELDS = ("udp_port", "vlan", "ethertype", "group", "source", "mac", "source_mac")  # as in gpunetio_eth_field
-VERSION_SHIFT = 128  # an IP address's key has its version above it
+VERSION_SHIFT = 128
+"""An IP address's key has its version above this many bits."""
 MOST_SHOWN = 8
 
 Address = IPv4Address | IPv6Address

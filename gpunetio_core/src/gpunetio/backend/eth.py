@@ -25,7 +25,8 @@ __all__ = [
     "Sender",
 ]
 
-FRAME_OVERHEAD = 22  # a frame may exceed its MTU by Ethernet's header and two VLAN tags
+FRAME_OVERHEAD = 22
+"""A frame may exceed its MTU by this many bytes: Ethernet's header and two VLAN tags."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,7 +45,7 @@ class Feed:
                 while rest:
                     _await(writing, select.POLLOUT, self._stop)
                     rest = rest[os.write(writing, rest) :]
-        except compression.ERRORS as error:
+        except Exception as error:  # whatever it is, the closed pipe must not pass for the capture's end
             self.error = error
             on_failure()
         finally:
