@@ -1,6 +1,7 @@
 #include "block.hpp"
 
 #include <sched.h>
+#include <signal.h>
 #include <time.h>
 
 #include <algorithm>
@@ -35,11 +36,12 @@ Block::Block(Launch& launch) : launch_(launch), fibers_(launch.threads()), warps
         fibers_[i].indices = {unflatten(i, launch.block), {}, launch.block, launch.grid, i % 32};
         fibers_[i].warp = i / 32;
     }
+    current_ = this;
 }
 
 void Block::serve(Launch& launch) try {
+    const CrashCatcher catcher;
     Block block(launch);
-    current_ = &block;
     for (uint64_t index; !launch.stopped && (index = launch.next_block++) < launch.blocks();) {
         block.begin(index);
         block.run();
@@ -58,6 +60,7 @@ void Block::begin(uint64_t block) {
         runnable_.push_back(&fiber);
     }
     live_ = fibers_.size();
+    grid_barriers_ = 0;
 }
 
 void Block::run() {
@@ -68,6 +71,7 @@ void Block::run() {
         Fiber& fiber = *runnable_.front();
         runnable_.pop_front();
         resume(fiber);
+        if (crash_.signal) return report_crash();
         if (std::exchange(returned_, false)) finish(fiber);
         if (!std::exchange(slept_, false)) sleepers_in_a_row_ = 0;
         else if (++sleepers_in_a_row_ >= runnable_.size()) rest();
@@ -84,7 +88,9 @@ void Block::resume(Fiber& fiber) {
     unsigned draw = random_();
     ticks_left_ = 1 + draw / kSlicesPerShortOne % (draw % kSlicesPerShortOne ? kLongSliceTicks : kShortSliceTicks);
     running_ = &fiber;
+    is_in_fiber_ = true;
     fiber.stack->enter(&scheduler_, fiber.context);
+    is_in_fiber_ = false;
 }
 
 void Block::start_fiber() {
@@ -150,7 +156,7 @@ unsigned Block::active_mask(const void* call_site) {
 uint64_t Block::meet_lanes(gpunetio_cpu_collective kind, unsigned mask, uint64_t value, unsigned source) {
     Fiber& me = *running_;
     unsigned my_bit = 1u << me.indices.lane;
-    if (!(mask & my_bit)) trap("a lane made a _sync call with a mask that leaves it out");
+    if (!(mask & my_bit)) trap("a _sync call with a mask that leaves it out,");
     if (mask == my_bit) return kind == GPUNETIO_CPU_SHUFFLE ? value : kind == GPUNETIO_CPU_MATCH || value ? my_bit : 0;
     me.kind = kind;
     me.mask = mask;
@@ -208,10 +214,50 @@ void Block::release_barrier_if_met() {
     at_barrier_.clear();
 }
 
-void Block::trap(const std::string& what) {
-    launch_.fail(what);
+void Block::grid_barrier() {
+    if (!grid_is_resident()) trap("a sync() of a grid too large to be resident, which cooperative=True would refuse,");
+    const uint64_t number = grid_barriers_ + 1;
+    barrier(false);
+    // The first fiber to go on arrives for its block. The count also orders each block's writes before the others' reads.
+    if (std::exchange(grid_barriers_, number) != number) ++launch_.grid_arrivals;
+    while (launch_.grid_arrivals < number * launch_.blocks()) sleep(kShortestRealSleepNs);
+}
+
+std::string Block::running_thread() const {
+    auto text = [](uint3 index, uint3 size) {
+        const std::string x = std::to_string(index.x);
+        return size.y * size.z == 1 ? x : "(" + x + ", " + std::to_string(index.y) + ", " + std::to_string(index.z) + ")";
+    };
+    return " in thread " + text(indices().threadIdx, launch_.block) + " of block " + text(indices().blockIdx, launch_.grid);
+}
+
+void Block::trap(const std::string& what, const char* file, int line) {
+    if (file) {
+        launch_.fail(what + " at " + file + ":" + std::to_string(line) + "," + running_thread());
+    } else {
+        Backtrace backtrace;
+        backtrace.take();
+        launch_.fail(what + running_thread() + backtrace.encode(reinterpret_cast<void*>(launch_.entry)));
+    }
     suspend();
     __builtin_unreachable();  // a stopped launch resumes no fiber
+}
+
+void Block::crash(int signal, const void* address, bool has_address) {
+    if (!crash_.signal) {  // else a damaged stack has made the unwinder fault too, and the frames so far must do
+        crash_.signal = signal, crash_.address = address, crash_.has_address = has_address;
+        crash_.backtrace.take();
+    }
+    suspend();
+    __builtin_unreachable();
+}
+
+void Block::report_crash() {
+    const void* entry = reinterpret_cast<void*>(launch_.entry);
+    const bool is_overflow = crash_.signal == SIGSEGV && running_->stack->is_guard(crash_.address);
+    const std::string why = (is_overflow ? "an overflow of the 512 KiB stack" : crash_.describe()) + running_thread();
+    if (!crash_.backtrace.ends_near(entry)) die_of(crash_, entry, why);
+    launch_.fail(why + crash_.backtrace.encode(entry));
 }
 
 }  // namespace gpunetio::cpu
@@ -228,6 +274,10 @@ unsigned gpunetio_cpu_active_mask() { return Block::current().active_mask(__buil
 
 gpunetio_cpu_votes gpunetio_cpu_barrier(int vote) { return Block::current().barrier(vote != 0); }
 
+bool gpunetio_cpu_grid_is_resident() { return Block::current().grid_is_resident(); }
+
+void gpunetio_cpu_grid_barrier() { Block::current().grid_barrier(); }
+
 void gpunetio_cpu_sleep(unsigned ns) { Block::current().sleep(ns); }
 
 uint64_t gpunetio_cpu_now_ns() {
@@ -237,7 +287,7 @@ uint64_t gpunetio_cpu_now_ns() {
 }
 
 void gpunetio_cpu_trap(const char* what, const char* file, int line) {
-    Block::current().trap(std::string(what) + " at " + file + ":" + std::to_string(line));
+    Block::current().trap(what, file, line);
 }
 
 // Kernels are built with -fsanitize-coverage=trace-pc, which calls this in every basic block: that is

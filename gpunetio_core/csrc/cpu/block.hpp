@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "context.hpp"
+#include "faults.hpp"
 #include "launch.hpp"
 
 namespace gpunetio::cpu {
@@ -28,7 +29,13 @@ public:
     unsigned active_mask(const void* call_site);
     uint64_t meet_lanes(gpunetio_cpu_collective kind, unsigned mask, uint64_t value, unsigned source);
     gpunetio_cpu_votes barrier(bool vote);
-    [[noreturn]] void trap(const std::string& what);
+    bool grid_is_resident() const { return launch_.is_resident; }
+    void grid_barrier();
+    [[noreturn]] void trap(const std::string& what, const char* file = nullptr, int line = 0);
+
+    // For a signal handler.
+    bool is_in_fiber() const { return is_in_fiber_; }
+    [[noreturn]] void crash(int signal, const void* address, bool has_address);
 
 private:
     struct Fiber {
@@ -50,6 +57,7 @@ private:
     };
 
     explicit Block(Launch& launch);
+    ~Block() { current_ = nullptr; }
     static void start_fiber();
     void begin(uint64_t block);
     void run();
@@ -60,6 +68,8 @@ private:
     void release_lanes_if_met(unsigned warp, unsigned mask);
     void release_barrier_if_met();
     void rest();
+    void report_crash();
+    std::string running_thread() const;
     Fiber& lane(unsigned warp, unsigned index) { return fibers_[warp * 32 + index]; }
 
     static thread_local Block* current_;
@@ -72,9 +82,12 @@ private:
     std::vector<std::unique_ptr<Stack>> spare_stacks_;
     Fiber* running_ = nullptr;
     void* scheduler_ = nullptr;
+    volatile bool is_in_fiber_ = false;
+    Crash crash_;
     bool returned_ = false;  // the fiber that just stopped has ended
     unsigned live_ = 0, barrier_votes_ = 0;
     gpunetio_cpu_votes barrier_result_{};
+    uint64_t grid_barriers_ = 0;  // that this block has reached
     int ticks_left_ = 0;
     bool slept_ = false;           // the fiber that just stopped asked to sleep
     size_t sleepers_in_a_row_ = 0;

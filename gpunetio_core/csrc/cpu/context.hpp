@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #ifdef __has_feature  // clang's way to say what gcc's macros do
 #if __has_feature(address_sanitizer) && !defined(__SANITIZE_ADDRESS__)
@@ -30,6 +31,8 @@ public:
     // A context that calls `entry`, which must never return. Stacks with different `colour`s start at
     // different offsets, or all of their tops would compete for the same few cache sets.
     void* prepare(void (*entry)(), unsigned colour);
+
+    bool is_guard(const void* address) const { return uintptr_t(address) - uintptr_t(mapping_) < kGuardBytes; }
 
     // A switch from the scheduler to this stack, a switch back, and the first call of `entry`. A sanitizer must be
     // told of each, or it takes the fibers of one OS thread for a single call stack.

@@ -19,8 +19,10 @@ struct Launch {
     uint3 grid, block;
     std::vector<Chunk> parameters;  // aligned for any parameter type
     uint64_t seed;
+    bool is_resident = false;  // all of its blocks run at once
 
     std::atomic<uint64_t> next_block{0};
+    std::atomic<uint64_t> grid_arrivals{0};  // of blocks, at all of the grid's barriers so far
     std::atomic<bool> stopped{false};
     std::mutex mutex;
     std::string error;

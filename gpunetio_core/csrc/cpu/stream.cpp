@@ -22,6 +22,7 @@ constexpr uint64_t kResidentThreads = 8192, kResidentBlocks = 128;
 
 void run(Launch& launch) {
     uint64_t resident = std::min(launch.blocks(), gpunetio_cpu_resident_blocks(launch.threads()));
+    launch.is_resident = resident == launch.blocks();
     std::vector<std::thread> others;
     try {
         others.reserve(resident);

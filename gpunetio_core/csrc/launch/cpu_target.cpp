@@ -42,7 +42,7 @@ public:
     bool is_busy(void* stream) override { return wait(end_of(stream), 0, 0) == kNotReady; }
 
     std::string fault(Event event, int) override {
-        char text[1024];
+        char text[8192];
         return {text, take_error_(stream_at(event.handle), event.number, text, sizeof text)};
     }
 

@@ -290,6 +290,10 @@ class Executor(ABC):
         """Makes the next use of an `xp` array come after the work on the caller's stream."""
         self.await_caller(deadline)
 
+    def explain_fault(self, fault: str) -> str:
+        """What the launcher says of a kernel that failed, for its user."""
+        return fault
+
     def stall_advice(self) -> str:
         """A setting that may have stalled a stream, for a timeout's message."""
         return ""

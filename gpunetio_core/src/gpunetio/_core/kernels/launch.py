@@ -117,7 +117,7 @@ class Launch(Running):
                 failure.advise(OWN_STREAM_ADVICE)
             failure.advise(device._executor.stall_advice())
         if self._fault:
-            fault = KernelError(f"Kernel {self._kernel.name} failed: {self._fault}.")
+            fault = KernelError(f"Kernel {self._kernel.name} failed: {device._executor.explain_fault(self._fault)}.")
             if not failure:  # else that is the likelier cause
                 failure = Failure(None, lambda: fault)
                 failure.is_collected = self._killed  # by an abort that the program asked for

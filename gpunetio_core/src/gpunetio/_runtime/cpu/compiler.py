@@ -24,6 +24,7 @@ from gpunetio._runtime.program import (
     Search,
     describe_kernels,
 )
+from gpunetio._runtime.toolkit import toolkit_includes
 
 LONGEST_COMPILE = 600  # seconds
 DYNAMIC_SHARED_BYTES = 227 << 10  # an H100's
@@ -31,6 +32,7 @@ PRELUDE = "gpunetio/cpu/prelude.h"
 SEARCH = ("-DGPUNETIO_CPU", f"-I{INCLUDE}/gpunetio/cpu/standard", "-iquote", ".")
 BUILD = (
     *("-O1", "-fPIC", "-fno-strict-aliasing"),
+    *("-gdwarf-4", "-g1"),  # for the lines of a fault, and of an undefined name
     "-fvisibility=hidden",  # or g++ shares a template's __shared__ variables with other modules that use its name
     "-fsanitize-coverage=trace-pc",  # its callback pre-empts threads
     "-fstack-clash-protection",  # or a large frame would step over its stack's guard, into another thread's
@@ -41,7 +43,7 @@ WARNINGS = (  # about as NVRTC's
     *("-Wno-attributes", "-Wno-psabi", "-Wno-pass-failed", "-Wno-return-type-c-linkage"),
 )
 SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH")
-WITHOUT_ATTRIBUTES = "".join(
+WITHOUT_ATTRIBUTES = "#include <gpunetio/cpu/toolkit.h>\n" + "".join(
     f"#define {name}(...)\n" for name in ("__launch_bounds__", "__maxnreg__", "__cluster_dims__", "__attribute__")
 )
 
@@ -56,22 +58,23 @@ GPU_ONLY_OPTION = re.compile(
     r"|device-as-default-execution-space|diag-|dopt|Ofc|Ofast-compile|minimal|split-compile)"
 )
 
-# What the compiler says, and the feature's name.
+# What the compiler says, and the feature's name. PTX comes last, since the others are made of it.
 REFUSED = (
+    (r"\bcub/|error: .*'cub'", "CUB"),
+    (r"\bthrust/", "Thrust"),
+    (r"error: .*'(cuda(Texture|Surface)Object_t|(tex|surf)[123]D\w*)'", "textures or surfaces"),
+    (r"error: .*(__pipeline_|__mbarrier_)|cuda_(pipeline|awbarrier)|memcpy_async\.h", "asynchronous copies"),
+    (r"\bnvcuda\b|\bwmma::", "tensor cores"),
+    (r"error: .*'(__cvta_\w+|__is(Global|Shared|Constant|Local))'", "address spaces"),
+    (r"(error|static.assert).*tiles of several warps|error: .*block_tile_memory", "tiles of several warps"),
+    (r"__cluster|clusterIdx|clusterDim|error: .*\b(this_cluster|cluster_group)\b", "clusters"),
     (
-        r"poisoned.*(asm|identifier)|impossible constraint|in .asm|no such instruction|unknown mnemonic"
+        r"impossible constraint|in .asm|no such instruction|unknown mnemonic"
         r"|invalid (register name|instruction|\w+ constraint)|inline asm",
         "inline PTX",
     ),
-    (r"\bcub/|error: .*'cub'", "CUB"),
-    (r"cooperative_groups", "cooperative groups"),
-    (
-        r"cuda_(fp16|bf16|fp8)\.h|error: .*'(__half2?|__nv_bfloat162?|__\w+2half\w*|__half2\w+)'"
-        r"|'half2?' (does not name a type|has not been declared)|unknown type name 'half2?'",
-        "half types",
-    ),
-    (r"__cluster|clusterIdx|clusterDim", "clusters"),
 )
+TOOLKIT_HEADER = re.compile(r"\b(cuda[_/][\w/.]+|math_constants\.h|cuComplex\.h)(: No such file|' file not found)")
 
 
 class HostCompiler(Compiler):
@@ -92,7 +95,8 @@ class HostCompiler(Compiler):
         file = Path(found).resolve()
         installed = (str(file), file.stat().st_mtime_ns, os.uname().machine)
         self.identity = repr((self._command, installed, BUILD, LINK, WARNINGS, DYNAMIC_SHARED_BYTES, EXTENSION))
-        self.environment = repr([os.environ.get(name) for name in SEARCH_VARIABLES])
+        self._toolkit = [f"-idirafter{folder}" for folder in toolkit_includes()]
+        self.environment = repr([*map(os.environ.get, SEARCH_VARIABLES), *self._toolkit])
 
     def search(self, program: Program) -> Search:
         with self._workspace(program) as (folder, run):
@@ -109,12 +113,12 @@ class HostCompiler(Compiler):
     def build(self, program: Program) -> bytes:
         with self._workspace(program) as (folder, run):
             names = kernel_names(run(WITHOUT_ATTRIBUTES + program.macros, "", "-E", "-P").stdout)
-            first, options = _preamble(program), [*BUILD, *WARNINGS]
+            first = _preamble(program)
             entries = "".join(f"GPUNETIO_CPU_ENTRY({name})\n" for name in (*names, *program.aliases))
             last = describe_kernels(program, names) + entries
 
             def attempt() -> bytes:
-                log = run(first, last, *options, "-c", "-o", str(folder / "kernels.o")).stderr
+                log = run(first, last, *BUILD, *WARNINGS, "-c", "-o", str(folder / "kernels.o")).stderr
                 return self._link(program, folder) + Notes(warnings=program.own_warnings(log)).pack()
 
             try:
@@ -122,8 +126,6 @@ class HostCompiler(Compiler):
             except CompileError as error:
                 if clashes := [name for name in names if re.search(CLASH.format(name), error.log)]:
                     first += C_LIBRARY + "".join(f"#define {name} gpunetio_kernel_{name}\n" for name in clashes)
-                elif "undefined reference" in error.log:
-                    options += ["-gdwarf-4", "-g1"]  # lets the linker name the line
                 elif SIGNATURES in error.log or NAME_EXPRESSIONS in error.log:
                     run(first, "", "-fsyntax-only")  # a brace left open is then reported in the user's terms
                     raise
@@ -143,7 +145,8 @@ class HostCompiler(Compiler):
                 preamble.write_text(f"#pragma GCC system_header\n{first}", encoding="utf-8")
                 source.write_text(program.text + last, encoding="utf-8")
                 inputs = ["-include", str(preamble), *_flags(program), f"-fmacro-prefix-map={source.parent}/="]
-                return self._run(program, folder, [*SEARCH, *arguments, *inputs, "-x", "c++", str(source)])
+                inputs += [*self._toolkit, "-x", "c++", str(source)]
+                return self._run(program, folder, [*SEARCH, *arguments, *inputs])
 
             yield folder, run
 
@@ -231,6 +234,8 @@ def kernel_names(preprocessed: str) -> list[str]:
 
 
 def _refusal(log: str) -> str:
+    if missing := TOOLKIT_HEADER.search(log):
+        return f"The cpu executor takes {missing[1]} from NVIDIA's headers: pip install 'gpunetio[headers]'."
     for pattern, feature in REFUSED:
         if re.search(pattern, log, re.IGNORECASE):
             return f"The cpu executor has no {feature}: put that code under #ifndef GPUNETIO_CPU, or run it on a GPU."

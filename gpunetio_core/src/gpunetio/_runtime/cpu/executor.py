@@ -14,7 +14,7 @@ from gpunetio._errors import Unavailable, UsageError
 from gpunetio._native import __file__ as EXTENSION
 from gpunetio._native import ffi, lib
 from gpunetio._runtime.arrays import ArrayView
-from gpunetio._runtime.cpu import modules
+from gpunetio._runtime.cpu import faults, modules
 from gpunetio._runtime.cpu.compiler import HostCompiler
 from gpunetio._runtime.executor import Copier, Executor, Memory, MemoryKind, Stream
 from gpunetio._runtime.lifetimes import when_dropped
@@ -75,6 +75,9 @@ class CpuExecutor(Executor):
 
     def caller_streams(self) -> int:
         return self._default_stream  # one for all threads, as CUDA's legacy stream is
+
+    def explain_fault(self, fault: str) -> str:
+        return faults.explain(fault)
 
     def compiler(self) -> Compiler:
         return HostCompiler()

@@ -1,14 +1,11 @@
 """Builds CUDA source into a cubin. It needs no GPU, so CI checks all device code through it."""
 
-import contextlib
 import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from cuda import pathfinder
 from cuda.bindings import nvrtc
 
 from gpunetio._errors import CompileError, Unavailable
@@ -22,6 +19,7 @@ from gpunetio._runtime.program import (
     Search,
     describe_kernels,
 )
+from gpunetio._runtime.toolkit import toolkit_includes
 
 WARM_PRINTF = "gpunetio_warm_printf"
 
@@ -156,15 +154,6 @@ def _assembler_flags(program: Program) -> list[str]:
     """For PTX that has been through the front end already. Its line tables must not be numbered a second time."""
     flags = (flag for flag in program.flags() if not re.match(r"--?(pre-)?include\b(?!-path)", flag))
     return [re.sub(r"^--?(lineinfo|generate-line-info)$", "-Xptxas=--generate-line-info", flag) for flag in flags]
-
-
-def toolkit_includes() -> list[Path]:
-    """CUDA's own headers, such as cuda_fp16.h and CUB, where they are installed."""
-    found = []
-    for library in ("cudart", "cccl"):
-        with contextlib.suppress(RuntimeError):
-            found.append(pathfinder.find_nvidia_header_directory(library))
-    return [Path(folder) for folder in found if folder]
 
 
 def _fetch(handle: Any, get_size: Any, get: Any) -> bytes:

@@ -92,6 +92,7 @@ inline GPUNETIO_OUTLINED Status send(End* end, uint32_t stamp, Scope scope, cons
         return Status::error;
     }
     const Group group(scope);
+    group.expect_all([&] { return end->messages.status() != Status::ok; }, end, src, bytes);
     const Turn turn{group.led([&] { return take_turn(end, &end->sending, kTaken, end->depth, timeout).word; })};
     if (turn.status() != Status::ok) return turn.status();
 
@@ -106,6 +107,7 @@ inline GPUNETIO_OUTLINED Status send(End* end, uint32_t stamp, Scope scope, cons
 }
 
 inline GPUNETIO_OUTLINED rdma::Received receive(End* end, uint32_t stamp, Group group, const Buffer& dst, Timeout timeout) {
+    group.expect_all([&] { return end->messages.status() != Status::ok; }, end, dst);
     const Turn turn{group.led([&] { return take_turn(end, &end->receiving, kArrived, 0, timeout).word; })};
     if (turn.status() != Status::ok) return {turn.status(), 0};
 

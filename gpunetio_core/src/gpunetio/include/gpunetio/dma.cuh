@@ -59,6 +59,7 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     GPUNETIO_DEVICE Ticket copy(Scope scope, Buffer dst, Buffer src, size_t bytes, Post when = Post::now) const {
         return post(GPUNETIO_CALL_COPY, [&](auto* backend, Control control, detail::Checks& checks) {
             Group group(scope);
+            group.expect_all([&] { return control.has_failed(); }, raw.state, dst, src, bytes);
             Local to, from;
             const bool sound = checks.pass([&] {
                 to = checks.local(dst, bytes);

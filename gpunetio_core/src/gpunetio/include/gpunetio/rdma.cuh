@@ -163,6 +163,7 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     GPUNETIO_DEVICE Ticket put(Scope scope, Remote dst, Buffer src, size_t bytes, Post when = Post::now) const {
         return post(GPUNETIO_CALL_PUT, [&](auto* backend, Control control, detail::Checks& checks) {
             Group group(scope);
+            group.expect_all([&] { return control.has_failed(); }, raw.state, dst, src, bytes);
             Target to;
             Local from;
             const bool sound = checks.pass([&] {
@@ -182,6 +183,7 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
                                       uint64_t add = 1, Post when = Post::now) const {
         return post(GPUNETIO_CALL_PUT_SIGNAL, [&](auto* backend, Control control, detail::Checks& checks) {
             Group group(scope);
+            group.expect_all([&] { return control.has_failed(); }, raw.state, dst, src, bytes, signal, add);
             Target to, word;
             Local from;
             const bool sound = checks.pass([&] {
@@ -201,6 +203,7 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     GPUNETIO_DEVICE Ticket get(Scope scope, Buffer dst, Remote src, size_t bytes, Post when = Post::now) const {
         return post(GPUNETIO_CALL_GET, [&](auto* backend, Control control, detail::Checks& checks) {
             Group group(scope);
+            group.expect_all([&] { return control.has_failed(); }, raw.state, dst, src, bytes);
             Local to;
             Target from;
             const bool sound = checks.pass([&] {

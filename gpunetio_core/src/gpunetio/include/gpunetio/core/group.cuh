@@ -35,6 +35,25 @@ public:
         return lanes().all(holds);
     }
 
+    // The cpu executor ends the launch unless every member is here with the same arguments. Once `has_failed()`,
+    // members may rightly have left at different times.
+    template <class HasFailed, class... Arguments>
+    GPUNETIO_DEVICE void expect_all([[maybe_unused]] HasFailed has_failed, [[maybe_unused]] const Arguments&... arguments) const {
+#ifdef GPUNETIO_CPU
+        if (scope_ == Scope::thread) return;
+        uint64_t digest = 0;
+        (mix(digest, arguments), ...);
+        const Presence presence = scope_ == Scope::block ? meet_block(digest) : meet_warp(digest);
+        if (presence == Presence::whole || has_failed()) return;
+        const bool is_block = scope_ == Scope::block;
+        gpunetio_cpu_trap(presence == Presence::differing
+                              ? "a warp's or block's call whose members pass different arguments, seen"
+                          : is_block ? "a Scope::block call that some threads of the block do not make, seen"
+                                     : "a Scope::warp call that some lanes of the warp do not make, seen",
+                          nullptr, 0);
+#endif
+    }
+
     // The leader calls `act` for all, and everyone gets its result.
     template <class Act>
     GPUNETIO_DEVICE uint64_t led(Act act) const {
@@ -54,6 +73,31 @@ private:
         __syncthreads();
         return shared;
     }
+
+#ifdef GPUNETIO_CPU
+    enum class Presence { whole, partial, differing };
+
+    template <class Argument>
+    static void mix(uint64_t& digest, const Argument& argument) {
+        uint64_t words[(sizeof(Argument) + 7) / 8] = {};
+        memcpy(words, &argument, sizeof(Argument));
+        for (uint64_t word : words) digest = (digest ^ digest >> 32 ^ word) * 0x9e3779b97f4a7c15;
+    }
+
+    Presence meet_block(uint64_t digest) const {
+        __shared__ uint64_t leaders;
+        if (is_leader()) leaders = digest;
+        const bool is_whole = unsigned(__syncthreads_count(1)) == share().members;
+        const bool differs = __syncthreads_or(digest != leaders);  // and everyone has read it before the next call
+        return !is_whole ? Presence::partial : differs ? Presence::differing : Presence::whole;
+    }
+
+    Presence meet_warp(uint64_t digest) const {
+        const unsigned mask = lanes().mask();
+        if (__match_any_sync(mask, digest) == mask) return Presence::whole;
+        return __ballot_sync(mask, 1) == mask ? Presence::differing : Presence::partial;
+    }
+#endif
 
     Scope scope_;
 };

@@ -1,6 +1,8 @@
 // Atomics, fences and cache-hinted accesses.
 #pragma once
 
+#include <gpunetio/cpu/vectors.h>
+
 namespace gpunetio::cpu {
 
 // Keeps an argument out of template deduction, so that atomicAdd(&wide, 1) compiles as in CUDA.
@@ -47,6 +49,12 @@ T atomicCAS(T* at, typename gpunetio::cpu::Exactly<T>::Type expected, typename g
 #define atomicCAS_block atomicCAS
 #define atomicCAS_system atomicCAS
 
+// Each element is atomic on its own, as on a GPU.
+inline float2 atomicAdd(float2* at, float2 value) { return {atomicAdd(&at->x, value.x), atomicAdd(&at->y, value.y)}; }
+inline float4 atomicAdd(float4* at, float4 value) {
+    return {atomicAdd(&at->x, value.x), atomicAdd(&at->y, value.y), atomicAdd(&at->z, value.z), atomicAdd(&at->w, value.w)};
+}
+
 inline void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void __threadfence_block() { __threadfence(); }
 inline void __threadfence_system() { __threadfence(); }
@@ -60,6 +68,7 @@ T __ldg(const T* at) {
 #define __ldcg __ldg
 #define __ldcs __ldg
 #define __ldcv __ldg
+#define __ldlu __ldg
 
 template <class T>
 void __stwb(T* at, typename gpunetio::cpu::Exactly<T>::Type value) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <gpunetio/cpu/runtime.h>
+#include <gpunetio/cpu/toolkit.h>
 #include <math.h>
 #include <stddef.h>
 #include <stdio.h>
@@ -31,13 +32,14 @@ constexpr int warpSize = 32;
 
 #define __trap() gpunetio_cpu_trap("__trap()", __FILE__, __LINE__)
 
-#include <gpunetio/cpu/arithmetic.h>
 #include <gpunetio/cpu/atomics.h>
+#include <gpunetio/cpu/bits.h>
+#include <gpunetio/cpu/maths.h>
+#include <gpunetio/cpu/packed.h>
+#include <gpunetio/cpu/rounding.h>
 #include <gpunetio/cpu/standard/assert.h>
 #include <gpunetio/cpu/vectors.h>
 #include <gpunetio/cpu/warps.h>
-
-#pragma GCC poison asm
 
 namespace gpunetio::cpu {
 

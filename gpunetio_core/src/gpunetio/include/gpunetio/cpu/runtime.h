@@ -5,6 +5,8 @@
 #include <stdint.h>
 
 #define GPUNETIO_CPU_API extern "C" __attribute__((visibility("default")))
+/* A template, which costs nothing to compile until it is used, and gives way to a plain function of the same name. */
+#define GPUNETIO_BUILT_IN template <int = 0>
 
 struct uint3 {
     unsigned x, y, z;
@@ -16,6 +18,9 @@ struct gpunetio_cpu_indices {
 };
 
 enum gpunetio_cpu_collective { GPUNETIO_CPU_SYNC, GPUNETIO_CPU_SHUFFLE, GPUNETIO_CPU_BALLOT, GPUNETIO_CPU_MATCH };
+
+enum gpunetio_cpu_rounding { GPUNETIO_CPU_NEAREST, GPUNETIO_CPU_TO_ZERO, GPUNETIO_CPU_DOWN, GPUNETIO_CPU_UP };
+enum gpunetio_cpu_operation { GPUNETIO_CPU_FMA, GPUNETIO_CPU_MUL, GPUNETIO_CPU_DIV, GPUNETIO_CPU_SQRT };
 
 struct gpunetio_cpu_votes {
     unsigned yes, all;
@@ -31,9 +36,13 @@ GPUNETIO_CPU_API __attribute__((nomerge, convergent)) unsigned gpunetio_cpu_acti
 GPUNETIO_CPU_API unsigned gpunetio_cpu_active_mask();
 #endif
 GPUNETIO_CPU_API gpunetio_cpu_votes gpunetio_cpu_barrier(int vote);
+GPUNETIO_CPU_API bool gpunetio_cpu_grid_is_resident();
+GPUNETIO_CPU_API void gpunetio_cpu_grid_barrier();
 GPUNETIO_CPU_API void gpunetio_cpu_sleep(unsigned ns);
 GPUNETIO_CPU_API uint64_t gpunetio_cpu_now_ns();
-/* Ends the launch with an error that reads "`what` at `file`:`line`". */
+GPUNETIO_CPU_API float gpunetio_cpu_round_float(gpunetio_cpu_operation, gpunetio_cpu_rounding, float, float, float);
+GPUNETIO_CPU_API double gpunetio_cpu_round_double(gpunetio_cpu_operation, gpunetio_cpu_rounding, double, double, double);
+/* Ends the launch with an error that names `what`, the thread and the line. With no `file`, that is the user's call. */
 GPUNETIO_CPU_API __attribute__((noreturn)) void gpunetio_cpu_trap(const char* what, const char* file, int line);
 
 #endif

@@ -29,6 +29,18 @@ GPUNETIO_VECTORS(double, double)
 #undef GPUNETIO_VECTORS
 #undef GPUNETIO_VECTORS_124
 
+#define GPUNETIO_WIDE_VECTOR(name, T, bytes)            \
+    struct alignas(bytes) name##4_##bytes##a { T x, y, z, w; }; \
+    inline name##4_##bytes##a make_##name##4_##bytes##a(T x, T y, T z, T w) { return {x, y, z, w}; }
+#define GPUNETIO_WIDE_VECTORS(name, T) GPUNETIO_WIDE_VECTOR(name, T, 16) GPUNETIO_WIDE_VECTOR(name, T, 32)
+GPUNETIO_WIDE_VECTORS(long, long)
+GPUNETIO_WIDE_VECTORS(ulong, unsigned long)
+GPUNETIO_WIDE_VECTORS(longlong, long long)
+GPUNETIO_WIDE_VECTORS(ulonglong, unsigned long long)
+GPUNETIO_WIDE_VECTORS(double, double)
+#undef GPUNETIO_WIDE_VECTORS
+#undef GPUNETIO_WIDE_VECTOR
+
 struct dim3 {
     unsigned x, y, z;
 

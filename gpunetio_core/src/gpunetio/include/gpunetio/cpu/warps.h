@@ -1,4 +1,4 @@
-// Barriers, shuffles, votes and matches.
+// Barriers, shuffles, votes, matches and reductions.
 #pragma once
 
 #include <gpunetio/cpu/runtime.h>
@@ -17,7 +17,7 @@ uint64_t to_bits(T value) {
 template <class T>
 T shuffle(unsigned mask, T value, unsigned source) {
     uint64_t bits = gpunetio_cpu_warp(GPUNETIO_CPU_SHUFFLE, mask, to_bits(value), source);
-    memcpy(&value, &bits, sizeof value);
+    memcpy(static_cast<void*>(&value), &bits, sizeof value);
     return value;
 }
 
@@ -74,3 +74,24 @@ unsigned __match_all_sync(unsigned mask, T value, int* all_equal) {
     *all_equal = same == __ballot_sync(mask, 1);
     return *all_equal ? mask : 0;
 }
+
+#define GPUNETIO_REDUCE(name, Integer, result)                                                  \
+    GPUNETIO_BUILT_IN Integer __reduce_##name##_sync(unsigned mask, Integer value) {            \
+        unsigned rest = __ballot_sync(mask, 1);                                                 \
+        Integer all = __shfl_sync(mask, value, __builtin_ctz(rest));                            \
+        while (rest &= rest - 1) {                                                              \
+            const Integer one = __shfl_sync(mask, value, __builtin_ctz(rest));                  \
+            all = result;                                                                       \
+        }                                                                                       \
+        return all;                                                                             \
+    }
+GPUNETIO_REDUCE(add, int, int(unsigned(all) + one))
+GPUNETIO_REDUCE(min, int, one < all ? one : all)
+GPUNETIO_REDUCE(max, int, one > all ? one : all)
+GPUNETIO_REDUCE(add, unsigned, all + one)
+GPUNETIO_REDUCE(min, unsigned, one < all ? one : all)
+GPUNETIO_REDUCE(max, unsigned, one > all ? one : all)
+GPUNETIO_REDUCE(and, unsigned, all & one)
+GPUNETIO_REDUCE(or, unsigned, all | one)
+GPUNETIO_REDUCE(xor, unsigned, all ^ one)
+#undef GPUNETIO_REDUCE

@@ -1,6 +1,7 @@
 // How kernels take packets: a loop that releases each in turn, or one at a time to hold.
 #pragma once
 
+#include <gpunetio/core/group.cuh>
 #include <gpunetio/eth/inbox.cuh>
 #include <gpunetio/eth/packet.cuh>
 
@@ -99,6 +100,8 @@ private:
 
     // One packet for the whole scope.
     GPUNETIO_DEVICE void receive(Timeout timeout) {
+        auto has_failed = [&] { return !queue_.state || Control(platform::pointer<gpunetio_state>(queue_.state), GPUNETIO_CALL_RECV).has_failed(); };
+        Group(scope_).expect_all(has_failed, queue_.state);
         detail::Taken taken{};
         if (detail::leads(scope_)) taken = take(1, timeout);
         if (scope_ == Scope::warp) taken = detail::from_leader(Lanes::warp(), taken);

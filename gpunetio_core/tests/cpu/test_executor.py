@@ -1,7 +1,5 @@
 """How the cpu executor schedules threads and streams, and what it does about faults."""
 
-import signal
-
 import numpy
 import pytest
 
@@ -41,6 +39,7 @@ KERNEL deep(bool too_deep) {
     if (threadIdx.x == 16) too_deep ? use_stack<800 << 10>() : use_stack<400 << 10>();
 }
 """
+GROUPS = "#include <cooperative_groups.h>"
 OPENING = f"""
 import os, resource, sys, numpy, gpunetio
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -104,10 +103,10 @@ def test_a_stream_must_be_the_executors_own(module):
 @pytest.mark.parametrize(
     ("name", "arguments", "words"),
     [
-        ("check", (7,), r"failed assert\(value != threadIdx.x\) at kernel.cu:3"),
+        ("check", (7,), r"failed assert\(value != threadIdx.x\) at kernel.cu:3, in thread 7 of block \d"),
         ("trap", (), r"__trap\(\) at kernel.cu:4"),
         ("diverge", (), "waits at a __syncthreads or a _sync call that the others never reach"),
-        ("wrong_mask", (), "a mask that leaves it out"),
+        ("wrong_mask", (), r"a mask that leaves it out, in thread \d+ of block \d, at kernel.cu:25"),
     ],
 )
 def test_a_fault_ends_its_own_launch_alone(each_cxx, module, word, name, arguments, words):
@@ -139,10 +138,10 @@ def test_printf_has_reached_a_pipe_when_wait_returns(module, run_python):
     assert sorted(result.stdout.splitlines()) == ["thread 0 has 0.5", "thread 1 has 0.5"]
 
 
-def test_a_stack_overflow_faults_rather_than_reach_another_threads_stack(module, run_python):
-    program = "for too_deep in (False, True): module.deep(1, 32, (too_deep,)).wait(); print('ended', flush=True)"
-    result = run_python(OPENING + program)
-    assert (result.stdout, result.returncode) == ("ended\n", -signal.SIGSEGV)
+def test_a_stack_overflow_faults_rather_than_reach_another_threads_stack(module):
+    module.deep(1, 32, (False,)).wait()
+    with pytest.raises(gpunetio.KernelError, match="an overflow of the 512 KiB stack in thread 16"):
+        module.deep(1, 32, (True,)).wait()
 
 
 def test_a_forked_child_is_refused_its_parents_objects_and_opens_its_own(module, run_python):
@@ -174,18 +173,18 @@ print(status, word[0])
         ("inline PTX", "", 'asm volatile("membar.gl;");'),
         ("inline PTX", "", '__asm__("mov.u32 %0, %%laneid;" : "=r"(*out));'),
         ("CUB", "#include <cub/cub.cuh>", ""),
-        ("cooperative groups", "#include <cooperative_groups.h>", ""),
-        ("half types", "#include <cuda_bf16.h>", ""),
-        ("half types", "", "__half x;"),
+        ("tensor cores", "#include <mma.h>", "using namespace nvcuda;"),
+        ("textures or surfaces", "", "cudaTextureObject_t texture;"),
+        ("asynchronous copies", "#include <cuda_pipeline.h>", "__pipeline_commit();"),
+        ("address spaces", "", "*out = __cvta_generic_to_shared(out);"),
+        (
+            "tiles of several warps",
+            GROUPS,
+            "using namespace cooperative_groups; tiled_partition<64>(this_thread_block());",
+        ),
         ("clusters", 'extern "C" __global__ void __cluster_dims__(2, 1, 1) clustered() {}', ""),
     ],
 )
 def test_what_only_a_gpu_has_is_refused_by_name(each_cxx, cpu_device, feature, before, body):
     with pytest.raises(gpunetio.CompileError, match=f"The cpu executor has no {feature}: .*#ifndef GPUNETIO_CPU"):
         gpunetio.compile(f'{before}\nextern "C" __global__ void k(int* out) {{ {body} }}', cpu_device)
-
-
-def test_a_variable_called_half_is_not_taken_for_the_type(each_cxx, cpu_device):
-    with pytest.raises(gpunetio.CompileError) as caught:
-        gpunetio.compile('extern "C" __global__ void k(int* out) { *out = half; }', cpu_device)
-    assert "half types" not in str(caught.value)
