@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gpunetio
 from gpunetio._runtime.program import INCLUDE, Program, read_signatures
+from gpunetio._runtime.toolkit import toolkit_includes
 
 EXACT = ("ROUNDED", "BITS", "HALVES", "GROUPS")
 pytestmark = pytest.mark.filterwarnings("ignore:(overflow|invalid value) encountered:RuntimeWarning")
@@ -211,6 +212,15 @@ def test_a_missing_header_of_nvidias_names_the_extra(each_cxx, cpu_device, monke
     for header in ("cuda_fp16.h", "cuda/atomic"):
         with pytest.raises(gpunetio.CompileError, match=rf"takes {header} from .*gpunetio\[headers\]"):
             gpunetio.compile(f'#include <{header}>\nextern "C" __global__ void k() {{}}', cpu_device)
+
+
+def test_nvccs_own_headers_are_not_needed(cpu_device, monkeypatch, tmp_path):
+    runtime, *others = toolkit_includes()
+    for path in runtime.iterdir():
+        if path.name != "crt":
+            (tmp_path / path.name).symlink_to(path)
+    monkeypatch.setattr("gpunetio._runtime.cpu.compiler.toolkit_includes", lambda: [tmp_path, *others])
+    assert gpunetio.compile(expressions.HEAD + COUNTING, cpu_device, options=["-w"]).count
 
 
 def test_a_programs_own_stand_in_for_an_intrinsic_is_used(each_cxx, cpu_device):

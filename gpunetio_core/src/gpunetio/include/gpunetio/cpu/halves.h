@@ -11,6 +11,8 @@ inline double fused_to_odd(double a, double b, double c) {
     return down == up ? up : __double_as_longlong(down) & 1 ? down : up;
 }
 
+inline float relu(float x) { return x <= 0 ? 0 : x; }
+
 }  // namespace gpunetio::cpu
 
 #define GPUNETIO_HALF_FUNCTION(name, Half, Pair, from_float, result)            \
@@ -62,7 +64,7 @@ inline double fused_to_odd(double a, double b, double c) {
     GPUNETIO_HALF_FMA(, Half, Pair,                                                                            \
         __double2##half(gpunetio::cpu::fused_to_odd(__##half##2float(first), __##half##2float(second), __##half##2float(third)))) \
     GPUNETIO_HALF_FMA(_sat, Half, Pair, __float2##half(__saturatef(__##half##2float(__hfma(first, second, third))))) \
-    GPUNETIO_HALF_FMA(_relu, Half, Pair, __hmax_nan(__hfma(first, second, third), __float2##half(0)))          \
+    GPUNETIO_HALF_FMA(_relu, Half, Pair, __float2##half(gpunetio::cpu::relu(__##half##2float(__hfma(first, second, third))))) \
     inline Pair __hcmadd(Pair first, Pair second, Pair third) {                                                \
         return Pair(__hfma(__hneg(first.y), second.y, __hfma(first.x, second.x, third.x)),                     \
                     __hfma(first.y, second.x, __hfma(first.x, second.y, third.y)));                            \
