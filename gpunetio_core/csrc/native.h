@@ -52,6 +52,16 @@ typedef struct gpunetio_cuda_copier {
 } gpunetio_cuda_copier;
 void gpunetio_cuda_copier_init(gpunetio_cuda_copier*);
 
+/* The race checker. A null `name` forgets the device, and `id` is any number that no other buffer has. */
+void gpunetio_check_name_device(uint64_t device, const char* name);
+void gpunetio_check_add_buffer(uint64_t id, uint64_t address, uint64_t bytes, uint64_t guard_bytes, uint64_t device,
+                               const char* name);
+void gpunetio_check_remove_buffer(uint64_t id, uint64_t address, uint64_t bytes);
+void gpunetio_check_retire_queue(uint64_t state);
+void gpunetio_check_host_signalled(uint64_t word, uint64_t value);
+/* The length of the report on a race with that write, or 0. */
+size_t gpunetio_check_host_write(uint64_t address, uint64_t bytes, char* text, size_t capacity);
+
 /* A stream of the cpu executor. Its launches run in order and are numbered from 1. */
 typedef struct gpunetio_cpu_stream gpunetio_cpu_stream;
 gpunetio_cpu_stream* gpunetio_cpu_stream_create(void);

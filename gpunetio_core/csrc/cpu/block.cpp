@@ -45,6 +45,7 @@ void Block::serve(Launch& launch) try {
     for (uint64_t index; !launch.stopped && (index = launch.next_block++) < launch.blocks();) {
         block.begin(index);
         block.run();
+        block.checked_.reset();
     }
 } catch (const std::exception& error) {
     launch.fail(std::string("there is no memory for its threads' stacks (") + error.what() +
@@ -61,6 +62,7 @@ void Block::begin(uint64_t block) {
     }
     live_ = fibers_.size();
     grid_barriers_ = 0;
+    index_ = block;
 }
 
 void Block::run() {
@@ -181,6 +183,7 @@ void Block::release_lanes_if_met(unsigned warp, unsigned mask) {
         votes |= unsigned(fiber.value != 0) << index;
     });
     if (!same_call) return;
+    if (first.kind == GPUNETIO_CPU_SYNC && is_checked()) checked_->meet_lanes(warp, members);
 
     for_each_lane(members, [&](unsigned index) {
         Fiber& fiber = lane(warp, index);
@@ -209,6 +212,7 @@ gpunetio_cpu_votes Block::barrier(bool vote) {
 
 void Block::release_barrier_if_met() {
     if (at_barrier_.size() != live_) return;
+    if (live_ && is_checked()) checked_->meet_block();
     barrier_result_ = {std::exchange(barrier_votes_, 0), live_};
     runnable_.insert(runnable_.end(), at_barrier_.begin(), at_barrier_.end());
     at_barrier_.clear();
@@ -219,8 +223,13 @@ void Block::grid_barrier() {
     const uint64_t number = grid_barriers_ + 1;
     barrier(false);
     // The first fiber to go on arrives for its block. The count also orders each block's writes before the others' reads.
-    if (std::exchange(grid_barriers_, number) != number) ++launch_.grid_arrivals;
+    const uint64_t key = reinterpret_cast<uint64_t>(&launch_.grid_arrivals) + number % 2;
+    if (std::exchange(grid_barriers_, number) != number) {
+        if (is_checked()) checked_->publish(key, true);
+        ++launch_.grid_arrivals;
+    }
     while (launch_.grid_arrivals < number * launch_.blocks()) sleep(kShortestRealSleepNs);
+    if (is_checked()) checked_threads().acquire(key);
 }
 
 std::string Block::running_thread() const {

@@ -6,6 +6,7 @@
 #include <random>
 #include <vector>
 
+#include "check/threads.hpp"
 #include "context.hpp"
 #include "faults.hpp"
 #include "launch.hpp"
@@ -32,6 +33,14 @@ public:
     bool grid_is_resident() const { return launch_.is_resident; }
     void grid_barrier();
     [[noreturn]] void trap(const std::string& what, const char* file = nullptr, int line = 0);
+
+    // For the race checker.
+    bool is_on_stack(const void* address) const { return running_->stack->holds(address); }
+    check::Threads& checked_threads() {
+        if (!checked_) checked_ = std::make_unique<check::Threads>(launch_, index_);
+        checked_->switch_to(unsigned(running_ - fibers_.data()));
+        return *checked_;
+    }
 
     // For a signal handler.
     bool is_in_fiber() const { return is_in_fiber_; }
@@ -68,6 +77,7 @@ private:
     void release_lanes_if_met(unsigned warp, unsigned mask);
     void release_barrier_if_met();
     void rest();
+    bool is_checked() { return checked_ && checked_threads().is_looking(); }
     void report_crash();
     std::string running_thread() const;
     Fiber& lane(unsigned warp, unsigned index) { return fibers_[warp * 32 + index]; }
@@ -84,6 +94,8 @@ private:
     void* scheduler_ = nullptr;
     volatile bool is_in_fiber_ = false;
     Crash crash_;
+    uint64_t index_ = 0;
+    std::unique_ptr<check::Threads> checked_;  // once a checked kernel has run
     bool returned_ = false;  // the fiber that just stopped has ended
     unsigned live_ = 0, barrier_votes_ = 0;
     gpunetio_cpu_votes barrier_result_{};

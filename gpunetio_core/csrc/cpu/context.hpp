@@ -33,6 +33,7 @@ public:
     void* prepare(void (*entry)(), unsigned colour);
 
     bool is_guard(const void* address) const { return uintptr_t(address) - uintptr_t(mapping_) < kGuardBytes; }
+    bool holds(const void* address) const { return uintptr_t(address) - uintptr_t(mapping_) < kGuardBytes + kBytes; }
 
     // A switch from the scheduler to this stack, a switch back, and the first call of `entry`. A sanitizer must be
     // told of each, or it takes the fibers of one OS thread for a single call stack.

@@ -17,7 +17,7 @@ namespace {
 
 constexpr int kSignals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP};
 constexpr size_t kHandlerStackBytes = 96 << 10;
-constexpr char kSeparator = '\x1f';
+constexpr char kAroundPlace = '\x1e', kWithinPlace = '\x1f';
 
 struct sigaction handlers_before[NSIG];
 
@@ -86,11 +86,11 @@ bool Backtrace::ends_near(const void* entry) const {
 std::string Backtrace::encode(const void* entry) const {
     const Dl_info module = module_of(entry);
     if (!module.dli_fname) return "";
-    std::string text = kSeparator + std::string(module.dli_fname);
+    std::string text = kAroundPlace + std::string(module.dli_fname);
     for (unsigned i = 0; i < count; ++i)
         if (module_of(reinterpret_cast<void*>(frames[i])).dli_fbase == module.dli_fbase)
-            text += kSeparator + hex(frames[i] - reinterpret_cast<uintptr_t>(module.dli_fbase));
-    return text;
+            text += kWithinPlace + hex(frames[i] - reinterpret_cast<uintptr_t>(module.dli_fbase));
+    return text + kAroundPlace;
 }
 
 std::string Crash::describe() const {
@@ -118,10 +118,14 @@ CrashCatcher::~CrashCatcher() {
     if (stack_) sigaltstack(&none, nullptr);
 }
 
-void die_of(const Crash& crash, const void* entry, const std::string& why) {
+std::string kernel_name(const void* entry) {
     const char* symbol = module_of(entry).dli_sname;
+    return symbol ? symbol + strlen("gpunetio_entry_") : "?";
+}
+
+void die_of(const Crash& crash, const void* entry, const std::string& why) {
     dprintf(STDERR_FILENO, "gpunetio: kernel %s ended the process from within a library call: %s.\n",
-            symbol ? symbol + strlen("gpunetio_entry_") : "?", why.c_str());
+            kernel_name(entry).c_str(), why.c_str());
     ::signal(crash.signal, SIG_DFL);
     raise(crash.signal);
     _exit(128 + crash.signal);

@@ -43,6 +43,8 @@ private:
     std::unique_ptr<char[]> stack_;
 };
 
+std::string kernel_name(const void* entry);
+
 // Ends the process as the signal would have, after naming the kernel.
 [[noreturn]] void die_of(const Crash& crash, const void* entry, const std::string& why);
 

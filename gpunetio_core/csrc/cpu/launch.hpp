@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "check/streams.hpp"
+
 namespace gpunetio::cpu {
 
 // One kernel launch, shared by the OS threads that run its blocks.
@@ -26,15 +28,21 @@ struct Launch {
     std::atomic<bool> stopped{false};
     std::mutex mutex;
     std::string error;
+    check::LaunchOrder order;
 
     uint64_t blocks() const { return uint64_t(grid.x) * grid.y * grid.z; }
     unsigned threads() const { return block.x * block.y * block.z; }
 
-    void fail(const std::string& why) {
+    // The first is kept, and the kernel goes on, so that no peer waits for it in vain.
+    void note(const std::string& why) {
         std::lock_guard lock(mutex);
         if (error.empty()) error = why;
-        stopped = true;
     }
+    bool has_error() {
+        std::lock_guard lock(mutex);
+        return !error.empty();
+    }
+    void fail(const std::string& why) { note(why), stopped = true; }
 };
 
 }  // namespace gpunetio::cpu

@@ -14,6 +14,7 @@
 
 using gpunetio::cpu::Block;
 using gpunetio::cpu::Launch;
+namespace check = gpunetio::cpu::check;
 
 namespace {
 
@@ -44,6 +45,7 @@ struct Stream {
         std::unique_ptr<Launch> launch;
         std::shared_ptr<Stream> other;
         uint64_t awaited = 0;
+        check::Clock known_to_host = check::StreamOrder::of_host();
     };
 
     std::mutex mutex;
@@ -52,6 +54,7 @@ struct Stream {
     std::map<uint64_t, std::string> errors;
     uint64_t launched = 0, ended = 0;
     bool served = false, released = false;
+    check::StreamOrder order;
 
     // The thread leaves when there is nothing to do for a while, so idle streams cost nothing.
     void serve() {
@@ -59,9 +62,13 @@ struct Stream {
         while (changed.wait_for(lock, std::chrono::milliseconds(100), [&] { return !queued.empty() || released; }) &&
                !queued.empty()) {
             const Item& item = queued.front();
+            const uint64_t number = ended + 1;
             lock.unlock();
-            if (item.other) item.other->await(item.awaited);
+            if (item.other) item.other->await(item.awaited), order.follow(item.other->order, item.awaited);
+            check::LaunchOrder* const launch_order = item.launch ? &item.launch->order : nullptr;
+            order.begin(number, item.known_to_host, launch_order);
             if (item.launch) run(*item.launch);
+            order.end(number, launch_order);
             lock.lock();
             ++ended;
             if (item.launch && !item.launch->error.empty()) errors[ended] = item.launch->error;
@@ -141,7 +148,10 @@ int gpunetio_cpu_wait(gpunetio_cpu_stream* handle, uint64_t launch, uint64_t tim
     Stream& stream = *handle->shared;
     std::unique_lock lock(stream.mutex);
     auto ended = [&] { return stream.ended >= launch; };
-    return timeout_ns ? stream.changed.wait_for(lock, std::chrono::nanoseconds(timeout_ns), ended) : ended();
+    if (!(timeout_ns ? stream.changed.wait_for(lock, std::chrono::nanoseconds(timeout_ns), ended) : ended())) return false;
+    lock.unlock();
+    stream.order.tell_host(launch);
+    return true;
 }
 
 void gpunetio_cpu_kill(gpunetio_cpu_stream* handle, uint64_t launch) {

@@ -44,6 +44,10 @@ class KernelError(Error):
     """A kernel could not start, or ended by a fault of its own rather than of a queue."""
 
 
+class RaceError(KernelError):
+    """Under `check=True`, a kernel broke a rule of ordering, or did what a GPU would do differently."""
+
+
 class QueueError(Error):
     """A queue failed. `status` is "timeout", "aborted" or "error". `queue` is None if no one queue is to blame."""
 

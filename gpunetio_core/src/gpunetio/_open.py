@@ -33,6 +33,7 @@ class Keywords(TypedDict, total=False):
     gpu: int | None
     backends: Mapping[str, Mapping[str, Any]] | None
     seed: int | None
+    check: bool | None
 
 
 Place = str | os.PathLike[str] | None
@@ -70,18 +71,26 @@ def open(
     backends: Mapping[str, Mapping[str, Any]] | None = None,
     also: str | Sequence[str] | None = None,
     seed: int | None = None,
+    check: bool | None = None,
     source: Place = None,
     sink: Place = None,
 ) -> Device:
     """Opens the best device of a family. Keywords override the config, which docs/config.md describes.
 
-    Every family takes `backend`, `require`, `timeout`, `executor`, `gpu`, `backends` and `seed`. "rdma" also takes
-    `nic` and `also`, and "eth" needs a `source` or a `sink`.
+    Every family takes `backend`, `require`, `timeout`, `executor`, `gpu`, `backends`, `seed` and `check`. "rdma" also
+    takes `nic` and `also`, and "eth" needs a `source` or a `sink`.
     """
     if family not in FAMILIES:
         raise ConfigError(f"There is no family {family!r}. {suggest(str(family), FAMILIES)}")
     section = {"backend": backend, "require": require, "nic": nic, "also": also, "source": source, "sink": sink}
-    keywords = {"timeout": timeout, "executor": executor, "gpu": gpu, "seed": seed, "backends": backends}
+    keywords = {
+        "timeout": timeout,
+        "executor": executor,
+        "gpu": gpu,
+        "seed": seed,
+        "backends": backends,
+        "check": check,
+    }
     return open_family(family, Settings(keywords | {family: section}))
 
 

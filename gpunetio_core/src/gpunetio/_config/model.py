@@ -116,6 +116,7 @@ class Config(Section):
     timeout: float = Field(default=30, gt=0, le=LONGEST_TIMEOUT, allow_inf_nan=False)
     gpu: int | None = Field(default=None, ge=0)
     seed: int = Field(default=0, ge=0, lt=2**64)
+    check: bool = False
     cache_dir: Annotated[LoadsCode[Path | None], BeforeValidator(_folder)] = None
     rdma: RdmaConfig = RdmaConfig()
     eth: EthConfig = EthConfig()

@@ -53,7 +53,9 @@ class Buffer(Handle):
         self._type_name = foreign[0] if foreign else str(dtype)
         self._is_constant = memory.gpu in (None, device._executor.gpu)  # else each launch awaits that GPU's stream
         self._lease: Lease | None = Lease()
-        self._registration = Registration(device, memory, access, "buffer", self._lease, tensor)
+        self._registration = Registration(
+            device, memory, access, "buffer", self._lease, tensor, f"{self._type_name}{list(shape)}"
+        )
         self._registration.handles.add(self)
 
     def __repr__(self) -> str:
@@ -116,6 +118,8 @@ class Buffer(Handle):
         if memory.readonly:
             raise UsageError("The buffer's array is read-only. Register a writable one.")
         self.device._await_caller(gpu=memory.gpu)
+        if self.device._checker:
+            self.device._checker.before_write(self._address, self.nbytes)
         memory.write(self._as_bytes(values), self._start)
 
     def close(self) -> None:

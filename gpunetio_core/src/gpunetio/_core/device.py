@@ -23,6 +23,7 @@ from gpunetio._errors import Error, UsageError
 from gpunetio._native import lib
 from gpunetio._runtime import arrays, dtypes, tensors
 from gpunetio._runtime.activity import ACTIVITY
+from gpunetio._runtime.cpu.checker import GUARD_BYTES
 from gpunetio._runtime.executor import Executor, Memory, MemoryKind, Stream
 from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio._runtime.waiting import stop
@@ -132,7 +133,10 @@ class Device(Closing, DeviceState):
         if any(size < 0 for size in sizes):
             raise UsageError(f"The shape {sizes} has a negative size.")
         check_choice("access", access, get_args(Access))
-        return kind(self, self._allocate(math.prod(sizes) * element.itemsize, memory), sizes, element, access)
+        guard = GUARD_BYTES if self._checker else 0
+        allocated = self._allocate(math.prod(sizes) * element.itemsize + guard, memory)
+        allocated.nbytes, allocated.guard_bytes = allocated.nbytes - guard, guard
+        return kind(self, allocated, sizes, element, access)
 
     def _register(self, kind: type[AnyBuffer], array: Any, access: Access | None) -> AnyBuffer:
         self._check_open()

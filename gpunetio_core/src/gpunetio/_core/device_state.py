@@ -14,6 +14,7 @@ from gpunetio._errors import Error, UsageError
 from gpunetio._native import lib
 from gpunetio._runtime._launch import Argument, Owner
 from gpunetio._runtime.activity import ACTIVITY
+from gpunetio._runtime.cpu.checker import Checker
 from gpunetio._runtime.executor import Executor
 from gpunetio._runtime.lifetimes import CONTROL, Scope
 from gpunetio.backend import Candidate, Tier
@@ -62,6 +63,9 @@ class DeviceState:
         self._id = secrets.randbelow(2**64 - 1) + 1
         self._owner = Owner(self, settings.config.seed)
         self._scope = Scope()
+        self._checker = Checker(self._id) if settings.config.check else None
+        if self._checker:
+            self._scope.add(self._checker.close)
         self._closed = False
         self._aborts = 0
         self._queues: dict[Any, None] = {}  # the open ones

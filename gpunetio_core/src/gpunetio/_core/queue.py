@@ -147,6 +147,8 @@ class Queue(Closing, Handle):
                 ACTIVITY.await_replays(self)
         finally:
             self._release()
+            if self.device._checker:
+                self.device._checker.retire(self._state)
             self._memory = []
 
     @abstractmethod
@@ -174,6 +176,8 @@ class Queue(Closing, Handle):
             raise QueueError(f"{self._name} is closed. Make a new one with dev.{self._word.lower()}().", "error", self)
 
     def _write_state(self, peer: int = 0) -> None:
+        if self.device._checker and not peer:
+            self.device._checker.retire(self._state)
         # The backend's part goes first: a running kernel may post as soon as it sees a peer.
         self._state.write(self._family_state(), lib.GPUNETIO_STATE_BYTES)
         header = pack(

@@ -30,8 +30,9 @@ class Registration:
         kind: Literal["buffer", "signals"],
         lease: Lease,
         tensor: Any = None,
+        described: str = "",
     ) -> None:
-        """`tensor` is PyTorch's, if it is the one that was registered."""
+        """`tensor` is PyTorch's, if it is the one that was registered. `described` is its shape and type."""
         self._device, self._kind, self._access = device, kind, access
         self.keys: tuple[int, ...] = ()
         self.handles: weakref.WeakSet[Handle] = weakref.WeakSet()  # those whose arguments name it
@@ -44,6 +45,8 @@ class Registration:
             device._check_open()
             self.close = device._scope.add(self._release).when_dropped(lease)
             try:
+                if device._checker:
+                    self._deregistrations.callback(device._checker.watch(memory, f"{described} {kind}".strip()))
                 for port in device._ports:
                     self._extend(port)
             except BaseException:

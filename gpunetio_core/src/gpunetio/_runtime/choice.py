@@ -30,6 +30,10 @@ def choose(settings: Settings) -> tuple[Executor, str]:
         if config.gpu is not None and settings.origin(("gpu",)) == settings.origin(("executor",)):
             raise settings.error(("gpu",), "names a GPU, but the executor is 'cpu'. Leave one of them out.")
         return cpu_executor(), ""
+    if config.check:
+        if config.executor == "cuda" or config.gpu is not None:
+            raise settings.error(("check",), "needs the cpu executor. Set executor='cpu', or leave it and gpu out.")
+        return cpu_executor(), "the race checker needs the cpu executor"
     try:
         return cuda_executor(config.gpu), ""
     except Unavailable as error:

@@ -39,6 +39,7 @@ class Memory:
     goes: handles, launches, graphs and exported arrays each hold one."""
 
     holds_signals = False  #: peers raise signals in it, so a write to it must never overtake an earlier one
+    guard_bytes = 0  #: allocated after it, for the race checker to notice an overrun
 
     def __init__(
         self,
@@ -290,9 +291,9 @@ class Executor(ABC):
         """Makes the next use of an `xp` array come after the work on the caller's stream."""
         self.await_caller(deadline)
 
-    def explain_fault(self, fault: str) -> str:
-        """What the launcher says of a kernel that failed, for its user."""
-        return fault
+    def fault_error(self, subject: str, fault: str) -> KernelError:
+        """From what the launcher says of a kernel that failed."""
+        return KernelError(f"{subject} failed: {fault}.")
 
     def stall_advice(self) -> str:
         """A setting that may have stalled a stream, for a timeout's message."""

@@ -61,6 +61,8 @@ class Inbox:
                     notices.append(self._last.popleft())
                 return notices
             taken, arrived = self._status[TAKEN], lib.gpunetio_load_acquire(self._arrived)
+            if checker := self._hub.device._checker:
+                checker.saw_signal(int(ffi.cast("uintptr_t", self._arrived)), arrived)
             while taken != arrived and len(notices) != most:
                 at = taken % RING_BYTES + WORD
                 length = int.from_bytes(self._bytes[at - WORD : at], "little")

@@ -113,6 +113,11 @@ class RemoteSignals(Remote):
         """Two NICs' adds to one word can lose each other, so each NIC raises a part of its own."""
         return self._start + nic * self.nbytes
 
+    def _part(self, start: int, nbytes: int) -> Self:
+        part = super()._part(start, nbytes)
+        part._alias = self._alias  # the race checker knows a counter by its first part
+        return part
+
 
 def _attach(device: DeviceState, descriptor: wire.Descriptor, undo: contextlib.ExitStack) -> list[Route | None]:
     """A route for each of the device's backends, and at least one."""

@@ -85,7 +85,11 @@ class Signals(Handle):
         else:
             values = words.host_bytes().view(numpy.uint64).copy()
             lib.gpunetio_fence()  # the caller's next reads are of those puts
-        return values if self._parts == 1 else values.reshape(self._parts, -1).sum(axis=0)
+        values = values if self._parts == 1 else values.reshape(self._parts, -1).sum(axis=0)
+        if checker := self.device._checker:
+            for index in numpy.flatnonzero(values).tolist():
+                checker.saw_signal(words.address + index * WORD, int(values[index]))
+        return values
 
     @overload
     def wait(self, index: int, at_least: int, *, timeout: float | None = None) -> int: ...
@@ -148,6 +152,8 @@ class Signals(Handle):
                     "Check the sender for a failed queue, or pass a longer timeout."
                 )
             time.sleep(min((now - start) / 32, 0.001))
+        if checker := self.device._checker:
+            checker.saw_signal(words.address + index * WORD, at_least)
         return value
 
     def _awaited_counts(self) -> Memory:

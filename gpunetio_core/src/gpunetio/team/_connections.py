@@ -77,6 +77,8 @@ class Connections:
         self, device: rdma.Device, rank: int, size: int, options: Options, failure_for: Callable[[TeamQueue], Failure]
     ) -> None:
         self.device, self.rank, self.size, self.options = device, rank, size, options
+        if device._checker:
+            device._checker.name(f"rank {rank}")
         self.health = Health(rank, size)
         self.heartbeat = Heartbeat(device)
         self.peers: dict[int, Peer] = {}

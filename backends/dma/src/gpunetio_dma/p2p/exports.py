@@ -63,7 +63,8 @@ class Exports:
     def offer(self, memory: Memory) -> wire.Shared:
         if memory not in self._offers:
             self._keep(memory, **(self._place_in_gpu(memory) if memory.kind == "gpu" else {}))
-        return self._offers[memory]
+        shared = self._offers[memory]
+        return shared.model_copy(update={"nbytes": memory.nbytes}) if memory.guard_bytes else shared
 
     def _keep(self, memory: Memory, **place: Any) -> None:
         shared = wire.Shared(name=secrets.token_hex(8), number=next(self.leases.numbers), nbytes=memory.nbytes, **place)

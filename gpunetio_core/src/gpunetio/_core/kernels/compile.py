@@ -15,6 +15,7 @@ from gpunetio._core.kernels.module import Kernel, Module
 from gpunetio._errors import CompileError, CompileWarning, UsageError
 from gpunetio._runtime.build import build
 from gpunetio._runtime.cache import Cache
+from gpunetio._runtime.cpu import checker
 from gpunetio._runtime.executor import Executor
 from gpunetio._runtime.program import Function, Program, read_notes, read_signatures
 
@@ -52,7 +53,8 @@ def compile(
     cache = Cache(devices[0]._config.cache_dir)
     codes = {(device.info.family, port.candidate.backend): port.code for device in devices for port in device._ports}
     own = {name: value for device in devices for port in device._ports for name, value in port.driver.defines.items()}
-    macros: Defines = {**own, **(defines or {})}
+    checked = {checker.MACRO: 1} if any(device._checker for device in devices) else {}
+    macros: Defines = {**own, **checked, **(defines or {})}
     program = make_program(source, headers.include_path(codes, cache), macros, options, name_expressions)
     built = build(program, executor.compiler(), cache)
     if said := read_notes(built.binary).warnings:

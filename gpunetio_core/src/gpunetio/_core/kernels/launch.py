@@ -8,7 +8,7 @@ from typing import Any
 from gpunetio._core import outcomes
 from gpunetio._core.device_state import DeviceState
 from gpunetio._core.outcomes import Failure
-from gpunetio._errors import KernelError, QueueError, UsageError, WaitTimeout
+from gpunetio._errors import QueueError, UsageError, WaitTimeout
 from gpunetio._native import ffi
 from gpunetio._runtime._launch import CAPTURED, ENDED, FAILED
 from gpunetio._runtime.activity import ACTIVITY, Running
@@ -117,7 +117,7 @@ class Launch(Running):
                 failure.advise(OWN_STREAM_ADVICE)
             failure.advise(device._executor.stall_advice())
         if self._fault:
-            fault = KernelError(f"Kernel {self._kernel.name} failed: {device._executor.explain_fault(self._fault)}.")
+            fault = device._executor.fault_error(f"Kernel {self._kernel.name}", self._fault)
             if not failure:  # else that is the likelier cause
                 failure = Failure(None, lambda: fault)
                 failure.is_collected = self._killed  # by an abort that the program asked for

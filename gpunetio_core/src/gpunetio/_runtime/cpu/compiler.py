@@ -13,6 +13,7 @@ from pathlib import Path
 from gpunetio._errors import CompileError, Unavailable
 from gpunetio._native import __file__ as EXTENSION
 from gpunetio._runtime import elf
+from gpunetio._runtime.cpu import checker
 from gpunetio._runtime.program import (
     INCLUDE,
     NAME_EXPRESSIONS,
@@ -41,6 +42,18 @@ LINK = ("-fPIC", "-fvisibility=hidden", "-shared", "-Wl,-z,defs", "-Wl,-Bsymboli
 WARNINGS = (  # about as NVRTC's
     *("-Wunused-variable", "-Wunused-but-set-variable", "-Wuninitialized", "-fdiagnostics-color=never"),
     *("-Wno-attributes", "-Wno-psabi", "-Wno-pass-failed", "-Wno-return-type-c-linkage"),
+)
+# The race checker takes the sanitizers' instrumentation, and gpunetio/check/instrumentation.h for their libraries.
+COPIES = ("memcpy", "memmove", "memset")
+CHECKED = ("-fsanitize=thread,alignment,float-cast-overflow", "-U_FORTIFY_SOURCE")
+CHECKED_BY_GCC = ("--param=tsan-distinguish-volatile=1", *(f"-fno-builtin-{name}" for name in COPIES), "-Wno-tsan")
+CHECKED_BY_CLANG = ("-mllvm", "-tsan-distinguish-volatile=1", "-mllvm", "-tsan-instrument-read-before-write=1")
+CHECKED_LINK = (
+    *(f"-Wl,--wrap={name}" for name in COPIES),
+    "-O1",
+    "-x",
+    "c++",
+    f"{INCLUDE}/gpunetio/check/instrumentation.h",
 )
 SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH")
 WITHOUT_ATTRIBUTES = "#include <gpunetio/cpu/toolkit.h>\n" + "".join(
@@ -94,7 +107,9 @@ class HostCompiler(Compiler):
         self._command = [found, *named[1:]]
         file = Path(found).resolve()
         installed = (str(file), file.stat().st_mtime_ns, os.uname().machine)
-        self.identity = repr((self._command, installed, BUILD, LINK, WARNINGS, DYNAMIC_SHARED_BYTES, EXTENSION))
+        self.identity = repr(
+            (self._command, installed, BUILD, LINK, WARNINGS, CHECKED, DYNAMIC_SHARED_BYTES, EXTENSION)
+        )
         self._toolkit = [f"-idirafter{folder}" for folder in toolkit_includes()]
         self.environment = repr([*map(os.environ.get, SEARCH_VARIABLES), *self._toolkit])
 
@@ -118,7 +133,16 @@ class HostCompiler(Compiler):
             last = describe_kernels(program, names) + entries
 
             def attempt() -> bytes:
-                log = run(first, last, *BUILD, *WARNINGS, "-c", "-o", str(folder / "kernels.o")).stderr
+                log = run(
+                    first,
+                    last,
+                    *BUILD,
+                    *WARNINGS,
+                    *self._checking(program, folder),
+                    "-c",
+                    "-o",
+                    str(folder / "kernels.o"),
+                ).stderr
                 return self._link(program, folder) + Notes(warnings=program.own_warnings(log)).pack()
 
             try:
@@ -132,6 +156,12 @@ class HostCompiler(Compiler):
                 else:
                     raise
             return attempt()
+
+    def _checking(self, program: Program, folder: Path) -> tuple[str, ...]:
+        if not _is_checked(program):
+            return ()
+        is_clang = "clang" in self._run(program, folder, ["--version"]).stdout
+        return *CHECKED, *(CHECKED_BY_CLANG if is_clang else CHECKED_BY_GCC)
 
     @contextlib.contextmanager
     def _workspace(self, program: Program) -> Iterator[tuple[Path, Callable[..., "subprocess.CompletedProcess[str]"]]]:
@@ -158,7 +188,9 @@ class HostCompiler(Compiler):
             inputs.append(shared)
         # Linking to the extension by path finds the loaded copy.
         paths = [*map(str, inputs), EXTENSION, "-o", str(library)]
-        self._run(program, folder, [*LINK, *paths, *_flags(program), "-w"])
+        self._run(
+            program, folder, [*LINK, *paths, *_flags(program), "-w", *(CHECKED_LINK if _is_checked(program) else ())]
+        )
         return library.read_bytes()
 
     def _run(self, program: Program, folder: Path, arguments: list[str]) -> "subprocess.CompletedProcess[str]":
@@ -189,8 +221,14 @@ def _flags(program: Program) -> list[str]:
     return [flag for flag in flags if not GPU_ONLY_OPTION.match(flag)]
 
 
+def _is_checked(program: Program) -> bool:
+    return f"-D{checker.MACRO}=1" in program.options
+
+
 def _preamble(program: Program) -> str:
-    return f"#include <{PRELUDE}>\n{program.macros}"
+    # So that the hooks' source is among the module's inputs, and the prelude knows too.
+    checked = f"#define {checker.MACRO} 1\n#include <gpunetio/check/instrumentation.h>\n" * _is_checked(program)
+    return f"{checked}#include <{PRELUDE}>\n{program.macros}"
 
 
 def _dynamic_shared_arrays(code: bytes) -> list[str]:

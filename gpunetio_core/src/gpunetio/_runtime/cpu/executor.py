@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy
 
-from gpunetio._errors import Unavailable, UsageError
+from gpunetio._errors import KernelError, Unavailable, UsageError
 from gpunetio._native import __file__ as EXTENSION
 from gpunetio._native import ffi, lib
 from gpunetio._runtime.arrays import ArrayView
@@ -76,8 +76,8 @@ class CpuExecutor(Executor):
     def caller_streams(self) -> int:
         return self._default_stream  # one for all threads, as CUDA's legacy stream is
 
-    def explain_fault(self, fault: str) -> str:
-        return faults.explain(fault)
+    def fault_error(self, subject: str, fault: str) -> KernelError:
+        return faults.error(subject, fault)
 
     def compiler(self) -> Compiler:
         return HostCompiler()

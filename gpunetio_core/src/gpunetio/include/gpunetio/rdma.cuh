@@ -15,6 +15,8 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     static constexpr const char* kHandleName = "rdma::Queue";
 
     GPUNETIO_DEVICE Ticket put(Remote dst, Buffer src, size_t bytes, Post when = Post::now) const {
+        GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_PUT, check::at(src, bytes), check::at(dst, bytes), bytes},
+                              [&] { return put(dst, src, bytes, when); }))
         return post(GPUNETIO_CALL_PUT, [&](auto* backend, Control control, detail::Checks& checks) {
             Target to;
             Local from;
@@ -29,6 +31,8 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
 
     GPUNETIO_DEVICE Ticket put_signal(Remote dst, Buffer src, size_t bytes, RemoteSignal signal, uint64_t add = 1,
                                       Post when = Post::now) const {
+        GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_PUT, check::at(src, bytes), check::at(dst, bytes), bytes, check::at(signal.words, 8), add},
+                              [&] { return put_signal(dst, src, bytes, signal, add, when); }))
         Target to, word;
         Local from;
         auto list = [&](detail::Checks& checks) {
@@ -50,6 +54,8 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     }
 
     GPUNETIO_DEVICE Ticket signal(RemoteSignal signal, uint64_t add = 1, Post when = Post::now) const {
+        GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_SIGNAL, 0, 0, 0, check::at(signal.words, 8), add},
+                              [&] { return this->signal(signal, add, when); }))
         return post(GPUNETIO_CALL_SIGNAL, [&](auto* backend, Control control, detail::Checks& checks) {
             Target word;
             const bool sound = checks.pass([&] { word = checks.signal(signal); });
@@ -60,6 +66,8 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
 
     template <class T>
     GPUNETIO_DEVICE Ticket put_value(Remote dst, T value, Post when = Post::now) const {
+        GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_PUT_VALUE, 0, check::at(dst, sizeof(T)), sizeof(T)},
+                              [&] { return put_value(dst, value, when); }))
         static_assert(sizeof(T) <= sizeof(uint64_t), "put_value carries at most 8 bytes: use put for more.");
         uint64_t bits = 0;
         memcpy(&bits, &value, sizeof(T));
@@ -75,6 +83,8 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     }
 
     GPUNETIO_DEVICE Ticket get(Buffer dst, Remote src, size_t bytes, Post when = Post::now) const {
+        GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_GET, check::at(src, bytes), check::at(dst, bytes), bytes},
+                              [&] { return get(dst, src, bytes, when); }))
         return post(GPUNETIO_CALL_GET, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_get, decltype(backend)>) {
                 Local to;
@@ -93,6 +103,8 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     }
 
     GPUNETIO_DEVICE Ticket fetch_add(Buffer old, Remote word, uint64_t add, Post when = Post::now) const {
+        GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_ATOMIC, 0, check::at(old, 8), 8, check::at(word, 8)},
+                              [&] { return fetch_add(old, word, add, when); }))
         return post(GPUNETIO_CALL_FETCH_ADD, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_fetch_add, decltype(backend)>) {
                 Local result;
@@ -111,6 +123,8 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
 
     GPUNETIO_DEVICE Ticket compare_swap(Buffer old, Remote word, uint64_t expected, uint64_t desired,
                                         Post when = Post::now) const {
+        GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_ATOMIC, 0, check::at(old, 8), 8, check::at(word, 8)},
+                              [&] { return compare_swap(old, word, expected, desired, when); }))
         return post(GPUNETIO_CALL_COMPARE_SWAP, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_compare_swap, decltype(backend)>) {
                 Local result;
@@ -128,6 +142,8 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     }
 
     GPUNETIO_DEVICE Ticket send(Buffer src, size_t bytes, Post when = Post::now) const {
+        GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_SEND, check::at(src, bytes), 0, bytes},
+                              [&] { return send(src, bytes, when); }))
         return post(GPUNETIO_CALL_SEND, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_send, decltype(backend)>) {
                 uint64_t longest = state()->max_send_bytes;
@@ -145,6 +161,8 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     }
 
     GPUNETIO_DEVICE Receipt recv(Buffer dst, size_t capacity) const {
+        GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_RECV, 0, check::at(dst, capacity), capacity},
+                              [&] { return recv(dst, capacity); }))
         return post<Receipt>(GPUNETIO_CALL_RECV, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_recv, decltype(backend)>) {
                 uint64_t longest = state()->max_send_bytes;
@@ -161,6 +179,8 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     // Every thread of the scope makes these calls together, with the same arguments. Each is one post, which
     // releases all members' writes. Where kernels move the bytes themselves, the members share the work.
     GPUNETIO_DEVICE Ticket put(Scope scope, Remote dst, Buffer src, size_t bytes, Post when = Post::now) const {
+        GPUNETIO_CHECKED(post(raw, scope, {GPUNETIO_CHECK_PUT, check::at(src, bytes), check::at(dst, bytes), bytes},
+                              [&] { return put(scope, dst, src, bytes, when); }))
         return post(GPUNETIO_CALL_PUT, [&](auto* backend, Control control, detail::Checks& checks) {
             Group group(scope);
             group.expect_all([&] { return control.has_failed(); }, raw.state, dst, src, bytes);
@@ -181,6 +201,8 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
 
     GPUNETIO_DEVICE Ticket put_signal(Scope scope, Remote dst, Buffer src, size_t bytes, RemoteSignal signal,
                                       uint64_t add = 1, Post when = Post::now) const {
+        GPUNETIO_CHECKED(post(raw, scope, {GPUNETIO_CHECK_PUT, check::at(src, bytes), check::at(dst, bytes), bytes, check::at(signal.words, 8), add},
+                              [&] { return put_signal(scope, dst, src, bytes, signal, add, when); }))
         return post(GPUNETIO_CALL_PUT_SIGNAL, [&](auto* backend, Control control, detail::Checks& checks) {
             Group group(scope);
             group.expect_all([&] { return control.has_failed(); }, raw.state, dst, src, bytes, signal, add);
@@ -201,6 +223,8 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     }
 
     GPUNETIO_DEVICE Ticket get(Scope scope, Buffer dst, Remote src, size_t bytes, Post when = Post::now) const {
+        GPUNETIO_CHECKED(post(raw, scope, {GPUNETIO_CHECK_GET, check::at(src, bytes), check::at(dst, bytes), bytes},
+                              [&] { return get(scope, dst, src, bytes, when); }))
         return post(GPUNETIO_CALL_GET, [&](auto* backend, Control control, detail::Checks& checks) {
             Group group(scope);
             group.expect_all([&] { return control.has_failed(); }, raw.state, dst, src, bytes);
@@ -224,6 +248,7 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
 
     using gpunetio::detail::Queue<detail::Backends, detail::Checks>::wait;
     GPUNETIO_DEVICE Received wait(Receipt receipt, Timeout timeout = {}) const {
+        GPUNETIO_CHECKED(receive(*this, receipt, timeout))
         uint64_t bytes = 0;
         Status status = await(GPUNETIO_CALL_WAIT_RECEIPT, timeout, [&](auto* backend, Control control) {
             if constexpr (detail::offers<detail::has_recv, decltype(backend)>) {
@@ -239,6 +264,7 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     }
 
     GPUNETIO_DEVICE uint64_t read_signal(Signal signal) const {
+        GPUNETIO_CHECKED(read_signal(*this, signal))
         uint64_t value = 0;
         visit(GPUNETIO_CALL_READ_SIGNAL, [&](auto* backend, Control control) {
             using namespace gpunetio::detail;
@@ -251,6 +277,7 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     }
 
     GPUNETIO_DEVICE Status wait_signal(Signal signal, uint64_t at_least, Timeout timeout = {}) const {
+        GPUNETIO_CHECKED(wait_signal(*this, signal, at_least, timeout))
         return await(GPUNETIO_CALL_WAIT_SIGNAL, timeout, [&](auto* backend, Control control) {
             if (!gpunetio::detail::check_signal(control, state()->device, signal.raw)) return control.refusal();
             start_deferred(backend, control);
@@ -270,6 +297,7 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
 private:
     template <class Members, class Body>
     GPUNETIO_DEVICE void run_as_owner(Members lanes, Body& body) const {
+        GPUNETIO_CHECKED(share(detail::StillShared<Queue>(*this), body))
         bool has_run = false;
         visit(GPUNETIO_CALL_NONE, [&](auto* backend, Control control) {
             if constexpr (detail::offers<detail::has_can_be_owned, decltype(backend)>) {

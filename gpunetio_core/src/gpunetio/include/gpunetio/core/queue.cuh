@@ -1,6 +1,7 @@
 // What rdma's and dma's queues share: finding the backend, and the calls that take tickets.
 #pragma once
 
+#include <gpunetio/check/calls.cuh>
 #include <gpunetio/core/checks.cuh>
 #include <gpunetio/core/dispatch.cuh>
 #include <gpunetio/core/group.cuh>
@@ -32,6 +33,7 @@ struct Queue {
 
     // True once wait would not block, failure included.
     GPUNETIO_DEVICE bool test(Ticket ticket) const {
+        GPUNETIO_CHECKED(test(*this, ticket))
         bool done = false, failed = true;
         visit(GPUNETIO_CALL_TEST, [&](auto* backend, Control control) {
             done = !ticket.was_refused() && backend->test(control, ticket);
@@ -43,6 +45,7 @@ struct Queue {
     }
 
     GPUNETIO_DEVICE Status wait(Ticket ticket, Timeout timeout = {}) const {
+        GPUNETIO_CHECKED(wait(*this, ticket, timeout))
         return await(GPUNETIO_CALL_WAIT, timeout, [&](auto* backend, Control control) {
             return ticket.was_refused() ? control.refusal() : await_ticket(backend, control, ticket, timeout);
         });
@@ -50,6 +53,7 @@ struct Queue {
 
     // Waits for every post made so far. It is ok only if the queue has refused none.
     GPUNETIO_DEVICE Status flush(Timeout timeout = {}) const {
+        GPUNETIO_CHECKED(flush(*this, timeout))
         return await(GPUNETIO_CALL_FLUSH, timeout, [&](auto* backend, Control control) {
             Status waited = await_ticket(backend, control, backend->last(control), timeout);
             return waited == Status::ok ? control.status() : waited;
@@ -57,6 +61,7 @@ struct Queue {
     }
 
     GPUNETIO_DEVICE Status status() const {
+        GPUNETIO_UNCHECKED;
         const Status status = *this ? Control(state(), GPUNETIO_CALL_NONE).status() : Status::error;
         if (status != Status::ok) fail_launch(raw);
         return status;
@@ -67,6 +72,7 @@ protected:
 
     template <class Visit>
     GPUNETIO_DEVICE void visit(gpunetio_call call, Visit visit) const {
+        GPUNETIO_UNCHECKED;
         if (!*this) return;
         Control control(state(), call, raw.stamp);
         auto with_control = [&](auto* backend) { visit(backend, control); };

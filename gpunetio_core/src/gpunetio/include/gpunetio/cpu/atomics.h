@@ -5,6 +5,13 @@
 
 namespace gpunetio::cpu {
 
+// The checker takes CUDA's atomics for what they are, and makes each as strong as it is here.
+#ifdef GPUNETIO_CHECK
+constexpr int kAtomicOrder = __ATOMIC_RELAXED;
+#else
+constexpr int kAtomicOrder = __ATOMIC_SEQ_CST;
+#endif
+
 // Keeps an argument out of template deduction, so that atomicAdd(&wide, 1) compiles as in CUDA.
 template <class T>
 struct Exactly {
@@ -16,7 +23,7 @@ T update(T* at, Change change) {
     T old, next;
     __atomic_load(at, &old, __ATOMIC_RELAXED);
     do next = change(old);
-    while (!__atomic_compare_exchange(at, &old, &next, true, __ATOMIC_SEQ_CST, __ATOMIC_RELAXED));
+    while (!__atomic_compare_exchange(at, &old, &next, true, kAtomicOrder, __ATOMIC_RELAXED));
     return old;
 }
 
@@ -44,7 +51,8 @@ GPUNETIO_ATOMIC(atomicXor, old ^ value)
 
 template <class T>
 T atomicCAS(T* at, typename gpunetio::cpu::Exactly<T>::Type expected, typename gpunetio::cpu::Exactly<T>::Type desired) {
-    return __sync_val_compare_and_swap(at, expected, desired);
+    __atomic_compare_exchange(at, &expected, &desired, false, gpunetio::cpu::kAtomicOrder, __ATOMIC_RELAXED);
+    return expected;
 }
 #define atomicCAS_block atomicCAS
 #define atomicCAS_system atomicCAS

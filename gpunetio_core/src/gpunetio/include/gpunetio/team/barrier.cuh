@@ -4,6 +4,7 @@
 // In a small team each rank tells every other. In a large one, news spreads eight times as far in each round.
 #pragma once
 
+#include <gpunetio/check/barrier.cuh>
 #include <gpunetio/team/few.cuh>
 
 namespace gpunetio::teams::barrier {
@@ -192,17 +193,20 @@ private:
 };
 
 GPUNETIO_DEVICE void arrive(const gpunetio_team& team) {
+    GPUNETIO_CHECKED(arrive(team, [&] { arrive(team); }))
     if (!Quick(team).arrive(0)) enter(team, {}), conclude(flush_and_tell());
 }
 
 // For the latest arrival.
 GPUNETIO_DEVICE Status wait(const gpunetio_team& team, Timeout timeout) {
+    GPUNETIO_CHECKED(await_members(team, [&] { return wait(team, timeout); }))
     if (Quick(team).ends_soon()) return Status::ok;
     return enter(team, timeout), conclude(await_rounds());
 }
 
 // `withdraws` makes the barrier fail on every rank.
 GPUNETIO_DEVICE Status arrive_and_wait(const gpunetio_team& team, Timeout timeout, bool withdraws = false) {
+    GPUNETIO_CHECKED(arrive_and_wait(team, [&] { return arrive_and_wait(team, timeout, withdraws); }))
     Quick quick(team);
     if (quick.arrive(withdraws ? team.rank + 1 : 0) && quick.ends_soon()) return Status::ok;
     return enter(team, timeout), conclude(await_rounds());

@@ -81,6 +81,9 @@ inline GPUNETIO_OUTLINED Ticket add(unsigned place, unsigned index, unsigned wor
     const gpunetio_team_link& link = c.link(place);
     const PeerQueue queue = queue_to(place, index);
     const rdma::Target target = queue.target(link.words, (c.layout.place * c.layout.stride + word) * sizeof(uint64_t));
+#ifdef GPUNETIO_CHECK
+    gpunetio_check_publish(link.words.alias + (c.layout.place * c.layout.stride + word) * sizeof(uint64_t), true);
+#endif
     if (!link.is_p2p) return {queue.ask(GPUNETIO_CALL_SIGNAL, [&](auto* backend, Control control) { return backend->signal(control, target, amount, Post::now).value; })};
     platform::fence<platform::system>();  // the block's puts come first
     return platform::add_system(reinterpret_cast<uint64_t*>(target.mapped), amount), Ticket{};

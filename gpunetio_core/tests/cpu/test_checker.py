@@ -1,0 +1,133 @@
+"""The race checker finds each fault whatever the timing and the driver, and says nothing of its mended twin."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import pytest
+
+import gpunetio
+from gpunetio import RaceError
+
+RACES = Path(__file__).with_name("races.cu")
+WORDS = {
+    "target_before_signal": r"byte 12 of rank 1's uint8\[1024\] buffer.*rank 0's put writes it.*wait for a signal",
+    "too_low_a_value": "byte 64 of rank 1's.*after a wait for a signal",
+    "fetched_before_ticket": "rank 0's get writes it.*until its ticket",
+    "source_before_ticket": "rank 0's put reads it.*only once its post's ticket",
+    "signal_on_another_queue": "on the same queue",
+    "signal_after_get": "a signal does not order an earlier get",
+    "no_barrier_before_post": "put a barrier before it",
+    "no_barrier_before_signal": "a signal that follows the put",
+    "two_puts": "byte 60 .*Two puts may land in either order",
+    "refilled_inbox": "may be refilled only after",
+    "refilled_after_one_barrier": "may be refilled only after",
+    "cleared_counter": "never clear a signal",
+    "value_as_a_flag": "after a wait for a signal",
+    "last_thread_posts": "put a barrier before it",
+    "copied_into_a_source": "byte 30 .*only once its post's ticket",
+    "beyond_the_end": "a store to byte 1024 of rank 0's .* beyond its end, in thread",
+    "misaligned": "a misaligned access",
+    "saturating_cast": "which a GPU saturates",
+}
+DRIVERS = {"p2p": {}, "soft": {"p2p": False, "backends": {"verbs_open": {"driver": "soft"}}}}
+
+
+@contextlib.contextmanager
+def two_ranks(driver, seed=0):
+    with contextlib.ExitStack() as undo:
+        teams = gpunetio.Team.local(2, queues=2, check=True, seed=seed, executor="cpu", **DRIVERS[driver])
+        yield [undo.enter_context(team) for team in teams]
+
+
+def reports(teams, module, name, faulty):
+    memory = [(team.alloc(1024), team.alloc(1024), team.signals(1)) for team in teams]
+    launches = [module[name](1, 64, (team, *own, faulty)) for team, own in zip(teams, memory, strict=True)]
+    found = []
+    for launch in launches:
+        try:
+            launch.wait()
+        except RaceError as error:
+            found.append(str(error))
+    return found
+
+
+def check_every_case(driver, seed):
+    source = RACES.read_text().splitlines()
+    with two_ranks(driver, seed) as teams:
+        module = gpunetio.compile(RACES, teams[0].device, options=["-w"])
+        assert set(module) == set(WORDS)
+        for name, words in WORDS.items():
+            assert reports(teams, module, name, faulty=False) == [], name
+            found = reports(teams, module, name, faulty=True)
+            assert found, name
+            lines = {number for number, line in enumerate(source, 1) if line.endswith(f"// {name}")}
+            for report in found:
+                assert {int(line) for line in re.findall(r", at races.cu:(\d+)", report)} == lines, report
+                assert all(re.search(part, report) for part in words.split(".*")), report
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_each_fault_is_caught_with_its_lines_and_its_twin_is_clean(each_cxx, driver):
+    check_every_case(driver, 0)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("driver", DRIVERS)
+@pytest.mark.parametrize("seed", range(1, 20))
+def test_so_it_is_under_other_seeds(driver, seed):
+    check_every_case(driver, seed)
+
+
+LEAVING = r"""#include <gpunetio/rdma.cuh>
+using namespace gpunetio;
+extern "C" __global__ void post(rdma::Queue q, rdma::Remote dst, Buffer src) { q.put(dst, src, 64); }
+extern "C" __global__ void flush(rdma::Queue q) { q.flush(); }
+extern "C" __global__ void change(char* bytes) { bytes[threadIdx.x] = 1; }
+"""
+
+
+def test_a_kernels_end_completes_none_of_its_posts():
+    with gpunetio.open("rdma", executor="cpu", check=True) as dev:
+        module, source, target = gpunetio.compile(LEAVING, dev), dev.alloc(64), dev.alloc(64)
+        here, there = dev.queue(), dev.queue()
+        here.connect(there.address)
+        there.connect(here.address)
+        arguments = here, dev.attach(target.descriptor), source
+        module.post(1, 1, arguments).wait()
+        with pytest.raises(RaceError, match=r"(?s)kernel post, at kernel.cu:3.*at kernel.cu:5.*even if the kernel"):
+            module.change(1, 64, (source,)).wait()
+        with pytest.raises(RaceError, match=r"(?s)write\(\) failed.*Python writes it"):
+            source.write(3)
+        module.flush(1, 1, (here,))
+        module.change(1, 64, (source,)).wait()
+        module.post(1, 1, arguments).wait()
+        here.reset()
+        source.write(3)
+        assert source.read().tolist() == [3] * 64
+
+
+COPYING = r"""#include <gpunetio/dma.cuh>
+using namespace gpunetio;
+extern "C" __global__ void relay(dma::Queue q, Buffer bytes, bool waits) {
+    const Ticket first = q.copy(bytes + 64, bytes, 64);
+    if (waits) q.wait(first);
+    q.wait(q.copy(bytes + 128, bytes + 64, 64));
+}
+"""
+
+
+def test_dma_posts_run_in_any_order():
+    with gpunetio.open("dma", executor="cpu", check=True) as dev:
+        relay, arguments = gpunetio.compile(COPYING, dev).relay, (dev.queue(), dev.alloc(192))
+        relay(1, 1, (*arguments, True)).wait()
+        with pytest.raises(RaceError, match=r"(?s)byte 64 .*kernel.cu:4.*kernel.cu:6.*may overtake"):
+            relay(1, 1, (*arguments, False)).wait()
+
+
+def test_it_takes_the_cpu_executor_and_refuses_the_other(monkeypatch):
+    monkeypatch.setenv("GPUNETIO_CHECK", "1")
+    with gpunetio.open("rdma", executor="auto") as dev:
+        assert (dev.info.executor, dev.info.executor_reason) == ("cpu", "the race checker needs the cpu executor")
+    with pytest.raises(gpunetio.ConfigError, match=r"GPUNETIO_CHECK.*needs the cpu executor"):
+        gpunetio.open("rdma", executor="cuda")
