@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -72,7 +73,7 @@ def test_each_fault_is_caught_with_its_lines_and_its_twin_is_clean(each_cxx, dri
     check_every_case(driver, 0)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.parametrize("driver", DRIVERS)
 @pytest.mark.parametrize("seed", range(1, 20))
 def test_so_it_is_under_other_seeds(driver, seed):
@@ -131,3 +132,46 @@ def test_it_takes_the_cpu_executor_and_refuses_the_other(monkeypatch):
         assert (dev.info.executor, dev.info.executor_reason) == ("cpu", "the race checker needs the cpu executor")
     with pytest.raises(gpunetio.ConfigError, match=r"GPUNETIO_CHECK.*needs the cpu executor"):
         gpunetio.open("rdma", executor="cuda")
+
+
+def test_a_joined_clock_covers_what_its_parts_do(tmp_path):
+    sources = Path(__file__).parents[2] / "csrc"
+    files = [Path(__file__).with_name("clock_properties.cpp"), sources / "cpu/check/clock.cpp"]
+    subprocess.run(["c++", "-std=c++17", "-O1", f"-I{sources}", *files, "-o", tmp_path / "run"], check=True)
+    covered, asked = map(int, subprocess.run([tmp_path / "run"], capture_output=True, check=True).stdout.split())
+    assert asked / 10 < covered < asked * 9 / 10
+
+
+MESSAGES = r"""#include <gpunetio/rdma.cuh>
+using namespace gpunetio;
+extern "C" __global__ void receive(rdma::Queue q, Buffer bytes, int* out, bool waits) {
+    const rdma::Receipt receipt = q.recv(bytes, 8);
+    if (waits) q.wait(receipt);
+    *out = *bytes.ptr<int>();
+    if (waits) out[1] = bytes.ptr<int>()[4];
+    else q.wait(receipt);
+}
+extern "C" __global__ void send(rdma::Queue q, rdma::Remote far, Buffer bytes) {
+    q.exclusively([&](auto& own) { own.put(far + 16, bytes, 8); });
+    q.wait(q.send(bytes, 8));
+}
+"""
+
+
+def test_a_receipt_orders_its_message_and_the_puts_before_it():
+    with gpunetio.open("rdma", executor="cpu", check=True, require="send") as dev:
+        module, inbox, outbox, out = gpunetio.compile(MESSAGES, dev), dev.alloc(64), dev.alloc(8), dev.alloc(2, "int32")
+        here, there = dev.queue(), dev.queue()
+        here.connect(there.address)
+        there.connect(here.address)
+        outbox.write(1)
+
+        def exchange(waits):
+            receiver = module.receive(1, 1, (there, inbox, out, waits), stream=dev.stream())
+            module.send(1, 1, (here, dev.attach(inbox.descriptor), outbox)).wait()
+            receiver.wait()
+
+        exchange(waits=True)
+        assert out.read().tolist() == [0x01010101] * 2
+        with pytest.raises(RaceError, match=r"(?s)kernel.cu:4.*kernel.cu:6.*until its receipt"):
+            exchange(waits=False)

@@ -128,7 +128,7 @@ def test_fetched_data_replaces_what_the_kernel_had_read(make_link: MakeLink, mem
 @pytest.mark.guarantee(3)
 def test_a_ticket_stays_complete_after_its_slot_is_reused(make_link: MakeLink) -> None:
     link = make_link(depth=1)
-    laps = Call.put(bytes=numpy.full((3 * link.near.queue.depth, 1), 8))
+    laps = Call.put(remote=8 + numpy.arange(3 * link.near.queue.depth)[:, None], bytes=1)
     run = link.near.run(Call.put(bytes=8), laps, Call.flush(), Call.test(of=0), Call.wait(of=0, timeout=0))
     assert run.answers() == ["ok", True, "ok"]
 

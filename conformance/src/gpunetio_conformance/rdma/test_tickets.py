@@ -31,7 +31,8 @@ def test_any_one_ticket_of_a_warp_or_block_completes_with_no_other_awaited(make_
         thread, steps = numpy.arange(threads), []
         for waiter in waiters:
             for defer in False, True:
-                post = call(remote=8 * thread, local=8 * thread, bytes=8, defer=defer)
+                at = 8 * (len(steps) // 4 * threads + thread)
+                post = call(remote=at, local=at, bytes=8, defer=defer)
                 steps += [post, Call.barrier(), Call.wait().only(thread == waiter), Call.barrier()]
         with promptly():
             link.near.run(*steps, Call.flush(), threads=threads)
@@ -41,8 +42,9 @@ def test_any_one_ticket_of_a_warp_or_block_completes_with_no_other_awaited(make_
 @each_call
 def test_any_one_ticket_of_a_deferred_batch_completes_with_no_later_post(make_link: MakeLink, call: Call) -> None:
     link, batch = make_link(depth=1), 9
-    at, steps = 8 * numpy.arange(batch)[:, None], []
+    steps = []
     for n in range(2 * batch):
+        at = 8 * (n * batch + numpy.arange(batch)[:, None])
         complete = (Call.wait, Call.poll)[n // batch](of=n * (batch + 1) + n % batch)
         steps += [call(remote=at, local=at, bytes=8, defer=True), complete]
     with promptly():
@@ -68,7 +70,7 @@ def test_a_lane_s_ticket_completes_while_the_sends_of_later_lanes_have_no_receiv
 def test_a_deferred_post_s_ticket_completes_while_the_send_behind_it_has_no_receive(link: Link, first: Call) -> None:
     receive = Call.recv(bytes=8), Call.wait_receipt()
     receiver = link.far.start(*receive * (first == Call.send), Call.hold(), *receive)
-    posts = first(bytes=8, defer=True), Call.send(bytes=8, defer=True)
+    posts = first(local=64, remote=64, bytes=8, defer=True), Call.send(bytes=8, defer=True)
     sender = link.near.start(*posts, Call.wait(of=0), Call.test(of=1), Call.mark(), Call.wait(of=1)).await_mark()
     receiver.release().succeeds()
     assert sender.wait().answers() == ["ok", False, "ok"]

@@ -27,7 +27,6 @@ struct Queue {
     bool is_retired = false;  // it has failed, or was reset or closed
     // Streams and launches that may have posts in flight. The posts of any other ended with their launch.
     std::set<std::pair<uint32_t, uint32_t>> open;
-    std::set<uint64_t> atomic_words;
 
     uint32_t realm(Promise promise) const { return first_realm + promise; }
     // Makes that promise of the posts that `known` covers.

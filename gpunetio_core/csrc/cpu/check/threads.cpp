@@ -6,7 +6,7 @@ namespace gpunetio::cpu::check {
 
 namespace {
 
-constexpr size_t kReusedOrigins = 8, kMostAtomicWords = 4096;
+constexpr size_t kReusedOrigins = 8;
 
 }  // namespace
 
@@ -149,7 +149,7 @@ uint64_t Threads::post(const void* site, uint64_t state, const gpunetio_check_po
     auto with = [&](Promise promise) { return Clock(known) |= queue.promise(promise, known); };
     if (post.kind == GPUNETIO_CHECK_ATOMIC) {
         checker_.published[post.word] |= with(kSeen);
-        if (queue.atomic_words.size() < kMostAtomicWords) queue.atomic_words.insert(post.word);
+        me_->fetching.insert({queue.first_realm, post.word});
     } else if (post.kind == GPUNETIO_CHECK_PUT_VALUE) {
         checker_.published[post.written] |= with(kSeen);
     } else if (post.kind == GPUNETIO_CHECK_SEND || post.word) {
@@ -165,7 +165,10 @@ uint64_t Threads::post(const void* site, uint64_t state, const gpunetio_check_po
 
 void Threads::complete(const Queue& queue, Promise promise, const Clock& known) {
     me_->known |= Clock(known) |= queue.promise(promise, known);
-    for (uint64_t word : queue.atomic_words) take(*me_, word);  // a fetched value shows what came before it, as of a lock
+    // A fetched value shows what came before it, as when it takes a lock.
+    auto& fetching = me_->fetching;
+    for (auto at = fetching.lower_bound({queue.first_realm, 0}); at != fetching.end() && at->first == queue.first_realm; at = fetching.erase(at))
+        take(*me_, at->second);
 }
 
 void Threads::completed(uint64_t number) {

@@ -37,6 +37,7 @@ private:
         bool has_acted = false;  // since its own entry in `known` was made
         uint64_t polled = 0;     // the word that it last read, if it must acquire that again
         Clock acquired;          // the last, since a polling loop meets the same one many times
+        std::set<std::pair<uint32_t, uint64_t>> fetching;  // the queues and words of its atomics
         int unchecked = 0;
         std::vector<const void*> calls;
         std::vector<std::shared_ptr<Origin>> origins;  // of its latest accesses

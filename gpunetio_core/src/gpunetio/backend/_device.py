@@ -117,7 +117,8 @@ class BaseDevice(ABC):
     known_failures: Mapping[str, str] = MappingProxyType({})  #: conformance tests that it fails: pattern to reason
 
     def allocate(self, nbytes: int, kind: MemoryKind) -> Memory | None:
-        """Zeroed memory for `dev.alloc` and `dev.signals`, if the executor's will not do."""
+        """Zeroed memory for `dev.alloc` and `dev.signals`, if the executor's will not do. Under the race checker, the
+        core lowers the result's `nbytes` by its `guard_bytes`."""
         return None
 
     def adopt(self, array: ArrayView) -> Memory | None:
