@@ -12,7 +12,7 @@ from gpunetio_conformance.fixtures import MakeLink
 from gpunetio_conformance.launcher import own_stream
 from gpunetio_conformance.link import Link, promptly
 from gpunetio_conformance.script import PATIENCE, kernels
-from gpunetio_conformance.steps import NEEDS, Call
+from gpunetio_conformance.steps import NEEDS, Call, Step
 
 CALLS = Call.put, Call.put_signal, Call.signal, Call.put_value, Call.get, Call.fetch_add
 
@@ -28,7 +28,8 @@ each_way = pytest.mark.parametrize("defer", [False, True], ids=["now", "deferred
 def test_any_one_ticket_of_a_warp_or_block_completes_with_no_other_awaited(make_link: MakeLink, call: Call) -> None:
     link = make_link(depth=256)
     for threads, waiters in (32, range(32)), (80, (0, 31, 32, 50, 64, 79)):
-        thread, steps = numpy.arange(threads), []
+        thread = numpy.arange(threads)
+        steps: list[Step] = []
         for waiter in waiters:
             for defer in False, True:
                 at = 8 * (len(steps) // 4 * threads + thread)
@@ -42,7 +43,7 @@ def test_any_one_ticket_of_a_warp_or_block_completes_with_no_other_awaited(make_
 @each_call
 def test_any_one_ticket_of_a_deferred_batch_completes_with_no_later_post(make_link: MakeLink, call: Call) -> None:
     link, batch = make_link(depth=1), 9
-    steps = []
+    steps: list[Step] = []
     for n in range(2 * batch):
         at = 8 * (n * batch + numpy.arange(batch)[:, None])
         complete = (Call.wait, Call.poll)[n // batch](of=n * (batch + 1) + n % batch)

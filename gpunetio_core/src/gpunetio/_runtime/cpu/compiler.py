@@ -77,7 +77,7 @@ REFUSED = (
     (r"\bthrust/", "Thrust"),
     (r"error: .*'(cuda(Texture|Surface)Object_t|(tex|surf)[123]D\w*)'", "textures or surfaces"),
     (r"error: .*(__pipeline_|__mbarrier_)|cuda_(pipeline|awbarrier)|memcpy_async\.h", "asynchronous copies"),
-    (r"\bnvcuda\b|\bwmma::", "tensor cores"),
+    (r"\bnvcuda\b|\bwmma::|\bmma\.h", "tensor cores"),
     (r"error: .*'(__cvta_\w+|__is(Global|Shared|Constant|Local))'", "address spaces"),
     (r"(error|static.assert).*tiles of several warps|error: .*block_tile_memory", "tiles of several warps"),
     (r"__cluster|clusterIdx|clusterDim|error: .*\b(this_cluster|cluster_group)\b", "clusters"),
