@@ -36,7 +36,7 @@ bool offer(gpunetio_xdp_sender& sender, const gpunetio_eth_departure& frame) {
         const uint64_t offset = pool.for_sending.offsets[--pool.for_sending.count];
         memcpy(pool.frames + offset, reinterpret_cast<const void*>(frame.address + done), part);
         done += part;
-        entry(sender.ring, produced++) = {offset, part, done < frame.bytes ? GPUNETIO_XDP_CONTINUES : 0u};
+        entry(sender.ring, produced++) = {offset, part, done < frame.bytes ? uint32_t(GPUNETIO_XDP_CONTINUES) : 0};
     }
     __atomic_store_n(sender.ring.producer, produced, __ATOMIC_RELEASE);  // the entries and their frame
     sender.waiting = chunks;
