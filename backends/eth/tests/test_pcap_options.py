@@ -82,7 +82,8 @@ def test_a_duration_ends_a_silent_capture(run, out, listener):
 
 
 def test_what_lies_beyond_the_count_was_not_asked_for(run, tmp_path, out):
-    run("capture", saved(tmp_path, [Record(raw(60)), Record(raw(2000))]), "-o", out, "--mtu", 1500, "--count", 1)
+    source = saved(tmp_path, [Record(raw(60)), Record(raw(2000))])
+    assert "Wrote     1 packet " in run("capture", source, "-o", out, "--mtu", 1500, "--count", 1)
 
 
 @pytest.mark.parametrize("suffix", [".pcap", ".pcapng.gz"])

@@ -1,5 +1,6 @@
 """A faulty kernel on the cpu executor fails its own launch, with its thread and line."""
 
+import platform
 import signal
 
 import numpy
@@ -15,6 +16,7 @@ __attribute__((noinline)) int recurse(volatile int n) { return n < 0 ? 0 : recur
 KERNEL deep(int* p, size_t) { if (threadIdx.x == 5 && blockIdx.x == 1) *p = recurse(0); }
 KERNEL fine(int* p) { atomicAdd(p, 1); }
 KERNEL greet(const char* name) { printf("%d %s!", 1, name + 8); }
+KERNEL divide(int* p, int by) { *p = 7 / by; }
 """
 OPENING = f"""
 import ctypes, faulthandler, resource, gpunetio
@@ -54,6 +56,12 @@ def test_a_crash_names_its_thread_and_line_and_the_program_goes_on(each_cxx, cpu
             module[name](2, 32, (None, 8)).wait()
         module.fine(2, 32, (count,)).wait()
     assert count[0] == 3 * 64
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Other processors give a quotient, as a GPU does.")
+def test_a_division_by_zero_fails_its_launch(cpu_device):
+    with pytest.raises(gpunetio.KernelError, match=r"division by zero.* in thread 0 of block 0, at kernel.cu:9"):
+        gpunetio.compile(CRASHES, cpu_device).divide(1, 1, (numpy.zeros(1, "int32"), 0)).wait()
 
 
 def test_without_addr2line_the_error_says_how_to_get_the_line(cpu_device, monkeypatch):

@@ -4,10 +4,11 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, cast
 
 from gpunetio._core.device import Device
 from gpunetio._core.kernels.compile import compile
+from gpunetio._core.outcomes import Closing
 from gpunetio._errors import UsageError
 from gpunetio._native import ffi, lib
 from gpunetio.eth import placements
@@ -49,7 +50,7 @@ class AssemblerStats:
     restarts: int  #: runs that began behind the window, or far ahead of it
 
 
-class Assembler(Iterator[Block]):
+class Assembler(Closing, Iterator[Block]):
     """Iterates over blocks of `packets` payloads, each in the row of its number. It reads `rx` from now on, also while
     you work on a block, and nothing else may.
 
@@ -110,12 +111,6 @@ class Assembler(Iterator[Block]):
         """Ends its loop, drops the blocks that you have not taken, and leaves the receiver to others."""
         self._stop()
         self._filling.join()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _counts(self) -> Any:
         return ffi.from_buffer("gpunetio_stream_counts*", self._filling.counts)

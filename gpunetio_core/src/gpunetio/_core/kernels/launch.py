@@ -1,5 +1,6 @@
 """A kernel that was started."""
 
+import functools
 import math
 import time
 from collections.abc import Generator
@@ -116,12 +117,11 @@ class Launch(Running):
             elif not self._named_stream and self._owner.stream is None:
                 failure.advise(OWN_STREAM_ADVICE)
             failure.advise(device._executor.stall_advice())
-        if self._fault:
-            fault = device._executor.fault_error(f"Kernel {self._kernel.name}", self._fault)
-            if not failure:  # else that is the likelier cause
-                failure = Failure(None, lambda: fault)
-                failure.is_collected = self._killed  # by an abort that the program asked for
-                device._uncollected.add(failure)
+        if self._fault and not failure:  # a queue's failure is the likelier cause
+            explain = functools.partial(device._executor.fault_error, f"Kernel {self._kernel.name}", self._fault)
+            failure = Failure(None, explain)
+            failure.is_collected = self._killed  # by an abort that the program asked for
+            device._uncollected.add(failure)
         self._failure = failure or Failure(
             None, lambda: QueueError("A queue that the kernel used has failed, and is gone.")
         )

@@ -128,21 +128,12 @@ class HostCompiler(Compiler):
     def build(self, program: Program) -> bytes:
         with self._workspace(program) as (folder, run):
             names = kernel_names(run(WITHOUT_ATTRIBUTES + program.macros, "", "-E", "-P").stdout)
-            first = _preamble(program)
+            first, options = _preamble(program), [*BUILD, *WARNINGS, *self._checking(program, folder)]
             entries = "".join(f"GPUNETIO_CPU_ENTRY({name})\n" for name in (*names, *program.aliases))
             last = describe_kernels(program, names) + entries
 
             def attempt() -> bytes:
-                log = run(
-                    first,
-                    last,
-                    *BUILD,
-                    *WARNINGS,
-                    *self._checking(program, folder),
-                    "-c",
-                    "-o",
-                    str(folder / "kernels.o"),
-                ).stderr
+                log = run(first, last, *options, "-c", "-o", str(folder / "kernels.o")).stderr
                 return self._link(program, folder) + Notes(warnings=program.own_warnings(log)).pack()
 
             try:
@@ -188,9 +179,8 @@ class HostCompiler(Compiler):
             inputs.append(shared)
         # Linking to the extension by path finds the loaded copy.
         paths = [*map(str, inputs), EXTENSION, "-o", str(library)]
-        self._run(
-            program, folder, [*LINK, *paths, *_flags(program), "-w", *(CHECKED_LINK if _is_checked(program) else ())]
-        )
+        hooks = CHECKED_LINK if _is_checked(program) else ()
+        self._run(program, folder, [*LINK, *paths, *_flags(program), "-w", *hooks])
         return library.read_bytes()
 
     def _run(self, program: Program, folder: Path, arguments: list[str]) -> "subprocess.CompletedProcess[str]":
