@@ -44,7 +44,7 @@ NATIVE := $(shell find gpunetio_core backends benchmarks \( -name tests -o -name
 demo: $(PACKAGE)
 	@$(VENV)/bin/gpunetio demo $${FILE:+-- "$$FILE"}
 
-test: $(PACKAGE) $(VENV)/.group-test
+test: $(PACKAGE) $(VENV)/.group-test $(VENV)/.extra-headers
 	$(RUN) pytest $(WORKERS) --dist loadfile -m "not slow"
 	$(RUN) gpunetio_conformance $(WORKERS) -m "not large"
 	$(RUN) gpunetio_conformance --family dma $(WORKERS) -m "not large"
