@@ -43,7 +43,7 @@ def test_a_datagram_gets_the_headers_that_it_had_on_the_wire(host, target, port)
 def test_both_versions_share_a_ring_and_what_is_too_long_is_counted(port):
     with open_udp(url("", port)) as dev, bound(V4) as four, bound(V6) as six:
         rx, kept = dev.receiver(mtu=100, depth=64), []
-        with dev._ports[0].driver.receiving_thread.paused():  # so that they come in one batch
+        with rx._driver._thread.paused():  # so that they come in one batch
             for n in range(60):
                 peer, host, most = (six, V6, 60) if n % 3 else (four, V4, 80)
                 payload = os.urandom((most, most + 1, 3, 5000, most)[n % 5])
@@ -116,7 +116,7 @@ def test_drops_at_the_socket_are_counted_though_no_packet_follows_them(port):
     with open_udp(url(V4, port), socket_buffer=4096) as dev, bound(V4) as peer:
         rx = dev.receiver()
         assert dev.info.details["socket_buffer"] == "4096"
-        with dev._ports[0].driver.receiving_thread.paused():
+        with rx._driver._thread.paused():
             for _ in range(100):
                 peer.sendto(bytes(1000), (V4, port))
             stats = counted(rx, 100)  # with no help from the thread
