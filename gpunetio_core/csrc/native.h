@@ -62,6 +62,10 @@ void gpunetio_check_host_signalled(uint64_t word, uint64_t value);
 /* The length of the report on a race with that write, or 0. */
 size_t gpunetio_check_host_write(uint64_t address, uint64_t bytes, char* text, size_t capacity);
 
+/* 0 unless every running thread of the cpu executor is in a wait that only another can end. It then stays the same until
+ * one goes on. */
+uint64_t gpunetio_cpu_standstill(void);
+
 /* A stream of the cpu executor. Its launches run in order and are numbered from 1. */
 typedef struct gpunetio_cpu_stream gpunetio_cpu_stream;
 gpunetio_cpu_stream* gpunetio_cpu_stream_create(void);

@@ -14,6 +14,7 @@ from gpunetio._runtime import connections
 from gpunetio._runtime.choice import cpu_executor
 from gpunetio.cli import output
 from gpunetio_benchmarks import dma, moe, pages, pair, plot, teams, transfers
+from gpunetio_benchmarks.diagnostics import recorder
 from gpunetio_benchmarks.eth import blocks, pcap, spead_rate, udp_rate, xdp
 from gpunetio_benchmarks.harness import Benchmark, Row, Session, spread
 from gpunetio_benchmarks.libfabric import pages as libfabric_pages
@@ -28,6 +29,7 @@ from gpunetio_conformance.transport import sockets
 BENCHMARKS = (
     *transfers.BENCHMARKS,
     posting.POSTING,
+    *recorder.BENCHMARKS,
     proxy.PROXY,
     *(module.BENCHMARK for module in (launch, registers, backlog, stream_put)),
     *dma.BENCHMARKS,

@@ -37,6 +37,7 @@ Block::Block(Launch& launch) : launch_(launch), fibers_(launch.threads()), warps
         fibers_[i].warp = i / 32;
     }
     current_ = this;
+    set_moving(true);
 }
 
 void Block::serve(Launch& launch) try {
@@ -90,6 +91,7 @@ void Block::resume(Fiber& fiber) {
     unsigned draw = random_();
     ticks_left_ = 1 + draw / kSlicesPerShortOne % (draw % kSlicesPerShortOne ? kLongSliceTicks : kShortSliceTicks);
     running_ = &fiber;
+    if (!fiber.is_blocked) has_moved_ = true, set_moving(true);
     is_in_fiber_ = true;
     fiber.stack->enter(&scheduler_, fiber.context);
     is_in_fiber_ = false;
@@ -128,11 +130,23 @@ void Block::sleep(unsigned ns) {
 
 // Every fiber is waiting for something outside the block, so whoever makes it needs this core more.
 void Block::rest() {
+    set_moving(std::exchange(has_moved_, false));
     timespec nap{0, long(std::min(shortest_sleep_ns_, 1000000u))};
     if (shortest_sleep_ns_ >= kShortestRealSleepNs) nanosleep(&nap, nullptr);
     else sched_yield();
     sleepers_in_a_row_ = 0;
     shortest_sleep_ns_ = ~0u;
+}
+
+void Block::set_moving(bool is_moving) {
+    if (std::exchange(is_moving_, is_moving) == is_moving) return;
+    if (is_moving) ++moves_, ++moving_blocks_;
+    else --moving_blocks_;
+}
+
+void Block::set_blocked(bool is_blocked) {
+    running_->is_blocked = is_blocked;
+    if (!is_blocked) has_moved_ = true, set_moving(true);
 }
 
 // Lets the other lanes run once, then groups those that came to the same call.
@@ -288,6 +302,8 @@ bool gpunetio_cpu_grid_is_resident() { return Block::current().grid_is_resident(
 void gpunetio_cpu_grid_barrier() { Block::current().grid_barrier(); }
 
 void gpunetio_cpu_sleep(unsigned ns) { Block::current().sleep(ns); }
+
+void gpunetio_cpu_set_blocked(bool is_blocked) { Block::current().set_blocked(is_blocked); }
 
 uint64_t gpunetio_cpu_now_ns() {
     timespec now;

@@ -42,6 +42,10 @@ public:
         return *checked_;
     }
 
+    void set_blocked(bool is_blocked);
+    // 0 while any block can go on by itself. Otherwise a number that stays the same until one does.
+    static uint64_t standstill() { return moving_blocks_ ? 0 : moves_.load(); }
+
     // For a signal handler.
     bool is_in_fiber() const { return is_in_fiber_; }
     [[noreturn]] void crash(int signal, const void* address, bool has_address);
@@ -52,6 +56,7 @@ private:
         unsigned warp;
         void* context;
         std::unique_ptr<Stack> stack;
+        bool is_blocked;
         // While it waits for other lanes:
         const void* call_site;
         gpunetio_cpu_collective kind;
@@ -66,7 +71,7 @@ private:
     };
 
     explicit Block(Launch& launch);
-    ~Block() { current_ = nullptr; }
+    ~Block() { current_ = nullptr, set_moving(false); }
     static void start_fiber();
     void begin(uint64_t block);
     void run();
@@ -77,12 +82,14 @@ private:
     void release_lanes_if_met(unsigned warp, unsigned mask);
     void release_barrier_if_met();
     void rest();
+    void set_moving(bool is_moving);
     bool is_checked() { return checked_ && checked_threads().is_looking(); }
     void report_crash();
     std::string running_thread() const;
     Fiber& lane(unsigned warp, unsigned index) { return fibers_[warp * 32 + index]; }
 
     static thread_local Block* current_;
+    static inline std::atomic<uint64_t> moving_blocks_{0}, moves_{1};
 
     Launch& launch_;
     std::vector<Fiber> fibers_;
@@ -102,6 +109,8 @@ private:
     uint64_t grid_barriers_ = 0;  // that this block has reached
     int ticks_left_ = 0;
     bool slept_ = false;           // the fiber that just stopped asked to sleep
+    bool is_moving_ = false;
+    bool has_moved_ = false;  // a fiber that is not blocked has run since the last rest
     size_t sleepers_in_a_row_ = 0;
     unsigned shortest_sleep_ns_ = ~0u;
     std::minstd_rand random_;

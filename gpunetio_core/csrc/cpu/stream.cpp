@@ -90,6 +90,8 @@ struct gpunetio_cpu_stream {
     std::shared_ptr<Stream> shared = std::make_shared<Stream>();
 };
 
+uint64_t gpunetio_cpu_standstill() { return Block::standstill(); }
+
 gpunetio_cpu_stream* gpunetio_cpu_stream_create() { return new gpunetio_cpu_stream; }
 
 void gpunetio_cpu_stream_release(gpunetio_cpu_stream* handle) {

@@ -12,6 +12,35 @@ int init_owner(PyObject* self, PyObject* arguments, PyObject*) {
     return 0;
 }
 
+// Oldest first.
+PyObject* history(PyObject* self, PyObject*) {
+    const Owner& owner = as<Owner>(self);
+    std::vector<Past> kept;  // first, since making an object may run the collector, and so a launch
+    for (size_t step = 0; step < owner.history.size(); ++step)
+        if (const Past& past = owner.history[(owner.launches + step) & (owner.history.size() - 1)]; past.name)
+            kept.push_back({Ref::to(past.name.get()), past.started_ns, past.outcome});
+    Ref list(PyList_New(0));
+    for (const Past& past : kept) {
+        const Ref item(Py_BuildValue("OKI", past.name.get(), static_cast<unsigned long long>(past.started_ns), past.outcome));
+        if (!list || !item || PyList_Append(list.get(), item.get())) return nullptr;
+    }
+    return list.release();
+}
+
+PyObject* keep_launches(PyObject* self, PyObject* number) {
+    Owner& owner = as<Owner>(self);
+    const size_t count = PyLong_AsSize_t(number);
+    if (PyErr_Occurred()) return nullptr;
+    if (count & (count - 1)) return PyErr_Format(PyExc_ValueError, "A history's size is a power of two.");
+    std::vector<Past> resized(count);
+    for (size_t back = 1; back <= std::min(count, owner.history.size()); ++back)
+        resized[(owner.launches - back) & (count - 1)] = std::move(owner.history[(owner.launches - back) & (owner.history.size() - 1)]);
+    owner.history = std::move(resized);
+    Py_RETURN_NONE;
+}
+
+PyMethodDef owner_methods[] = {{"history", history, METH_NOARGS}, {"keep_launches", keep_launches, METH_O}, {}};
+
 int init_stream(PyObject* self, PyObject* arguments, PyObject*) {
     Stream& stream = as<Stream>(self);
     PyObject* launcher;
@@ -45,20 +74,22 @@ int init_argument(PyObject* self, PyObject* arguments, PyObject* keywords) {
 #pragma GCC diagnostic ignored "-Winvalid-offsetof"  // none of these types has a virtual base
 PyMemberDef owner_members[] = {{"device", T_OBJECT, offsetof(Owner, device), READONLY},
                                {"stream", T_OBJECT, offsetof(Owner, stream)},
+                               {"ranges", T_OBJECT, offsetof(Owner, ranges)},
+                               {"launches", T_ULONGLONG, offsetof(Owner, launches), READONLY},
                                {"needs_preparing", T_BOOL, offsetof(Owner, needs_preparing)}, {}};
 PyMemberDef stream_members[] = {{"_handle", T_ULONGLONG, offsetof(Stream, handle), READONLY},
                                 {"_follows_caller", T_BOOL, offsetof(Stream, follows_caller)}, {}};
 PyMemberDef argument_members[] = {{"users", T_OBJECT, offsetof(Argument, users), READONLY}, {}};
 
-template <class T>
-bool add_record(PyObject* module, const char* name, initproc init, PyMemberDef* members) {
-    return Type<T>::add(module, name, Type<T>::slot(Py_tp_init, init), Type<T>::slot(Py_tp_members, members));
+template <class T, class... Slots>
+bool add_record(PyObject* module, const char* name, initproc init, PyMemberDef* members, Slots... more) {
+    return Type<T>::add(module, name, Type<T>::slot(Py_tp_init, init), Type<T>::slot(Py_tp_members, members), more...);
 }
 
 }  // namespace
 
 bool add_arguments(PyObject* module) {
-    return add_record<Owner>(module, "gpunetio._runtime._launch.Owner", init_owner, owner_members) &&
+    return add_record<Owner>(module, "gpunetio._runtime._launch.Owner", init_owner, owner_members, Type<Owner>::slot(Py_tp_methods, owner_methods)) &&
            add_record<Stream>(module, "gpunetio._runtime._launch.Stream", init_stream, stream_members) &&
            add_record<Argument>(module, "gpunetio._runtime._launch.Argument", init_argument, argument_members);
 }

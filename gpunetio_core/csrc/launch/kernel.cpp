@@ -170,6 +170,21 @@ private:
     size_t stamp_count_ = 0;
 };
 
+bool start_and_record(Launcher& launcher, Launch& launch, const Request& request, PyObject* name) {
+    Owner& owner = *launch.owner.as<Owner>();
+    const Ref ranges = Ref::to(owner.ranges.get());
+    if (ranges && !call_method(ranges.get(), GPUNETIO_NAME("push"), name)) return false;
+    const bool has_started = launcher.start(launch, request);
+    if (has_started && !owner.history.empty())
+        owner.history[owner.launches++ & (owner.history.size() - 1)] = {Ref::to(name), launch.started_ns, launch.outcome};
+    if (!ranges) return has_started;
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    if (!call_method(ranges.get(), GPUNETIO_NAME("pop")) && has_started) return false;
+    PyErr_Restore(type, value, traceback);
+    return has_started;
+}
+
 PyObject* call_kernel(PyObject* self, PyObject* given, PyObject* keywords) {
     const Kernel& kernel = as<Kernel>(self);
     PyObject *grid, *block, *values = nullptr, *stream = Py_None, *shared_mem = nullptr, *cooperative = nullptr;
@@ -193,11 +208,11 @@ PyObject* call_kernel(PyObject* self, PyObject* given, PyObject* keywords) {
 
 int init_kernel(PyObject* self, PyObject* arguments, PyObject*) {
     Kernel& kernel = as<Kernel>(self);
-    PyObject *launcher, *owner, *launch_type, *handle_type, *parameters;
+    PyObject *launcher, *owner, *launch_type, *handle_type, *parameters, *name;
     unsigned long long function, capped_function;
-    if (!PyArg_ParseTuple(arguments, "O!O!O!O!KKIO!", Type<Launcher>::object, &launcher, Type<Owner>::object, &owner,
+    if (!PyArg_ParseTuple(arguments, "O!O!O!O!KKIO!U", Type<Launcher>::object, &launcher, Type<Owner>::object, &owner,
                           &PyType_Type, &launch_type, &PyType_Type, &handle_type, &function, &capped_function,
-                          &kernel.max_threads, &PyList_Type, &parameters))
+                          &kernel.max_threads, &PyList_Type, &parameters, &name))
         return -1;
     for (Py_ssize_t i = 0; i < PyList_Size(parameters); ++i) {
         int kind;
@@ -208,7 +223,7 @@ int init_kernel(PyObject* self, PyObject* arguments, PyObject*) {
                                      Ref::to(Type<TensorKinds>::has(tensors) ? tensors : nullptr)});
         kernel.parameter_bytes = offset + size;
     }
-    kernel.launcher = Ref::to(launcher), kernel.owner = Ref::to(owner);
+    kernel.launcher = Ref::to(launcher), kernel.owner = Ref::to(owner), kernel.name = Ref::to(name);
     kernel.launch_type = Ref::to(launch_type), kernel.handle_type = Ref::to(handle_type);
     kernel.function = reinterpret_cast<void*>(function), kernel.capped_function = reinterpret_cast<void*>(capped_function);
     return 0;
@@ -234,7 +249,7 @@ PyObject* start_kernel(PyObject* self, const Shape& shape, PyObject* values, PyO
 
     Packer packer(kernel);
     if (packer.pack(launch, values, last, request) && launcher.choose_stream(launch, stream, packer.must_follow, request) &&
-        packer.stamp(launcher, launch) && launcher.start(launch, request))
+        packer.stamp(launcher, launch) && start_and_record(launcher, launch, request, kernel.name.get()))
         return made.release();
     if (launch.state == Launch::kStarting) {
         if (launch.outcome) launcher.free_outcomes.push_back(launch.outcome);

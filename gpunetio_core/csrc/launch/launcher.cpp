@@ -94,12 +94,13 @@ bool Launcher::start(Launch& launch, const Request& request) {
     }
 
     launch.stream_handle = started.stream;
+    launch.started_ns = now_ns();
     if (started.captured) {
         launch.state = Launch::kCaptured;
         return bool(call_method(executor.get(), GPUNETIO_NAME("add_to_graph"), object_of(launch)));
     }
     launch.state = Launch::kPending;
-    launch.stream_id = started.stream_id, launch.started_ns = now_ns(), launch.index = launched++;
+    launch.stream_id = started.stream_id, launch.index = launched++;
     std::deque<Ref>& pending = streams[started.stream_id];
     pending.push_back(Ref::to(&launch));
     return pending.size() % (2 * kRetiredAtOnce) || poll(started.stream_id, kRetiredAtOnce, false);

@@ -12,6 +12,13 @@
 
 namespace gpunetio::launch {
 
+// A launch, as the recorder keeps it.
+struct Past {
+    Ref name;
+    uint64_t started_ns;
+    unsigned outcome;
+};
+
 // What a launch needs to know of a device.
 struct Owner {
     PyObject_HEAD
@@ -19,9 +26,12 @@ struct Owner {
     Ref stream;  // None, unless launches that name no stream go to one of the device's own
     unsigned long long seed = 0;
     char needs_preparing = false;
+    Ref ranges;  // NVTX's domain, while a profiler listens
+    std::vector<Past> history;  // a ring, whose size is a power of two
+    unsigned long long launches = 0;
 
     template <class Visit>
-    void each_ref(Visit visit) { visit(device), visit(stream); }
+    void each_ref(Visit visit) { visit(device), visit(stream), visit(ranges); }
 };
 
 // One of our own streams.
@@ -160,6 +170,7 @@ struct Parameter {
 struct Kernel {
     PyObject_HEAD
     Ref launcher, owner, launch_type, handle_type;
+    Ref name;  // plain text, so it is in no cycle
     std::vector<Parameter> parameters;
     size_t parameter_bytes = 0;
     void *function = nullptr, *capped_function = nullptr;

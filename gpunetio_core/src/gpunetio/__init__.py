@@ -9,7 +9,10 @@ from gpunetio._core.kernels.headers import get_include, include_dirs
 from gpunetio._core.kernels.launch import Launch
 from gpunetio._core.kernels.module import Kernel, Module
 from gpunetio._core.queue import Queue
+from gpunetio._core.recorder import QueueStats
 from gpunetio._core.table import Table
+from gpunetio._core.waits import Wait
+from gpunetio._diagnostics.traces.tracing import trace
 from gpunetio._errors import (
     CompileError,
     CompileWarning,
@@ -33,6 +36,7 @@ from gpunetio.link import Link
 from gpunetio.rdma._channel import Channel
 from gpunetio.rdma._signals import Signals
 from gpunetio.team import Shared, SharedSignals, Team
+from gpunetio.team._recording import TeamStats
 
 __all__ = [
     "Buffer",
@@ -52,6 +56,7 @@ __all__ = [
     "Module",
     "Queue",
     "QueueError",
+    "QueueStats",
     "RaceError",
     "Shared",
     "SharedSignals",
@@ -60,8 +65,10 @@ __all__ = [
     "Table",
     "Team",
     "TeamError",
+    "TeamStats",
     "Unavailable",
     "UsageError",
+    "Wait",
     "WaitTimeout",
     "WireError",
     "compile",
@@ -69,6 +76,7 @@ __all__ = [
     "include_dirs",
     "moe",
     "open",
+    "trace",
 ]
 
 for _name in __all__:  # so that tracebacks and pickles name them as users do

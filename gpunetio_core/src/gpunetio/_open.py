@@ -1,13 +1,14 @@
 """gpunetio.open."""
 
 import contextlib
+import logging
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Literal, TypedDict, Unpack, overload
 
-from gpunetio import dma, eth, rdma
+from gpunetio import _diagnostics, dma, eth, rdma
 from gpunetio._config import Settings
 from gpunetio._core.device import Device
 from gpunetio._core.device_state import DeviceInfo
@@ -34,10 +35,13 @@ class Keywords(TypedDict, total=False):
     backends: Mapping[str, Mapping[str, Any]] | None
     seed: int | None
     check: bool | None
+    recorder: bool | None
+    dump_dir: str | os.PathLike[str] | None
 
 
 Place = str | os.PathLike[str] | None
 
+LOG = logging.getLogger("gpunetio.device")
 _DEVICES: dict[str, type[Device]] = {"rdma": rdma.Device, "eth": eth.Device, "dma": dma.Device}
 
 
@@ -72,13 +76,15 @@ def open(
     also: str | Sequence[str] | None = None,
     seed: int | None = None,
     check: bool | None = None,
+    recorder: bool | None = None,
+    dump_dir: Place = None,
     source: Place = None,
     sink: Place = None,
 ) -> Device:
     """Opens the best device of a family. Keywords override the config, which docs/config.md describes.
 
-    Every family takes `backend`, `require`, `timeout`, `executor`, `gpu`, `backends`, `seed` and `check`. "rdma" also
-    takes `nic` and `also`, and "eth" needs a `source` or a `sink`.
+    Every family takes `backend`, `require`, `timeout`, `executor`, `gpu`, `backends`, `seed`, `check`, `recorder` and
+    `dump_dir`. "rdma" also takes `nic` and `also`, and "eth" needs a `source` or a `sink`.
     """
     if family not in FAMILIES:
         raise ConfigError(f"There is no family {family!r}. {suggest(str(family), FAMILIES)}")
@@ -90,6 +96,8 @@ def open(
         "seed": seed,
         "backends": backends,
         "check": check,
+        "recorder": recorder,
+        "dump_dir": dump_dir,
     }
     return open_family(family, Settings(keywords | {family: section}))
 
@@ -101,6 +109,8 @@ def open_family(family: str, settings: Settings, *, try_all: bool = False) -> De
             "The eth family needs a source: a capture file, a URL such as udp://239.1.2.3:4991, or an interface. "
             "Pass source=, or sink= for a capture to write."
         )
+    if settings.config.dump_dir and not settings.config.recorder:
+        raise settings.error(("dump_dir",), "needs the recorder, which is set to false. Leave one of the two out.")
     check_names(family, settings)
     chosen_executor, executor_reason = choice.choose(settings)
     section = settings.family(family)
@@ -147,6 +157,19 @@ def open_family(family: str, settings: Settings, *, try_all: bool = False) -> De
             warnings.warn(words, FallbackWarning, stacklevel=3)
         device = _DEVICES[family](info, ports, chosen_executor, settings)
         undo.pop_all()
+        undo.callback(device.close)
+        _diagnostics.observe(device)
+        undo.pop_all()
+    for one in info.candidates:
+        LOG.debug("Candidate %s: %s", one.label, one.reason or "usable")
+    LOG.info(
+        "Opened %s: %s on %s, %s executor, %s.",
+        device._name,
+        family,
+        first.candidate.label,
+        info.executor,
+        info.hardware,
+    )
     return device
 
 

@@ -1,4 +1,6 @@
 // Does in C++ what gpunetio's Python does to run exchange.cu, for targets that have no Python here.
+#include <gpunetio/recorder/abi.h>
+
 #include <cstdio>
 #include <cstdlib>
 #include <random>
@@ -90,7 +92,10 @@ struct Queue {
     void connect(const Queue& peer) { CHECK(!gpunetio_soft_connect(nic.native, number, peer.nic.id, peer.number)); }
     gpunetio_queue handle() const { return {address(&state), BACKEND_TAG, 0}; }
 
-    alignas(GPUNETIO_STATE_BYTES) gpunetio_state state = {};
+    gpunetio_recorder_log log = {};
+    alignas(GPUNETIO_RECORDER_BYTES) gpunetio_counters counters[GPUNETIO_RECORDER_SHARDS] = {};
+    gpunetio_recorder recorder = {0, 0, 0, address(&log)};
+    alignas(GPUNETIO_RECORDER_BYTES) gpunetio_state state = {};
     alignas(GPUNETIO_STATE_BYTES) gpunetio_mlx5_state mlx5 = {};
     gpunetio_report report = {};
     Direction sends, receives;

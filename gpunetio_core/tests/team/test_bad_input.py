@@ -8,8 +8,8 @@ import pytest
 
 import gpunetio
 from gpunetio import TeamError, UsageError
+from gpunetio._core.wording import name_ranks
 from gpunetio.team import _bootstrap, _connections
-from gpunetio.team._wording import name_ranks
 
 from .support import ABORTED, ERROR, SHORT_DEADLINE, assert_sums, errors, filled, finish, kernels, local, numbers
 

@@ -81,10 +81,10 @@ class Rig:
         self._remote = device.attach(self._buffer.descriptor)
         self._streams = device.stream(), device.stream()
 
-    def ours(self, form: str) -> Poster:
+    def ours(self, form: str, module: gpunetio.Module | None = None) -> Poster:
         def post(case: Case, rounds: int, tally: gpunetio.Buffer, stream: gpunetio.Stream) -> gpunetio.Launch:
             arguments = self._device.table(self._queues[: case.queues]), self._remote, self._buffer, rounds, tally
-            return self._module[form](case.blocks, case.threads, arguments, stream)
+            return (module or self._module)[form](case.blocks, case.threads, arguments, stream)
 
         return post
 

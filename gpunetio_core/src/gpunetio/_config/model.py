@@ -117,6 +117,8 @@ class Config(Section):
     gpu: int | None = Field(default=None, ge=0)
     seed: int = Field(default=0, ge=0, lt=2**64)
     check: bool = False
+    recorder: bool = True
+    dump_dir: Annotated[Path | None, BeforeValidator(_folder)] = None
     cache_dir: Annotated[LoadsCode[Path | None], BeforeValidator(_folder)] = None
     rdma: RdmaConfig = RdmaConfig()
     eth: EthConfig = EthConfig()

@@ -2,11 +2,13 @@
 
 import atexit
 import contextlib
+import logging
 import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, TypeVar, get_args
 
@@ -19,7 +21,7 @@ from gpunetio._core.open_backend import OpenBackend
 from gpunetio._core.outcomes import Closing
 from gpunetio._core.queue import Queue
 from gpunetio._core.table import Table
-from gpunetio._errors import Error, UsageError
+from gpunetio._errors import Error, FileError, UsageError
 from gpunetio._native import lib
 from gpunetio._runtime import arrays, dtypes, tensors
 from gpunetio._runtime.activity import ACTIVITY
@@ -29,6 +31,7 @@ from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio._runtime.waiting import stop
 from gpunetio.backend import Access
 
+LOG = logging.getLogger("gpunetio.device")
 MemoryChoice = Literal["auto", "gpu", "host"]
 AnyBuffer = TypeVar("AnyBuffer", bound=Buffer)
 AnyQueue = TypeVar("AnyQueue", bound=Queue)
@@ -91,12 +94,22 @@ class Device(Closing, DeviceState):
         for queue in list(self._queues):
             queue._raise_kept()
 
+    def dump(self) -> Path:
+        """Writes its recent history to `dump_dir` now, for `gpunetio explain`, and gives the file."""
+        self._check_open()
+        if not self._config.dump_dir:
+            raise UsageError("The device has nowhere to write a dump. Open it with dump_dir=.")
+        if not (path := next(filter(None, (observer.dump() for observer in list(self._observers))), None)):
+            raise FileError(f"No dump could be written in {self._config.dump_dir}. Check that folder and its disk.")
+        return path
+
     def close(self) -> None:
         """Aborts running kernels and frees everything, then raises a failure that nobody collected. Any thread or
         signal handler may call it, and more than once."""
         if self not in OPEN:
             return
         self._settle()
+        self._release_observers()
         with CONTROL:
             if not self._closed:
                 self._look()  # first, since the queues' peers may be on this device too
@@ -116,8 +129,16 @@ class Device(Closing, DeviceState):
             for each in (*self._watchers, *self._queues):
                 steps.callback(each._shut)
         self._executor.tidy()
+        LOG.info("Closed %s.", self._name)
         if error := self._take_failure(lambda _: True, every=True):
             raise error
+
+    def _release_observers(self) -> None:
+        if self._observers:
+            self._look()
+            observers, self._observers = self._observers, {}
+            for observer in observers:
+                observer.closing()
 
     def _settle(self) -> None:
         for queue in list(self._queues):
@@ -163,6 +184,8 @@ class Device(Closing, DeviceState):
             self._check_open()
             queue = make()
             self._queues[queue] = None
+            self._tell_observers(lambda observer: observer.added(queue))
+        LOG.debug("Made %s of %s, with a depth of %d.", queue._name, self._name, queue.depth)
         return queue
 
     def _allocate(self, nbytes: int, memory: MemoryChoice) -> Memory:
@@ -188,6 +211,7 @@ def _close_all() -> None:
     for device in devices:
         device._settle()
         device._look()
+        device._release_observers()
     for device in devices:
         device._fail_queues(lib.GPUNETIO_CAUSE_CLOSED)
     for device in devices:
@@ -208,6 +232,8 @@ def _disown_all() -> None:
         for each in (*device._queues, *device._watchers):
             each._closed = True
         device._queues.clear()
+        device._observers.clear()
+        device._teams.clear()
         device._watchers.clear()
 
 

@@ -1,23 +1,33 @@
 """The part of a device that its handles know."""
 
+import dataclasses
 import itertools
+import logging
 import secrets
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from gpunetio._config import Settings
 from gpunetio._core.open_backend import OpenBackend
 from gpunetio._core.outcomes import Failure, Uncollected
+from gpunetio._core.recorder import Recorded
+from gpunetio._core.waits import Wait
+from gpunetio._core.wording import name_device
 from gpunetio._errors import Error, UsageError
 from gpunetio._native import lib
+from gpunetio._runtime import ranges
 from gpunetio._runtime._launch import Argument, Owner
 from gpunetio._runtime.activity import ACTIVITY
 from gpunetio._runtime.cpu.checker import Checker
 from gpunetio._runtime.executor import Executor
 from gpunetio._runtime.lifetimes import CONTROL, Scope
 from gpunetio.backend import Candidate, Tier
+
+LOG = logging.getLogger("gpunetio.device")
+KEPT_LAUNCHES = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +58,25 @@ class _Checked(Protocol):
     _arguments: dict[str, Argument]
 
 
+class Observer:
+    """A dumper or a trace."""
+
+    def added(self, recorded: Recorded) -> None:
+        """Called under CONTROL, before any kernel has it."""
+
+    def removed(self, recorded: Recorded) -> None:
+        """It is about to close."""
+
+    def failed(self, failure: Failure) -> None:
+        """Nobody has collected it yet."""
+
+    def closing(self) -> None:
+        """The device is about to abort its kernels."""
+
+    def dump(self) -> Path | None:
+        return None
+
+
 class DeviceState:
     timeout: float
     """The configured deadline, in seconds."""
@@ -60,8 +89,16 @@ class DeviceState:
         self._settings, self._config = settings, settings.config
         self._ports = tuple(ports)
         self._executor = executor
-        self._id = secrets.randbelow(2**64 - 1) + 1
+        self._id = secrets.randbelow(2**lib.GPUNETIO_TRACED_BIT - 1) + 1
         self._owner = Owner(self, settings.config.seed)
+        self._owner.keep_launches(KEPT_LAUNCHES * settings.config.recorder)
+        if found := ranges.find():
+            self._owner.ranges = found
+        self._rank: int | None = None  # in its first team, or in the job
+        self._rank_id = ""  # the same for all devices of one rank, where it has several
+        self._teams: dict[Any, None] = {}  # the open ones' recordings
+        self._signals: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by their identity
+        self._observers: dict[Observer, None] = {}
         self._scope = Scope()
         self._checker = Checker(self._id) if settings.config.check else None
         if self._checker:
@@ -71,7 +108,7 @@ class DeviceState:
         self._queues: dict[Any, None] = {}  # the open ones
         self._queue_numbers = itertools.count()
         self._failed_queues: list[Any] = []  # from the host, since the last launch
-        self._uncollected = Uncollected()
+        self._uncollected = Uncollected(self._note_failure)
         self._watchers: dict[Any, None] = {}  # open channels and teams, each with a `_look`
         self._abort_hooks: dict[Callable[[], object], None] = {}  # plain stores, since signal handlers abort too
         self._registered: weakref.WeakSet[Any] = weakref.WeakSet()  # each with an `_extend`, for a new backend
@@ -86,6 +123,61 @@ class DeviceState:
     def abort(self) -> None:
         """Ends every wait, and fails every queue until it is reset. Any thread or signal handler may call it."""
         self._fail_queues(lib.GPUNETIO_CAUSE_ABORTED)
+
+    def waits(self) -> list[Wait]:
+        """What its kernels are waiting for now, the longest first. Any thread may ask, and no kernel holds it up.
+
+        A wait shows after a millisecond or two. Threads that wait alike show once, and a queue or team shows eight."""
+        self._check_recorder()
+        found = [(queue, wait) for queue in list(self._queues) for wait in queue._waits()]
+        found += [(self, wait) for team in list(self._teams) for wait in team.waits()]
+        launches = ACTIVITY.unfinished(self._executor.launcher) if found else []
+        names = {launch._outcome: launch._kernel.name for launch in launches}
+        waits: dict[object, Wait] = {}
+        for user, wait in sorted(found, key=lambda pair: -pair[1].seconds):
+            record = wait._record
+            if record.outcome and record.outcome not in names:  # it was killed, or its handle came from another
+                kernels = set()
+            else:
+                kernels = (
+                    {names[record.outcome]}
+                    if record.outcome
+                    else {one._kernel.name for one in launches if one._uses(user)}
+                )
+            if launches or self.info.executor != "cpu":
+                named = dataclasses.replace(wait, kernel=kernels.pop()) if len(kernels) == 1 else wait
+                waits.setdefault((user, wait._team, record[:4], record.line), named)
+        return list(waits.values())
+
+    @property
+    def _name(self) -> str:
+        return name_device(self._id) if self._rank is None else f"rank {self._rank}"
+
+    def _check_recorder(self) -> None:
+        if not self._config.recorder:
+            raise UsageError(
+                "The device was opened with recorder=False, so its kernels record nothing. Leave that out."
+            )
+
+    def _tell_observers(self, tell: Callable[[Observer], object]) -> None:
+        for observer in list(self._observers):
+            tell(observer)
+
+    def _note_failure(self, failure: Failure) -> None:
+        LOG.info(
+            "A call on %s failed: %s",
+            self._name,
+            failure._error or (failure.call and failure.call._what) or failure.fault,
+        )
+        self._tell_observers(lambda observer: observer.failed(failure))
+
+    def _note_raised(self, error: Error, fault: str, call: Wait | None = None) -> None:
+        """Of a wait on the host, which no kernel reports."""
+        failure = Failure(None, lambda: error)
+        failure._error, failure.fault, failure.call = error, fault, call
+        self._note_failure(failure)
+        if failure.on_collected:
+            failure.on_collected()
 
     def _check_open(self) -> None:
         if self._closed:

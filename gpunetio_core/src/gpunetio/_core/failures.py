@@ -53,6 +53,16 @@ _AFTER_DEADLINE = {
 }
 
 
+_FAULTS = {
+    "DEADLINE": "late",
+    "PEER_SILENT": "lost",
+    "PEER_LOST": "lost",
+    "BACKEND": "backend",
+    "ABORTED": "aborted",
+    "CLOSED": "aborted",
+}
+
+
 def cause_of(failure: int) -> int:
     return failure & 0xFF
 
@@ -76,3 +86,8 @@ def explain(
 def _name(enum: str, value: int) -> str:
     name: str = ffi.string(ffi.cast(f"enum gpunetio_{enum}", value))
     return name.removeprefix(f"GPUNETIO_{enum.upper()}_")
+
+
+def fault_of(failure: int) -> str:
+    """As a dump has it."""
+    return _FAULTS.get(_name("cause", cause_of(failure)), "own")

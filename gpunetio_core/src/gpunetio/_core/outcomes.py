@@ -1,10 +1,12 @@
 """Failures, from the outcome that a kernel fills (gpunetio/core/outcome.cuh) until somebody has been told."""
 
+import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self
 
+from gpunetio._core.waits import Wait
 from gpunetio._errors import Error, QueueError
 from gpunetio._native import ffi, lib
 from gpunetio._runtime.lifetimes import CONTROL
@@ -16,6 +18,9 @@ class Failure:
     """One thing that went wrong. Every launch that it spoilt raises the same error."""
 
     stream: int | None = None  # that of a hold, after which the stream went on as if all were well
+    call: Wait | None = None  # the one that failed, if the recorder has it
+    fault = "own"  # as a dump has it
+    on_collected: Callable[[], object] | None = None
 
     def __init__(self, source: object, explain: Callable[[], Error]) -> None:
         """`explain` is called once, when the error is first wanted, and may take its time."""
@@ -24,16 +29,28 @@ class Failure:
         self.listed_in: dict[Failure, None] = {}
         self._explain = explain
         self._error: Error | None = None
+        self._message = ""  # as `explain` gave it
         self._advice: dict[str, None] = {}
 
     @property
     def error(self) -> Error:
         if self._error is None:
             self._error = self._explain()
-        if self._advice and isinstance(self._error, QueueError) and self._error.status == "timeout":
-            message = str(self._error)
-            self._error.args = (" ".join([message, *(words for words in self._advice if words not in message)]),)
+        if isinstance(self._error, QueueError):
+            self._message = self._message or str(self._error)
+            is_timeout = self._error.status == "timeout"
+            advice = [words for words in self._advice if is_timeout and words not in self._message]
+            if (call := self.call) and (call.line or is_timeout):
+                whom = "" if call.queue is None else call._whom  # a team's own message names the ranks
+                advice.insert(0, f"{call._subject} was in {call._what}{whom}{call._where}.")
+            if advice:
+                self._error.args = (" ".join([self._message, *advice]),)
         return self._error
+
+    def name_kernel(self, name: str, outcome: int) -> None:
+        """Of a launch that it has spoilt, which need not be the one whose call failed first."""
+        if self.call and not self.call.kernel and self.call._record.outcome in (0, outcome):
+            self.call = dataclasses.replace(self.call, kernel=name)
 
     def advise(self, words: str) -> None:
         """Adds to the message of a timeout."""
@@ -43,16 +60,22 @@ class Failure:
     def collect(self) -> Error:
         self.is_collected = True
         self.listed_in.pop(self, None)  # its traceback will hold the caller's frames, and their buffers
-        return self.error.with_traceback(None)
+        error = self.error
+        if on_collected := vars(self).pop("on_collected", None):
+            on_collected()
+        return error.with_traceback(None)
 
 
 class Uncollected:
     """A device's failures that nobody has been told of, oldest first."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_new: Callable[[Failure], object]) -> None:
         self.failures: dict[Failure, None] = {}
+        self._on_new = on_new
 
     def add(self, failure: Failure) -> None:
+        if not failure.is_collected and failure.listed_in is not self.failures:
+            self._on_new(failure)
         if not failure.is_collected and len(self.failures) < MOST_UNCOLLECTED:
             self.failures[failure], failure.listed_in = None, self.failures
 

@@ -1,9 +1,10 @@
 """A queue's state, failure and lifetime, whatever its family."""
 
 import contextlib
+import logging
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 from gpunetio._core import failures, outcomes
@@ -12,6 +13,8 @@ from gpunetio._core.device_state import DeviceState
 from gpunetio._core.handle import Handle, pack
 from gpunetio._core.open_backend import OpenBackend
 from gpunetio._core.outcomes import Closing, Failure
+from gpunetio._core.recorder import QueueStats, Record, Recorder, call_name
+from gpunetio._core.waits import Wait
 from gpunetio._errors import QueueError, Unavailable, UsageError
 from gpunetio._native import ffi, lib
 from gpunetio._runtime.activity import ACTIVITY
@@ -19,6 +22,7 @@ from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio._runtime.waiting import stop, wait_for
 from gpunetio.backend import BaseQueue, Fault, QueueRequest
 
+LOG = logging.getLogger("gpunetio.queue")
 HOST_FAILURE, KERNEL_FAILURE = (ffi.offsetof("gpunetio_report", f"{side}_failure") // 8 for side in ("host", "kernel"))
 LONGEST_DELAY = 3600  # seconds
 LAST_COPY_SECONDS = 1.0  # a kernel that outlasts this has long since seen that its queue is closed
@@ -34,6 +38,11 @@ class Queue(Closing, Handle):
     _stamp_at = ffi.offsetof("gpunetio_queue", "stamp")
     _has_peer = False  # whose exit fails it, even if no work is lost
     _is_noted = False  # among its device's failed queues
+    _peer = 0  # the device that it is connected to
+    _ranks: tuple[int, ...] = ()  # that peer's, in a team
+    _is_traced = False
+    _is_held_back = False  # by `inject`
+    _errors = 0
     _driver: BaseQueue
     _word = "Queue"  # as its errors call it; the device's method that makes it has the same name
     _after_deadline: str  # advice
@@ -57,7 +66,9 @@ class Queue(Closing, Handle):
         self._memory = request.memory
         with contextlib.ExitStack() as undo:
             self._start(request, undo)
-            self._state = request.allocate(lib.GPUNETIO_STATE_BYTES + len(self._family_state()))
+            self._recorder = Recorder(executor, lib.GPUNETIO_STATE_BYTES + len(self._family_state()))
+            self._state = self._recorder.state
+            self._memory.append(self._state)
             self._write_state()
             self._release = device._scope.add(undo.pop_all().close)
         self._handle = pack("gpunetio_queue", state=self._state.address, tag=port.tag, stamp=port.slot)
@@ -97,6 +108,7 @@ class Queue(Closing, Handle):
         with CONTROL:
             self._check_open()
             self._driver.inject(Fault(error=error, delay=delay, stall=stall, after=after))
+            self._is_held_back = bool(delay or stall)
 
     def reset(self) -> None:
         """Aborts kernels that use the queue, drops what was posted, disconnects, and clears `error`. No byte moves
@@ -117,7 +129,9 @@ class Queue(Closing, Handle):
                 self._failure.collect()
                 self._failure = None
             self._report_memory.write(bytes(self._report_memory.nbytes))
+            self._recorder.clear_log()
             self._write_state()
+        LOG.debug("Reset %s of %s.", self._name, self.device._name)
 
     def close(self) -> None:
         """Ends the waits of kernels that use the queue. No byte moves afterwards. It raises the queue's failure, if
@@ -136,6 +150,7 @@ class Queue(Closing, Handle):
             if self._closed:
                 return
             self._look()
+            self.device._tell_observers(lambda observer: observer.removed(self))
             self._closed = True
             self._fail(lib.GPUNETIO_CAUSE_CLOSED)
             self.device._queues.pop(self, None)
@@ -150,6 +165,7 @@ class Queue(Closing, Handle):
             if self.device._checker:
                 self.device._checker.retire(self._state)
             self._memory = []
+        LOG.debug("Closed %s of %s.", self._name, self.device._name)
 
     @abstractmethod
     def _start(self, request: QueueRequest, undo: contextlib.ExitStack) -> None:
@@ -183,7 +199,7 @@ class Queue(Closing, Handle):
         header = pack(
             "gpunetio_state",
             relay_due=1,
-            device=self.device._id,
+            device=self._device_word(),
             peer=peer,
             timeout_ns=int(self.device.timeout * 1e9),
             report=self._report_memory.address,
@@ -194,6 +210,26 @@ class Queue(Closing, Handle):
         # Connecting leaves alone the failure of a kernel that is already running.
         skipped = ffi.offsetof("gpunetio_state", "device") if peer else 0
         self._state.write(header[skipped:], skipped)
+
+    def _device_word(self) -> int:
+        return int(self.device._id | self._is_traced << lib.GPUNETIO_TRACED_BIT)
+
+    def _set_traced(self, is_traced: bool) -> None:
+        self._is_traced = is_traced
+        self._state.write(self._device_word().to_bytes(8, "little"), ffi.offsetof("gpunetio_state", "device"))
+
+    def _stats(self) -> QueueStats:
+        self.device._check_recorder()
+        self._look()
+        return self._recorder.stats(self._errors)
+
+    def _waits(self) -> Iterator[Wait]:
+        for record in self._recorder.waits():
+            signals = self.device._signals.get(record.subject >> 32) if record.call == "wait_signal" else None
+            yield self._describe(record, seen=signals._value_now(record.subject % 2**32) if signals else None)
+
+    def _describe(self, record: Record, **more: Any) -> Wait:
+        return Wait.of(record, **{"queue": self, "_peer": self._peer} | more)
 
     def _fail(self, cause: int) -> None:
         """A plain store: it takes no lock and makes no CUDA call, so nothing can hold it up."""
@@ -230,6 +266,12 @@ class Queue(Closing, Handle):
         )
         error = QueueError(f"{self._name} failed{words}.", status, self)
         failure = Failure(self, lambda: error)
+        self._errors += status != "aborted"
+        word = from_kernel or from_host
+        failure.fault = failures.fault_of(word)
+        record = self._recorder.take_failed() if from_kernel else None
+        if record or status == "timeout" or failure.fault in ("lost", "backend"):
+            failure.call = self._describe(record or Record(call_name(word >> 8), 0))
         failure.advise(self.device._executor.stall_advice())
         failure.advise(self._driver.stall_advice())
         if of_a_post or from_kernel not in (0, from_host) or not self._has_peer or self._lost_posts(from_host):

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import logging
 import weakref
+import zlib
 from typing import Any, Literal
 
 from gpunetio._core import wire
@@ -14,6 +16,7 @@ from gpunetio._runtime.executor import Memory
 from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio.backend import Access
 
+LOG = logging.getLogger("gpunetio.memory")
 _described: "weakref.WeakValueDictionary[str, Registration]" = weakref.WeakValueDictionary()
 
 
@@ -53,12 +56,17 @@ class Registration:
                 self.close()
                 raise
             device._registered.add(self)
+        LOG.debug("Registered %d bytes of %s memory with %s.", memory.nbytes, memory.kind, device._name)
 
     @staticmethod
     def behind(descriptor: wire.Descriptor) -> "Registration | None":
         """The open one of this process that it describes, if any."""
         found = _described.get(_identity(descriptor.device, descriptor.routes))
         return None if found is None or found.closed else found  # in a forked child, it is the parent's
+
+    @property
+    def short_identity(self) -> int:
+        return short_identity(f"{self._device._id:016x}", self._routes)
 
     @property
     def closed(self) -> bool:
@@ -109,6 +117,11 @@ class Registration:
             _described.pop(_identity(f"{self._device._id:016x}", self._routes), None)
             self._memory, self.guards = None, ()
             self._device._forget_arguments(list(self.handles))
+
+
+def short_identity(device: str, routes: dict[str, dict[str, Any]]) -> int:
+    """The same at the owner and at its peers, so a trace can match a signal with its waiter."""
+    return zlib.crc32(_identity(device, routes).encode()) or 1
 
 
 def _identity(device: str, routes: dict[str, dict[str, Any]]) -> str:

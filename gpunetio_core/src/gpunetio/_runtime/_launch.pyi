@@ -23,7 +23,13 @@ class Owner:
     device: Any
     stream: Stream | None  # for launches that name none
     needs_preparing: bool  # each launch then calls device._prepare_launch() first
+    ranges: Any  # if it is set, each launch lies between its push(name) and pop()
+    launches: int
     def __init__(self, device: object, seed: int, /) -> None: ...
+    def keep_launches(self, count: int, /) -> None:
+        """So many of the latest, which is 0 or a power of two."""
+    def history(self) -> list[tuple[str, int, int]]:
+        """Oldest first: each kernel's name, its start by `time.monotonic_ns`, and its outcome's number."""
 
 class Stream:
     _handle: int
@@ -129,6 +135,7 @@ class Kernel:
         capped_function: int,
         max_threads: int,
         parameters: list[tuple[str, int, int, str, Callable[[Any], Argument | bytes | int], TensorKinds | None]],
+        name: str,
         /,
     ) -> None: ...
     def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...

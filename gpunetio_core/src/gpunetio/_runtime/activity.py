@@ -128,6 +128,12 @@ class Activity:
         self.settle()
         return [launch for launcher in self.launchers for launch in launcher.pending() if launch._uses(user)]
 
+    def unfinished(self, launcher: _launch.Launcher) -> list[Running]:
+        """Kernels that may be running, those of graphs included. It takes no lock, and asks CUDA nothing."""
+        captured = (launch for graph in list(self._graphs) for launch in graph.launches)
+        of_launcher = [one for one in captured if one._kernel and one._owner.device._executor.launcher is launcher]
+        return [*of_launcher, *(launch for launch in launcher.pending() if launch._kernel)]
+
     def has_graphs(self) -> bool:
         return bool(self._graphs)
 

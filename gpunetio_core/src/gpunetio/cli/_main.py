@@ -10,6 +10,7 @@ import gpunetio
 from gpunetio import hooks
 from gpunetio.cli import _demo as demo
 from gpunetio.cli import _doctor as doctor
+from gpunetio.cli import _explain as explain
 from gpunetio.cli import _info as info
 
 FAILED, BAD_USAGE, INTERRUPTED = 1, 2, 130
@@ -23,7 +24,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"gpunetio {gpunetio.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, info, doctor):
+    for module in (demo, info, doctor, explain):
         module.add_command(commands)
     try:
         hooks.manager().hook.gpunetio_add_commands(commands=commands)

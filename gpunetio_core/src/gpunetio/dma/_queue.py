@@ -9,6 +9,7 @@ from gpunetio._core.buffer import Buffer
 from gpunetio._core.checks import whole_number
 from gpunetio._core.kernels.calls import CallingDevice, check_apart
 from gpunetio._core.kernels.launch import Launch
+from gpunetio._core.recorder import QueueStats
 from gpunetio._errors import UsageError
 from gpunetio.backend import QueueRequest, dma
 from gpunetio.dma._file import File
@@ -50,6 +51,10 @@ class Queue(queue.Queue):
         self._after_deadline = BLOCKED_COPY if engine == "copy" else SLOW_DISK
         super().__init__(device, device._ports[0], depth, first_index)
         self._pages = Pages(self, device)
+
+    def stats(self) -> QueueStats:
+        """Since it was made. Kernels may be running, and it waits for none."""
+        return self._stats()
 
     def copy(
         self,

@@ -8,11 +8,13 @@ import numpy
 
 from gpunetio._core import outcomes
 from gpunetio._core.outcomes import Failure
+from gpunetio._core.recorder import Record
+from gpunetio._core.waits import Wait
+from gpunetio._core.wording import name_ranks
 from gpunetio._errors import Error, QueueStatus, TeamError
 from gpunetio._native import ffi, lib
 from gpunetio.moe._refusals import too_many
 from gpunetio.team import Team
-from gpunetio.team._wording import name_ranks
 
 RECENT = 2  # failed calls that a combine may yet follow
 _HALTED = "Every call of this exchange now fails, until all ranks call resume()"
@@ -69,6 +71,8 @@ class Reports:
         name = ffi.string(ffi.cast("enum gpunetio_moe_fault", fault % 16)).removeprefix("GPUNETIO_MOE_FAULT_")
         detail = int(ffi.cast("int64_t", details[1]))
         failure = Failure(self._team._workspace.reports, functools.partial(self._explain, name, ranks, detail))
+        reports = self._team._workspace.reports
+        reports.note(failure, name, ranks, Wait.of(Record("moe", 0, call), _team=reports.recording.id))
         self._team.device._uncollected.add(failure)
         self._recent = dict(list(self._recent.items())[-RECENT:]) | {call: failure}
         if halts:

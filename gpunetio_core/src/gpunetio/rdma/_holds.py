@@ -45,6 +45,7 @@ class _HoldQueue(QuietQueue):
 
     def _failure_for(self, code: int, details: Sequence[int]) -> Failure:
         failure = Failure(self, lambda: _explain(code, *details[:2]))
+        failure.fault = "late" if STATUSES.get(code) == "timeout" else "own"
         failure.stream = 0  # its launch knows which
         self.device._uncollected.add(failure)
         return failure

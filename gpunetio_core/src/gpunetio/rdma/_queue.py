@@ -1,6 +1,7 @@
 """One end of a reliable, ordered connection."""
 
 import contextlib
+import logging
 import sys
 from typing import Self
 
@@ -9,12 +10,15 @@ from gpunetio._core import wire
 from gpunetio._core.checks import whole_number
 from gpunetio._core.kernels.calls import THREADS, CallingDevice
 from gpunetio._core.outcomes import Failure
+from gpunetio._core.recorder import QueueStats
 from gpunetio._core.selection.ranking import network_remedy
+from gpunetio._core.wording import name_device
 from gpunetio._errors import Error, UsageError, WireError, suggest
 from gpunetio._native import ffi, lib
 from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio.rdma._calls import Calls
 
+LOG = logging.getLogger("gpunetio.queue")
 DEFAULT_DEPTH = 1024
 
 
@@ -46,6 +50,10 @@ class Queue(Calls):
             )
         return wire.encode(address)
 
+    def stats(self) -> QueueStats:
+        """Since it was made. Kernels may be running, and it waits for none."""
+        return self._stats()
+
     def connect(self, address: bytes) -> None:
         """Both ends connect, in either order. Posts wait for the other end, until their deadline."""
         peer = wire.decode(address, wire.Address)
@@ -75,6 +83,7 @@ class Queue(Calls):
             self._peer = int(peer.device, 16)
             self._link = sys.intern(f"{self.device._id} {self._port.slot} {self._peer}")
             self._write_state(self._peer)
+        LOG.debug("Connected %s of %s to %s.", self._name, self.device._name, name_device(self._peer))
 
     @classmethod
     def _make(

@@ -7,7 +7,7 @@ from typing import Self
 from gpunetio._core import wire
 from gpunetio._core.device_state import DeviceState
 from gpunetio._core.handle import Guards, Handle, pack
-from gpunetio._core.registration import Registration
+from gpunetio._core.registration import Registration, short_identity
 from gpunetio._errors import Unavailable, UsageError, WireError
 from gpunetio.backend import Route
 
@@ -35,6 +35,7 @@ class Remote(Handle):
         self.device = device
         self._start, self.nbytes = descriptor.part or (0, descriptor.nbytes)
         self._peer, self._identity = int(descriptor.device, 16), object()
+        self._signals = short_identity(descriptor.device, descriptor.routes) if descriptor.gpunetio == "signals" else 0
         attachment = _Attachment()
         with contextlib.ExitStack() as undo:
             self._routes = _attach(device, descriptor, undo)
@@ -70,6 +71,7 @@ class Remote(Handle):
             mapped=self._mapped and self._mapped + self._start,
             alias=self._alias,
             routed=sum(1 << slot for slot, route in enumerate(self._routes) if route),
+            identity=self._signals,
             routes=routes,
         )
 

@@ -1,5 +1,6 @@
 """Counters that peers raise, to say that their earlier puts have landed."""
 
+import contextlib
 import time
 from typing import Any, overload
 
@@ -12,8 +13,10 @@ from gpunetio._core.device_state import DeviceState
 from gpunetio._core.handle import Handle, pack
 from gpunetio._core.kernels.calls import CallingDevice, check_word
 from gpunetio._core.kernels.launch import Launch
+from gpunetio._core.recorder import Record
 from gpunetio._core.registration import Lease, Registration
-from gpunetio._errors import QueueError, UsageError, WaitTimeout
+from gpunetio._core.waits import Wait
+from gpunetio._errors import Error, QueueError, UsageError, WaitTimeout
 from gpunetio._native import ffi, lib
 from gpunetio._runtime.activity import ACTIVITY
 from gpunetio._runtime.executor import Memory
@@ -55,8 +58,16 @@ class Signals(Handle):
         self._registration = Registration(device, words, "write", "signals", self._lease)
         self._registration.handles.add(self)
         mirrors = self._mirrors.address if self._mirrors else 0
+        identity = self._registration.short_identity
+        device._signals[identity] = self
         self._handle = pack(
-            "gpunetio_signal", words=words.address, mirrors=mirrors, count=count, parts=parts, device=device._id
+            "gpunetio_signal",
+            words=words.address,
+            mirrors=mirrors,
+            count=count,
+            parts=parts,
+            identity=identity,
+            device=device._id,
         )
 
     def __len__(self) -> int:
@@ -80,12 +91,7 @@ class Signals(Handle):
         """Every counter, after the work on the caller's stream. The puts before each value read have landed."""
         words = self._registration.memory
         self.device._await_caller(reading=True)
-        if words.kind == "gpu":
-            values = words.read().view(numpy.uint64)
-        else:
-            values = words.host_bytes().view(numpy.uint64).copy()
-            lib.gpunetio_fence()  # the caller's next reads are of those puts
-        values = values if self._parts == 1 else values.reshape(self._parts, -1).sum(axis=0)
+        values = self._values_in(words)
         if checker := self.device._checker:
             for index in numpy.flatnonzero(values).tolist():
                 checker.saw_signal(words.address + index * WORD, int(values[index]))
@@ -132,6 +138,21 @@ class Signals(Handle):
         self._registration.close()
         self.device._executor.tidy()
 
+    def _values_in(self, words: Memory) -> NDArray[numpy.uint64]:
+        if words.kind == "gpu":
+            values = words.read().view(numpy.uint64)
+        else:
+            values = words.host_bytes().view(numpy.uint64).copy()
+            lib.gpunetio_fence()  # the caller's next reads are of those puts
+        return values if self._parts == 1 else values.reshape(self._parts, -1).sum(axis=0)
+
+    def _value_now(self, index: int) -> int | None:
+        """None if they are closed, or a kernel's fault has made the GPU unreadable."""
+        with contextlib.suppress(Error):
+            if words := self._registration._memory:
+                return _sum(words, range(index, self._parts * self._count, self._count))
+        return None
+
     def _poll(self, index: int, at_least: int, timeout: float | None) -> int:
         words, aborts, limit = self._registration.memory, self.device._aborts, self.device._timeout(timeout)
         arrivals, vigil = Arrivals(self.device), Vigil()
@@ -147,10 +168,14 @@ class Signals(Handle):
                 looked, moved = now, max(moved, arrivals.latest() if timeout is None else 0)
                 vigil.look()
             if now - moved >= limit:
-                raise WaitTimeout(
+                error = WaitTimeout(
                     f"Signal {index} reached only {value} of {at_least} in {limit:g} s. "
                     "Check the sender for a failed queue, or pass a longer timeout."
                 )
+                if timeout is None:
+                    record = Record("wait_signal", 0, index, at_least, value, now - start)
+                    self.device._note_raised(error, "late", Wait.of(record))
+                raise error
             time.sleep(min((now - start) / 32, 0.001))
         if checker := self.device._checker:
             checker.saw_signal(words.address + index * WORD, at_least)

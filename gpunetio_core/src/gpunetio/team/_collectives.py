@@ -12,7 +12,7 @@ from gpunetio._runtime import arrays, tensors
 from gpunetio._runtime._launch import Repeats
 from gpunetio.team import _counts, _geometry, _plans
 from gpunetio.team._member import Member
-from gpunetio.team._operands import NULL, Operand, operand
+from gpunetio.team._operands import NULL, Operand, Operation, operand
 from gpunetio.team._plans import (
     ALL_GATHER,
     ALL_REDUCE,
@@ -20,7 +20,6 @@ from gpunetio.team._plans import (
     ALL_TO_ALL_COUNTED,
     BROADCAST,
     REDUCE_SCATTER,
-    Operation,
 )
 from gpunetio.team._shared import Shared
 

@@ -16,7 +16,9 @@ from gpunetio import rdma
 from gpunetio._core.device import MemoryChoice
 from gpunetio._core.kernels.module import Module
 from gpunetio._core.outcomes import Failure
+from gpunetio._core.recorder import QueueStats
 from gpunetio._core.selection.ranking import network_remedy
+from gpunetio._core.wording import name_ranks
 from gpunetio._errors import Unavailable, UsageError
 from gpunetio._native import lib
 from gpunetio._runtime.activity import ACTIVITY
@@ -31,7 +33,7 @@ from gpunetio.team._exchange import Steps, all_gather, all_to_all
 from gpunetio.team._health import Health
 from gpunetio.team._options import Options
 from gpunetio.team._queue import LastingHandle, TeamQueue
-from gpunetio.team._wording import name_ranks
+from gpunetio.team._recording import Recording
 
 NEARBY = "dma"  # the backend for peers whose memory can be mapped
 
@@ -74,8 +76,13 @@ class Connections:
     ranks_sharing_sms: int  # this one included
 
     def __init__(
-        self, device: rdma.Device, rank: int, size: int, options: Options, failure_for: Callable[[TeamQueue], Failure]
+        self, device: rdma.Device, recording: Recording, options: Options, failure_for: Callable[[TeamQueue], Failure]
     ) -> None:
+        rank, size = recording.rank, len(recording.ranks)
+        self._recording = recording
+        self._earlier: dict[int, QueueStats] = {}  # of queues that were replaced
+        if device._rank is None:
+            device._rank = rank
         self.device, self.rank, self.size, self.options = device, rank, size, options
         if device._checker:
             device._checker.name(f"rank {rank}")
@@ -97,6 +104,12 @@ class Connections:
 
     def is_near(self, rank: int) -> bool:
         return self.peers[rank].host == self.peers[self.rank].host
+
+    def stats_for(self, rank: int) -> QueueStats:
+        """A peer's death is counted by the calls that it fails."""
+        queues = self.queues.get(rank, ())
+        each = (queue._recorder.stats(0 if queue._blames_peer else queue._errors) for queue in queues)
+        return sum(each, self._earlier.get(rank, QueueStats()))
 
     def gpus_on_host(self) -> list[str]:
         return sorted({peer.gpu or "" for rank, peer in self.peers.items() if self.is_near(rank)})
@@ -213,6 +226,7 @@ class Connections:
         for queue in [*self._own_ends, *(queue for rank in queues for queue in self.queues.get(rank, ()))]:
             queue._shut()
         with CONTROL:
+            self._earlier |= {rank: self.stats_for(rank) for rank in queues if rank in self.queues}
             self.queues, self._own_ends = self.queues | queues, ends[self.rank]
             self.health.watch(queues)
             commit()
@@ -231,6 +245,7 @@ class Connections:
         with CONTROL:
             queue = TeamQueue._make(self.device, backend, self._depth_on(backend), nic=nic)
             queue.peer, queue._team_failure_for = rank, self._failure_for
+            queue._ranks, queue._recording = (rank,), self._recording
             undo.callback(queue._shut)
         return queue
 

@@ -10,11 +10,11 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import ValidationError
 
+from gpunetio._core.wording import name_ranks
 from gpunetio._errors import Error, TeamError
 from gpunetio.backend import Wire
 from gpunetio.team._bootstrap import Bootstrap
 from gpunetio.team._bootstrap.base import check_agreement, polls
-from gpunetio.team._wording import name_ranks
 
 LONGEST_MESSAGE = 1 << 20  # bytes
 LONGEST_QUOTE = 500  # characters of a peer's text
@@ -61,7 +61,7 @@ def failing(error: BaseException) -> Steps[None]:
 
 class Exchange:
     def __init__(self, bootstrap: Bootstrap, topic: str, call: str, ranks: Sequence[int], steps: Steps[None]) -> None:
-        self.bootstrap, self._topic, self._call, self._steps = bootstrap, topic, call, steps
+        self.bootstrap, self._topic, self.call, self._steps = bootstrap, topic, call, steps
         self._round = Round(ranks, Wire())
         self._has_turn = False
         self.rounds = 0
@@ -80,7 +80,7 @@ class Exchange:
             if self.rounds and heard is None:
                 return False
             self._round = self._steps.send(heard)  # type: ignore[arg-type]
-            facts = {name: str(value) for name, value in ({"the call": self._call} | dict(self._round.facts)).items()}
+            facts = {name: str(value) for name, value in ({"the call": self.call} | dict(self._round.facts)).items()}
             self._post(Message(facts=facts, body=self._round.body.model_dump_json()), self._round.personal)
         except StopIteration:
             self.over = True
@@ -103,7 +103,7 @@ class Exchange:
             absent = sorted(set(awaited).difference(present))
             if absent:  # the cause may be among the messages that did come, such as another size
                 self._read_messages(present)
-            message = f"{self._call} waited {timeout:g} s for {name_ranks(absent) if absent else 'its turn'} in vain."
+            message = f"{self.call} waited {timeout:g} s for {name_ranks(absent) if absent else 'its turn'} in vain."
             raise TeamError(
                 f"{message} Every rank must make the same calls, in order; or raise timeout=.", "timeout", absent
             )
@@ -148,12 +148,10 @@ class Exchange:
         if failed := {rank: message.error for rank, message in messages.items() if message.error}:
             first = min(failed)
             more = f" It also failed on {name_ranks(set(failed) - {first})}." if len(failed) > 1 else ""
-            raise TeamError(
-                f"{self._call} failed on rank {first}: {failed[first]:.{LONGEST_QUOTE}}{more}", ranks=failed
-            )
+            raise TeamError(f"{self.call} failed on rank {first}: {failed[first]:.{LONGEST_QUOTE}}{more}", ranks=failed)
         for name in dict.fromkeys(name for message in messages.values() for name in message.facts):
             values = {rank: message.facts.get(name, "missing") for rank, message in messages.items()}
-            check_agreement(self._call, name, values)
+            check_agreement(self.call, name, values)
         return messages
 
     def _parse(self, model: type[Body], text: str | bytes, rank: int) -> Body:
@@ -164,7 +162,7 @@ class Exchange:
         except ValidationError as invalid:
             problem = invalid.errors()[0]["msg"]
         raise TeamError(
-            f"{self._call}: what rank {rank} sent cannot be read: {problem}. Run the same gpunetio on every rank, and "
+            f"{self.call}: what rank {rank} sent cannot be read: {problem}. Run the same gpunetio on every rank, and "
             "keep other traffic off its keys and its MPI tag.",
             ranks=[rank],
         )

@@ -4,6 +4,9 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
+from gpunetio._core.recorder import Record
+from gpunetio._core.waits import Wait
+from gpunetio._errors import TeamError
 from gpunetio.team._bootstrap import Bootstrap
 from gpunetio.team._exchange import Exchange, Scheduler, Steps
 from gpunetio.team._probing import Probing
@@ -27,4 +30,13 @@ class Meeting(Probing):
         self._scheduler.add(self._workspace.rank, exchange)
         if exchange.error:
             raise exchange.error
-        return functools.partial(self._scheduler.wait, exchange, self.timeout)
+        return functools.partial(self._await_exchange, self._scheduler, exchange, self.timeout)
+
+    def _await_exchange(self, scheduler: Scheduler, exchange: Exchange, timeout: float) -> None:
+        try:
+            scheduler.wait(exchange, timeout)
+        except TeamError as error:
+            if error.status == "timeout":
+                call = Wait.of(Record(exchange.call, 0, ranks=error.ranks), _team=self._workspace.recording.id)
+                self.device._note_raised(error, "late", call)
+            raise

@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Callable, Collection, Sequence
 
+from gpunetio._core.wording import name_ranks
 from gpunetio._errors import TeamError, UsageError
 from gpunetio.team import _bootstrap, _survivors
 from gpunetio.team._exchange import Exchange, Steps
 from gpunetio.team._local import LocalRanks
 from gpunetio.team._meeting import Meeting
-from gpunetio.team._wording import name_ranks
 
 
 class Membership(Meeting):

@@ -5,7 +5,7 @@ import operator
 import zlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from gpunetio._core.buffer import Buffer
 from gpunetio._core.checks import whole_number
@@ -15,6 +15,8 @@ from gpunetio._runtime import arrays, tensors
 from gpunetio._runtime._launch import Argument
 from gpunetio._runtime.executor import Executor
 
+Operation = Literal["sum", "min", "max", "prod", "avg", "and", "or", "xor"]
+OPERATIONS = get_args(Operation)  # in the order of gpunetio::Reduce
 NULL = Argument(bytes(8), None)
 _REDUCED_AS = {"bool": "uint8", "complex32": "float16", "complex64": "float32", "complex128": "float64"}
 

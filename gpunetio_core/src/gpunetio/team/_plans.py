@@ -1,7 +1,7 @@
 """Checks a collective's arguments, and chooses its kernel and grid."""
 
 import math
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from gpunetio._core.checks import check_choice
 from gpunetio._core.handle import pack
@@ -10,11 +10,8 @@ from gpunetio._errors import UsageError
 from gpunetio._native import lib
 from gpunetio._runtime._launch import Argument
 from gpunetio.team import _geometry
-from gpunetio.team._operands import Element, check_tag
+from gpunetio.team._operands import OPERATIONS, Element, check_tag
 from gpunetio.team._workspace import Workspace
-
-Operation = Literal["sum", "min", "max", "prod", "avg", "and", "or", "xor"]
-OPERATIONS = get_args(Operation)  # in the order of gpunetio::Reduce
 
 ALL_REDUCE, REDUCE_SCATTER = lib.GPUNETIO_TEAM_ALL_REDUCE, lib.GPUNETIO_TEAM_REDUCE_SCATTER
 ALL_GATHER, BROADCAST = lib.GPUNETIO_TEAM_ALL_GATHER, lib.GPUNETIO_TEAM_BROADCAST

@@ -1,11 +1,14 @@
 """A team's queue to one peer."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from gpunetio import rdma
 from gpunetio._core.failures import cause_of
 from gpunetio._core.handle import Handle
 from gpunetio._core.outcomes import Failure
+from gpunetio._core.recorder import Record
+from gpunetio._core.waits import Wait
 from gpunetio._errors import TeamError, UsageError
 from gpunetio._native import lib
 
@@ -16,6 +19,7 @@ class TeamQueue(rdma.Queue):
     """From `team.queue`. A wait for its peer's kernel may expire without failing it."""
 
     peer: int
+    _recording: Any  # the whole team's
     _lasting: "LastingHandle"  # once it is connected
     _team_failure_for: Callable[["TeamQueue"], Failure]  # its team's `Connections` set it
 
@@ -46,6 +50,9 @@ class TeamQueue(rdma.Queue):
 
     def _header_fields(self) -> dict[str, int]:
         return super()._header_fields() | {"nonfatal_timeout": lib.GPUNETIO_TIMEOUT_ENDS_LOOP}
+
+    def _describe(self, record: Record, **more: Any) -> Wait:
+        return super()._describe(record, ranks=self._ranks, _team=self._recording.id, **more)
 
     def _keep(self, failure: Failure) -> None:
         if not self._blames_peer:  # a death is raised only by what it spoils

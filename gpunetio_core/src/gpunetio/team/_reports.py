@@ -1,15 +1,19 @@
 """What a launch that took the team must raise."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
 
 from gpunetio import rdma
 from gpunetio._core import outcomes
 from gpunetio._core.outcomes import Failure
+from gpunetio._core.recorder import Record
+from gpunetio._core.waits import Wait
+from gpunetio._core.wording import name_ranks
 from gpunetio._errors import Error, QueueStatus, TeamError
 from gpunetio._native import ffi, lib
 from gpunetio.team._queue import TeamQueue
-from gpunetio.team._wording import name_ranks
+from gpunetio.team._recording import Recording
 
 _HALTED = "Every barrier and collective now fails, until the living ranks call shrink() or rejoin()"
 _WORDS = {
@@ -55,6 +59,18 @@ _WORDS_FOR = {
     "use exchange() where two ranks both send first; or raise the timeout. " + _BROKEN_PAIR,
 }
 _SUBJECTS = {"COLLECTIVE": "A collective", "BARRIER": "A barrier", "TRANSFER": "A send or receive", "POST": "A post"}
+_CALLS = {"COLLECTIVE": "collective", "BARRIER": "barrier", "TRANSFER": "team_"}
+_DUMPED = {
+    "LATE": "late",
+    "OUT_OF_STEP": "late",
+    "MISSED": "missed",
+    "EVICTED": "missed",
+    "LOST": "lost",
+    "CLOSED": "lost",
+    "DIFFERS": "differs",
+    "REFUSED": "refused",
+    "ABORTED": "aborted",
+}
 _STATUSES: dict[str, QueueStatus] = {"LATE": "timeout", "ABORTED": "aborted"}
 _HALTING = ("OUT_OF_STEP", "BUSY", "STALE_KERNEL", "CLOSED", "LOST", "EVICTED", "ABORTED")
 _BLAMELESS = ("ABORTED", "NO_SUCH_RANK", "RANGE", "OVERLAP", "COUNTS", "OVERFLOW", "OPERATION", "WITHDRAWN")
@@ -62,9 +78,10 @@ _BLAMELESS = ("ABORTED", "NO_SUCH_RANK", "RANGE", "OVERLAP", "COUNTS", "OVERFLOW
 
 class Reports:
     def __init__(
-        self, device: rdma.Device, rank: int, size: int, find_dead: Callable[[Collection[int]], Collection[int]]
+        self, device: rdma.Device, recording: Recording, find_dead: Callable[[Collection[int]], Collection[int]]
     ) -> None:
         """`find_dead` gives the dead members, after finding out about those that it is given."""
+        self.recording, rank, size = recording, recording.rank, len(recording.ranks)
         self._device, self._rank, self._size, self._find_dead = device, rank, size, find_dead
         self.deadline = device.timeout
         self._header = ffi.sizeof("gpunetio_team_report")
@@ -97,8 +114,8 @@ class Reports:
 
     def failure_of_queue(self, queue: TeamQueue) -> Failure:
         """A call on it failed, because its peer is dead or late."""
-        if queue._look():
-            return self._add("POST", "LOST", [queue.peer])
+        if failure := queue._look():
+            return self._add("POST", "LOST", [queue.peer], failure.call)
         ours = [
             one
             for one in list(self._device._queues)
@@ -107,23 +124,40 @@ class Reports:
         late = [queue, *(one for one in ours if one._report.expired)]
         for one in late:
             one._report.expired = 0
-        return self._add("POST", "LATE", sorted({one.peer for one in late}))
+        records = [(one, record) for one in late if (record := one._recorder.take_failed())]
+        call = records[0][0]._describe(records[0][1]) if records else queue._describe(Record("none", 0))
+        return self._add("POST", "LATE", sorted({one.peer for one in late}), call)
 
     def _failure_for(self, code: int, details: Sequence[int]) -> Failure:
         subject, fault = _name("subject", details[0], ""), _name("fault", code, "FAULT_").removesuffix("_BY_PEER")
         number, culprit = details[1] >> 20, details[1] % (1 << lib.GPUNETIO_TEAM_RANK_BITS)
         ranks = set() if fault in _BLAMELESS else {culprit}
+        add = functools.partial(self._add, call=self._failed_call(subject, number))
         if subject not in ("COLLECTIVE", "BARRIER"):
-            return self._add(subject, fault, sorted(ranks))
+            return add(subject, fault, sorted(ranks))
         if fault in _HALTING:  # one cause is one failure, however many calls it fails
-            self._halt = self._halt or self._add(subject, fault, sorted(ranks))
+            self._halt = self._halt or add(subject, fault, sorted(ranks))
             return self._halt
         blame = self._blame + details[0] * self._size  # later calls overwrite it
         ranks |= {rank for rank in range(self._size) if blame[rank] >> 8 >= number and blame[rank] & 0xFF == code}
-        return self._add(subject, fault, sorted(ranks))
+        return add(subject, fault, sorted(ranks))
 
-    def _add(self, subject: str, fault: str, ranks: Sequence[int]) -> Failure:
+    def _failed_call(self, subject: str, number: int) -> Wait | None:
+        """A later launch's failure may have replaced its record."""
+        record = self.recording._recorder.take_failed()
+        if record and record.subject == number and record.call.startswith(_CALLS.get(subject, "?")):
+            return Wait.of(record, _team=self.recording.id)
+        return Wait.of(Record(subject.lower(), 0, number, -1), _team=self.recording.id) if subject != "POST" else None
+
+    def note(self, failure: Failure, fault: str, ranks: Sequence[int], call: Wait | None) -> None:
+        """Gives the recorder what it keeps of it."""
+        failure.fault = _DUMPED.get(fault, "own") if ranks or fault == "ABORTED" else "own"
+        failure.call = call and (call if call.queue else dataclasses.replace(call, ranks=tuple(ranks)))
+        self.recording.blamed.update(ranks)
+
+    def _add(self, subject: str, fault: str, ranks: Sequence[int], call: Wait | None = None) -> Failure:
         failure = Failure(self, functools.partial(self._explain, subject, fault, ranks))
+        self.note(failure, fault, ranks, call)
         failure.is_collected = fault == "WITHDRAWN"  # that call has raised
         self._device._uncollected.add(failure)
         return failure

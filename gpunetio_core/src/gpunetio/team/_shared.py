@@ -9,6 +9,7 @@ from gpunetio._core.device import MemoryChoice
 from gpunetio._core.handle import Handle, pack, unpack
 from gpunetio._core.registration import Registration
 from gpunetio._core.table import Table
+from gpunetio._core.wording import name_ranks
 from gpunetio._errors import TeamError, UsageError
 from gpunetio.backend import Wire
 from gpunetio.rdma._remote import WORD, Remote
@@ -16,7 +17,6 @@ from gpunetio.rdma._signals import Signals
 from gpunetio.team._connections import NEARBY
 from gpunetio.team._exchange import Steps, all_gather
 from gpunetio.team._operands import element_named
-from gpunetio.team._wording import name_ranks
 from gpunetio.team._workspace import Workspace
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Self
 
 from gpunetio._core.checks import whole_number
+from gpunetio._core.wording import name_ranks
 from gpunetio._errors import Error, TeamError, UsageError
 from gpunetio._runtime.activity import ACTIVITY
 from gpunetio._runtime.lifetimes import CONTROL
@@ -15,8 +16,8 @@ from gpunetio.backend import Wire
 from gpunetio.team import _geometry
 from gpunetio.team._exchange import Scheduler, Steps, all_gather
 from gpunetio.team._membership import Membership
+from gpunetio.team._recording import Recording
 from gpunetio.team._reports import Reports
-from gpunetio.team._wording import name_ranks
 from gpunetio.team._workspace import Workspace
 
 
@@ -95,9 +96,15 @@ class Subteams(Membership):
         if child._closed:
             return
         self._free_retired()
-        reports = Reports(self.device, ranks.index(workspace.rank), len(ranks), child._find_dead)
+        whole, in_job = (
+            [numbers[rank] for rank in ranks] for numbers in (workspace.ranks, workspace.recording.job_ranks)
+        )
+        recording = Recording(
+            self.device._executor, ranks.index(workspace.rank), len(ranks), f"the subteam of {name_ranks(in_job)}"
+        )
+        recording.ranks, recording.job_ranks = whole, in_job
+        reports = Reports(self.device, recording, child._find_dead)
         reports.deadline = workspace.reports.deadline
-        whole = [workspace.ranks[rank] for rank in ranks]
         child._workspace = Workspace(workspace.connections, whole, reports, is_subteam=True)
         child._name, child._bootstrap = (self._name, name), self._bootstrap.subset(ranks, name)
         child._scheduler = self._local.schedulers[child._name] if self._local else Scheduler()

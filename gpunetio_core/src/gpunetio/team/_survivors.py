@@ -7,10 +7,10 @@ a part of it, so no two groups both go on."""
 import collections
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from gpunetio._core.wording import name_ranks
 from gpunetio._errors import TeamError
 from gpunetio.backend import Wire
 from gpunetio.team._exchange import Steps, all_gather
-from gpunetio.team._wording import name_ranks
 
 MOST_ATTEMPTS = 4
 

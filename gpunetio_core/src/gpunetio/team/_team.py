@@ -23,6 +23,7 @@ from gpunetio.team._connections import NEARBY, Connections
 from gpunetio.team._exchange import Scheduler, Steps, failing
 from gpunetio.team._local import LocalRanks
 from gpunetio.team._options import Options, P2p, SumOrder
+from gpunetio.team._recording import Recording, TeamStats
 from gpunetio.team._reports import Reports
 from gpunetio.team._shared import Shared, SharedSignals, Symmetric
 from gpunetio.team._subteams import Subteams
@@ -162,6 +163,12 @@ class Team(Closing, Collectives, Transfers, Subteams):
             raise TeamError(f"Rank {rank} is dead. Check team.dead.", ranks=[rank])
         return workspace.queues[rank][index]
 
+    def stats(self) -> TeamStats:
+        """Kernels may be running, and it waits for none. `team.stats()[rank].waited` is the time lost to that rank."""
+        self.device._check_recorder()
+        ACTIVITY.settle()
+        return (self._workspace if self._has_begun else self._settled).recording.stats()
+
     def check(self) -> None:
         """Raises a failure that nobody has collected, once, as `dev.check()` does: one in a graph, say."""
         ACTIVITY.settle()
@@ -206,6 +213,7 @@ class Team(Closing, Collectives, Transfers, Subteams):
         if not self._has_begun:
             return
         workspace = self._workspace
+        workspace.stop_recording()
         if not self._parent:
             workspace.connections.close()
         for child in list(self._children):
@@ -240,8 +248,9 @@ class Team(Closing, Collectives, Transfers, Subteams):
             if (chosen := options()).p2p:
                 with contextlib.suppress(Unavailable):  # an add-on may have vetoed it
                     device.add_backend(NEARBY)
-            reports = Reports(device, rank, size, self._find_dead)
-            connections = Connections(device, rank, size, chosen, reports.failure_of_queue)
+            recording = Recording(device._executor, rank, size, "the team")
+            reports = Reports(device, recording, self._find_dead)
+            connections = Connections(device, recording, chosen, reports.failure_of_queue)
             self._workspace = Workspace(connections, range(size), reports, is_subteam=False)
             if self._local:
                 self._local.connections[rank] = connections

@@ -1,6 +1,8 @@
 """What a team's kernels see: its members, its state, and the memory through which its collectives pass."""
 
 import contextlib
+import hashlib
+import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +15,7 @@ from gpunetio._core.checks import whole_number
 from gpunetio._core.device import MemoryChoice
 from gpunetio._core.handle import pack, unpack
 from gpunetio._core.table import Table
+from gpunetio._core.wording import name_ranks
 from gpunetio._errors import TeamError, UsageError
 from gpunetio._native import ffi, lib
 from gpunetio._runtime.activity import ACTIVITY
@@ -26,8 +29,8 @@ from gpunetio.team._connections import NEARBY, Connections, Made, Peer
 from gpunetio.team._exchange import Steps, all_gather
 from gpunetio.team._queue import LastingHandle, TeamQueue
 from gpunetio.team._reports import Reports
-from gpunetio.team._wording import name_ranks
 
+LOG = logging.getLogger("gpunetio.team")
 WORD = 8
 LINK_BYTES = ffi.sizeof("gpunetio_team_link")
 
@@ -96,8 +99,12 @@ class Workspace:
         self._links_kept: object = None
         self._table: Table | None = None
         executor = self.device._executor
-        self.state = executor.allocate(ffi.sizeof("gpunetio_team_state"), executor.own_memory)
+        self.recording = recording = reports.recording
+        recording.connections, self.state = connections, recording._recorder.state
         self._links = executor.allocate(self.size * LINK_BYTES, executor.own_memory)
+        with CONTROL:
+            self.device._teams[recording] = None
+            self.device._tell_observers(lambda observer: observer.added(recording))
 
     def check_rank(self, rank: int) -> int:
         if not 0 <= (rank := whole_number(rank, "rank")) < self.size:
@@ -210,11 +217,16 @@ class Workspace:
             if not self.is_subteam:
                 connections.lanes = self.lanes
             self.reports.start_anew()
+            self.recording.id = hashlib.sha256(offers[members[0]].words.encode()).hexdigest()[:16]
+            self.recording.devices = {rank: peer.heartbeat._peer for rank, peer in self.peers.items()}
             self.state.write(self._first_state())
             self._links.write(bytes(self._links.nbytes))
             self._write_routes()
             connections.on_new_queues[self._refresh] = None
             self.device._forget_arguments()
+        LOG.info(
+            "%s is rank %d of %s, which has %s.", self.device._name, self.rank, self.recording.name, name_ranks(members)
+        )
 
     def await_kernels(self) -> None:
         if not wait_for(ACTIVITY.using(self), 2 * max(self.device.timeout, self.reports.deadline)):
@@ -231,6 +243,11 @@ class Workspace:
 
     def resources(self) -> object:
         return self.state, self._links, self.reports.memory, self.connections.heartbeat.memory, self._links_kept
+
+    def stop_recording(self) -> None:
+        """Before its kernels are aborted."""
+        self.device._tell_observers(lambda observer: observer.removed(self.recording))
+        self.device._teams.pop(self.recording, None)
 
     def close_staging(self) -> None:
         for staging in (*self._former, self.staging):
@@ -297,6 +314,7 @@ class Workspace:
             "place": self.members.index(self.rank),
             "place_bits": (len(self.members) - 1).bit_length(),
             "hosts": max(self._hosts) + 1,
+            "is_traced": self.recording.is_traced,
             "on_one_gpu": staging.on_one_gpu,
             "has_own_sms": self.connections.has_own_sms,
             "sums_by_host": self.connections.options.sum_order == "host",
@@ -334,7 +352,7 @@ class Workspace:
         must_flush = self.spans_hosts or any(queues[0].backend != NEARBY for queues in self.queues.values())
         self.state.write(bytes([must_flush]), ffi.offsetof("gpunetio_team_layout", "must_flush"))
         nics = max(map(self._nics_to, self.members))
-        self.state.write(nics.to_bytes(2, "little"), ffi.offsetof("gpunetio_team_layout", "nics"))
+        self.state.write(bytes([nics]), ffi.offsetof("gpunetio_team_layout", "nics"))
         staging.local["flushes"].write(bytes(staging.local["flushes"].nbytes))  # tickets of the old queues
         buffers = [buffer._memory for buffer in (staging.words, staging.slots, staging.readings)]
         self._links_kept = staging, buffers, self.peers, self._table and self._table._resources()

@@ -1,7 +1,9 @@
 """gpunetio.compile."""
 
+import logging
 import os
 import re
+import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,12 +15,14 @@ from gpunetio._core.device import Device
 from gpunetio._core.kernels import deferred, headers
 from gpunetio._core.kernels.module import Kernel, Module
 from gpunetio._errors import CompileError, CompileWarning, UsageError
+from gpunetio._runtime import ranges
 from gpunetio._runtime.build import build
 from gpunetio._runtime.cache import Cache
 from gpunetio._runtime.cpu import checker
 from gpunetio._runtime.executor import Executor
 from gpunetio._runtime.program import Function, Program, read_notes, read_signatures
 
+LOG = logging.getLogger("gpunetio.compile")
 MAX_SOURCE_BYTES = 16 << 20
 MAX_NAME_EXPRESSION = 4096
 # Our own kernels mostly wait, and several ranks' grids must be resident together. __launch_bounds__ overrides it.
@@ -54,9 +58,13 @@ def compile(
     codes = {(device.info.family, port.candidate.backend): port.code for device in devices for port in device._ports}
     own = {name: value for device in devices for port in device._ports for name, value in port.driver.defines.items()}
     checked = {checker.MACRO: 1} if any(device._checker for device in devices) else {}
-    macros: Defines = {**own, **checked, **(defines or {})}
+    unrecorded = {} if any(device._config.recorder for device in devices) else {"GPUNETIO_RECORDER": 0}
+    macros: Defines = {**own, **checked, **unrecorded, **(defines or {})}
     program = make_program(source, headers.include_path(codes, cache), macros, options, name_expressions)
-    built = build(program, executor.compiler(), cache)
+    start = time.monotonic()
+    with ranges.around(devices[0]._owner.ranges, f"compile {program.name}"):
+        built = build(program, executor.compiler(), cache)
+    LOG.debug("%s is ready after %.3f s, as %s.", program.name, time.monotonic() - start, built.path)
     if said := read_notes(built.binary).warnings:
         warnings.warn("\n".join(said), CompileWarning, stacklevel=2)
     if (key := (executor, built.path.name)) not in _loaded:
@@ -101,7 +109,11 @@ def make_program(
         raise TypeError('name_expressions= takes a list of strings, such as ["scale<float>"].')
     expressions = tuple(map(_check_name_expression, dict.fromkeys(name_expressions)))
     program = Program(source.removeprefix("\ufeff"), name, flags, folders, folder, expressions)
-    return replace(program, options=(*flags, BUILT_IN_REGISTERS)) if program.is_built_in else program
+    return (
+        replace(program, options=(*flags, BUILT_IN_REGISTERS, "-DGPUNETIO_OWN_KERNELS"))
+        if program.is_built_in
+        else program
+    )
 
 
 def _check_name_expression(text: str) -> str:

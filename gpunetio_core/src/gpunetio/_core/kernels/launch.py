@@ -1,5 +1,6 @@
 """A kernel that was started."""
 
+import contextlib
 import functools
 import math
 import time
@@ -7,12 +8,15 @@ from collections.abc import Generator
 from typing import Any
 
 from gpunetio._core import outcomes
+from gpunetio._core.circles import CircleFinder
 from gpunetio._core.device_state import DeviceState
 from gpunetio._core.outcomes import Failure
-from gpunetio._errors import QueueError, UsageError, WaitTimeout
+from gpunetio._core.waits import Wait
+from gpunetio._errors import QueueError, RaceError, UsageError, WaitTimeout
 from gpunetio._native import ffi
 from gpunetio._runtime._launch import CAPTURED, ENDED, FAILED
 from gpunetio._runtime.activity import ACTIVITY, Running
+from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio._runtime.waiting import SLICE, Vigil, stop, wait_for
 
 LONGEST_NAP = 0.005  # seconds between an `await`'s looks
@@ -72,12 +76,32 @@ class Launch(Running):
         self._check_started()
         limit = math.inf if timeout is None else self._owner.device._timeout(timeout)
         end, vigil = time.monotonic() + limit, self._vigil() if timeout is None else Vigil()
-        while not wait_for([self], min(end - time.monotonic(), SLICE)):
-            if time.monotonic() >= end:
-                raise WaitTimeout(
-                    f"Kernel {self._kernel.name} is still running after {limit:g} s. Wait again, or abort()."
-                )
-            vigil.look()
+        # With a timeout, the program may go on to launch what the kernel waits for.
+        finds_circles = limit == math.inf and self._owner.device._checker and self._owner.device._config.recorder
+        with CircleFinder() if finds_circles else contextlib.nullcontext() as finder:
+            while not wait_for([self], min(end - time.monotonic(), SLICE)):
+                if time.monotonic() >= end:
+                    waits = [wait for wait in self._waits() if wait._record.outcome == self._outcome][:1]
+                    words = f"Kernel {self._kernel.name} is still running after {limit:g} s. Wait again, or abort()."
+                    raise WaitTimeout(" ".join([words, *map(str, waits)]))
+                vigil.look()
+                if finder and (found := finder.look()):
+                    self._end_circle(*found)
+
+    def _waits(self) -> list[Wait]:
+        device: DeviceState = self._owner.device
+        return device.waits() if device._config.recorder else []
+
+    def _end_circle(self, error: RaceError, devices: list[DeviceState]) -> None:
+        """Every launch on those devices raises it."""
+        failure = Failure(None, lambda: error)
+        launches = {self, *(launch for device in devices for launch in ACTIVITY.using(device) if launch._kernel)}
+        with CONTROL:
+            for launch in launches:
+                launch._failure = failure
+            for device in {launch._owner.device for launch in launches}:
+                device.abort()
+        stop(list(launches))
 
     def _vigil(self) -> Vigil:
         deadline = self._owner.device.timeout
@@ -112,6 +136,7 @@ class Launch(Running):
         outcome = ffi.cast("gpunetio_outcome*", device._executor.outcomes.address) + self._outcome
         failure = outcomes.read_outcome(outcome) if self._outcome else None
         if failure:
+            failure.name_kernel(self._kernel.name, self._outcome)
             if failure.stream is not None:
                 failure.stream = self._stream
             elif not self._named_stream and self._owner.stream is None:
@@ -122,6 +147,8 @@ class Launch(Running):
             failure = Failure(None, explain)
             failure.is_collected = self._killed  # by an abort that the program asked for
             device._uncollected.add(failure)
+        if self._failure and isinstance(self._failure._error, RaceError):  # a circle, which the abort has ended
+            return
         self._failure = failure or Failure(
             None, lambda: QueueError("A queue that the kernel used has failed, and is gone.")
         )

@@ -44,7 +44,9 @@ class Kernel(_launch.Kernel):
             convert = converter.convert_pointer if kind == "*" else converter.convert
             parameters.append((kind, parameter.size, parameter.offset, converter.key, convert, converter.tensors))
         addresses = function.address, function.capped_address, function.max_threads
-        super().__init__(devices[0]._executor.launcher, devices[0]._owner, launch_type, Handle, *addresses, parameters)
+        super().__init__(
+            devices[0]._executor.launcher, devices[0]._owner, launch_type, Handle, *addresses, parameters, str(name)
+        )
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(arguments.spell(parameter.type) for parameter in self._function.signature)})"

@@ -40,12 +40,12 @@ struct Turn {
 
 // Waits until `counter`, with a start of `ahead`, has passed the next message. No thread has the turn while it waits for
 // the peer, so one's long timeout never holds up another's short one.
-inline GPUNETIO_OUTLINED Turn take_turn(End* end, uint64_t* turns, Counter counter, uint64_t ahead, Timeout timeout) {
+inline GPUNETIO_OUTLINED Turn take_turn(End* end, uint64_t* turns, Counter counter, uint64_t ahead, Timeout timeout, Site site) {
     using namespace platform;
     const uint64_t start = now_ns();
     for (Timeout left = timeout;;) {
         const uint64_t number = load<gpu>(turns) / 2;
-        const Status status = end->messages.wait_signal(end->counters[counter], detail::remaining(ahead, number + 1), left);
+        const Status status = end->messages.wait_signal(end->counters[counter], detail::remaining(ahead, number + 1), left, site);
         if (status != Status::ok) return Turn::missed(status);
         if (compare_exchange(turns, 2 * number, 2 * number + 1) == 2 * number) {
             fence<gpu>();  // the last turn's posts and reads come before this one's
@@ -85,7 +85,7 @@ GPUNETIO_DEVICE void copy_out(char* to, const char* from, size_t bytes, Share sh
     for (size_t at = words * sizeof(Words4) + share.rank; at < bytes; at += share.members) to[at] = from[at];
 }
 
-inline GPUNETIO_OUTLINED Status send(End* end, uint32_t stamp, Scope scope, const Buffer& src, size_t bytes, Timeout timeout) {
+inline GPUNETIO_OUTLINED Status send(End* end, uint32_t stamp, Scope scope, const Buffer& src, size_t bytes, Timeout timeout, Site site) {
     if (bytes > end->max_message || bytes > src.size()) {
         if (bytes > end->max_message) report(end, stamp, kTooLong, bytes, end->max_message);
         else report(end, stamp, kShortSource, bytes, src.size());
@@ -93,22 +93,22 @@ inline GPUNETIO_OUTLINED Status send(End* end, uint32_t stamp, Scope scope, cons
     }
     const Group group(scope);
     group.expect_all([&] { return end->messages.status() != Status::ok; }, end, src, bytes);
-    const Turn turn{group.led([&] { return take_turn(end, &end->sending, kTaken, end->depth, timeout).word; })};
+    const Turn turn{group.led([&] { return take_turn(end, &end->sending, kTaken, end->depth, timeout, site).word; })};
     if (turn.status() != Status::ok) return turn.status();
 
     const rdma::Queue q = end->messages;
     const rdma::Remote slot = end->far_slots + turn.number() % end->depth * end->slot_bytes;
-    if (group.is_leader()) q.put_value(slot, uint64_t(bytes), Post::defer);
-    const Ticket ticket = q.put_signal(scope, slot + kHeaderBytes, src, bytes, end->far_counters[kArrived]);
+    if (group.is_leader()) q.put_value(slot, uint64_t(bytes), Post::defer, site);
+    const Ticket ticket = q.put_signal(scope, slot + kHeaderBytes, src, bytes, end->far_counters[kArrived], 1, Post::now, site);
     return Status(group.led([&] {
         end_turn(&end->sending, turn.number() + !ticket.was_refused());
-        return q.wait(ticket);
+        return q.wait(ticket, {}, site);
     }));
 }
 
-inline GPUNETIO_OUTLINED rdma::Received receive(End* end, uint32_t stamp, Group group, const Buffer& dst, Timeout timeout) {
+inline GPUNETIO_OUTLINED rdma::Received receive(End* end, uint32_t stamp, Group group, const Buffer& dst, Timeout timeout, Site site) {
     group.expect_all([&] { return end->messages.status() != Status::ok; }, end, dst);
-    const Turn turn{group.led([&] { return take_turn(end, &end->receiving, kArrived, 0, timeout).word; })};
+    const Turn turn{group.led([&] { return take_turn(end, &end->receiving, kArrived, 0, timeout, site).word; })};
     if (turn.status() != Status::ok) return {turn.status(), 0};
 
     const Buffer slot = end->slots + turn.number() % end->depth * end->slot_bytes;
@@ -124,7 +124,7 @@ inline GPUNETIO_OUTLINED rdma::Received receive(End* end, uint32_t stamp, Group 
     copy_out(dst.ptr<char>(), slot.ptr<char>() + kHeaderBytes, bytes, group.share());
     group.sync();  // every member has read the slot before the peer may fill it again, and sees the whole message
     if (group.is_leader()) {
-        end->receipts.signal(end->far_counters[kTaken]);
+        end->receipts.signal(end->far_counters[kTaken], Post::now, site);
         end_turn(&end->receiving, turn.number() + 1);
     }
     return {Status::ok, size_t(bytes)};
@@ -144,18 +144,20 @@ struct Channel {
     GPUNETIO_DEVICE Status status() const { return end ? reported(end->messages.status(), {}) : Status::error; }
 
     // Waits for a free slot, then until the message is in it.
-    GPUNETIO_DEVICE Status send(Buffer src, size_t bytes, Timeout timeout = {}) const {
-        return send(Scope::thread, src, bytes, timeout);
+    GPUNETIO_DEVICE Status send(Buffer src, size_t bytes, Timeout timeout = {}, Site site = Site::here()) const {
+        return send(Scope::thread, src, bytes, timeout, site);
     }
-    GPUNETIO_DEVICE Status send(Scope scope, Buffer src, size_t bytes, Timeout timeout = {}) const {
-        return end ? reported(channels::send(end, stamp, scope, src, bytes, timeout), timeout) : Status::error;
+    GPUNETIO_DEVICE Status send(Scope scope, Buffer src, size_t bytes, Timeout timeout = {}, Site site = Site::here()) const {
+        return end ? reported(channels::send(end, stamp, scope, src, bytes, timeout, site), timeout) : Status::error;
     }
 
     // If `dst` is too small, the message stays, and the result is an error with its length.
-    GPUNETIO_DEVICE rdma::Received recv(Buffer dst, Timeout timeout = {}) const { return recv(Scope::thread, dst, timeout); }
-    GPUNETIO_DEVICE rdma::Received recv(Scope scope, Buffer dst, Timeout timeout = {}) const {
+    GPUNETIO_DEVICE rdma::Received recv(Buffer dst, Timeout timeout = {}, Site site = Site::here()) const {
+        return recv(Scope::thread, dst, timeout, site);
+    }
+    GPUNETIO_DEVICE rdma::Received recv(Scope scope, Buffer dst, Timeout timeout = {}, Site site = Site::here()) const {
         if (!end) return {Status::error, 0};
-        const rdma::Received received = channels::receive(end, stamp, Group(scope), dst, timeout);
+        const rdma::Received received = channels::receive(end, stamp, Group(scope), dst, timeout, site);
         return {reported(received.status, timeout), received.bytes};
     }
 

@@ -43,10 +43,10 @@ public:
 struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     static constexpr const char* kHandleName = "dma::Queue";
 
-    GPUNETIO_DEVICE Ticket copy(Buffer dst, Buffer src, size_t bytes, Post when = Post::now) const {
+    GPUNETIO_DEVICE Ticket copy(Buffer dst, Buffer src, size_t bytes, Post when = Post::now, Site site = Site::here()) const {
         GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_DMA, check::at(src, bytes), check::at(dst, bytes), bytes},
-                              [&] { return copy(dst, src, bytes, when); }))
-        return post(GPUNETIO_CALL_COPY, [&](auto* backend, Control control, detail::Checks& checks) {
+                              [&] { return copy(dst, src, bytes, when, site); }))
+        return post(GPUNETIO_CALL_COPY, {site, bytes}, [&](auto* backend, Control control, detail::Checks& checks) {
             Local to, from;
             const bool sound = checks.pass([&] {
                 to = checks.local(dst, bytes);
@@ -58,10 +58,10 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     }
 
     // Every thread of the scope calls it with the same arguments. It is one post, and releases all their writes.
-    GPUNETIO_DEVICE Ticket copy(Scope scope, Buffer dst, Buffer src, size_t bytes, Post when = Post::now) const {
+    GPUNETIO_DEVICE Ticket copy(Scope scope, Buffer dst, Buffer src, size_t bytes, Post when = Post::now, Site site = Site::here()) const {
         GPUNETIO_CHECKED(post(raw, scope, {GPUNETIO_CHECK_DMA, check::at(src, bytes), check::at(dst, bytes), bytes},
-                              [&] { return copy(scope, dst, src, bytes, when); }))
-        return post(GPUNETIO_CALL_COPY, [&](auto* backend, Control control, detail::Checks& checks) {
+                              [&] { return copy(scope, dst, src, bytes, when, site); }))
+        return post(GPUNETIO_CALL_COPY, {site, bytes, scope}, [&](auto* backend, Control control, detail::Checks& checks) {
             Group group(scope);
             group.expect_all([&] { return control.has_failed(); }, raw.state, dst, src, bytes);
             Local to, from;
@@ -78,10 +78,10 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
         });
     }
 
-    GPUNETIO_DEVICE Ticket read(Buffer dst, File file, uint64_t offset, size_t bytes, Post when = Post::now) const {
+    GPUNETIO_DEVICE Ticket read(Buffer dst, File file, uint64_t offset, size_t bytes, Post when = Post::now, Site site = Site::here()) const {
         GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_DMA, 0, check::at(dst, bytes), bytes},
-                              [&] { return read(dst, file, offset, bytes, when); }))
-        return post(GPUNETIO_CALL_READ, [&](auto* backend, Control control, detail::Checks& checks) {
+                              [&] { return read(dst, file, offset, bytes, when, site); }))
+        return post(GPUNETIO_CALL_READ, {site, bytes}, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_read, decltype(backend)>) {
                 Local to;
                 Place from;
@@ -98,10 +98,10 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
         });
     }
 
-    GPUNETIO_DEVICE Ticket write(File file, uint64_t offset, Buffer src, size_t bytes, Post when = Post::now) const {
+    GPUNETIO_DEVICE Ticket write(File file, uint64_t offset, Buffer src, size_t bytes, Post when = Post::now, Site site = Site::here()) const {
         GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_DMA, check::at(src, bytes), 0, bytes},
-                              [&] { return write(file, offset, src, bytes, when); }))
-        return post(GPUNETIO_CALL_WRITE, [&](auto* backend, Control control, detail::Checks& checks) {
+                              [&] { return write(file, offset, src, bytes, when, site); }))
+        return post(GPUNETIO_CALL_WRITE, {site, bytes}, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_write, decltype(backend)>) {
                 Place to;
                 Local from;

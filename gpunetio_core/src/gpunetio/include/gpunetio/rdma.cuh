@@ -14,10 +14,10 @@ namespace gpunetio::rdma {
 struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     static constexpr const char* kHandleName = "rdma::Queue";
 
-    GPUNETIO_DEVICE Ticket put(Remote dst, Buffer src, size_t bytes, Post when = Post::now) const {
+    GPUNETIO_DEVICE Ticket put(Remote dst, Buffer src, size_t bytes, Post when = Post::now, Site site = Site::here()) const {
         GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_PUT, check::at(src, bytes), check::at(dst, bytes), bytes},
-                              [&] { return put(dst, src, bytes, when); }))
-        return post(GPUNETIO_CALL_PUT, [&](auto* backend, Control control, detail::Checks& checks) {
+                              [&] { return put(dst, src, bytes, when, site); }))
+        return post(GPUNETIO_CALL_PUT, {site, bytes}, [&](auto* backend, Control control, detail::Checks& checks) {
             Target to;
             Local from;
             const bool sound = checks.pass([&] {
@@ -30,9 +30,9 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     }
 
     GPUNETIO_DEVICE Ticket put_signal(Remote dst, Buffer src, size_t bytes, RemoteSignal signal, uint64_t add = 1,
-                                      Post when = Post::now) const {
+                                      Post when = Post::now, Site site = Site::here()) const {
         GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_PUT, check::at(src, bytes), check::at(dst, bytes), bytes, check::at(signal.words, 8), add},
-                              [&] { return put_signal(dst, src, bytes, signal, add, when); }))
+                              [&] { return put_signal(dst, src, bytes, signal, add, when, site); }))
         Target to, word;
         Local from;
         auto list = [&](detail::Checks& checks) {
@@ -42,36 +42,37 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
             word = checks.signal(signal);
         };
         auto attempt = [&](auto* backend, auto terms) { return backend->try_put_signal(terms, to, from, bytes, word, add); };
-        const Ticket tried = try_post<detail::has_try_put_signal>(GPUNETIO_CALL_PUT_SIGNAL, list, attempt);
+        const gpunetio::detail::Posted posted{site, bytes, Scope::thread, signal.subject(), add};
+        const Ticket tried = try_post<detail::has_try_put_signal>(GPUNETIO_CALL_PUT_SIGNAL, posted, list, attempt);
         if (!tried.was_refused()) return tried;
-        return post(GPUNETIO_CALL_PUT_SIGNAL, [&](auto* backend, Control control, detail::Checks& checks) {
+        return post(GPUNETIO_CALL_PUT_SIGNAL, posted, [&](auto* backend, Control control, detail::Checks& checks) {
             const bool sound = checks.pass([&] { list(checks); });
             return sound ? put_then_signal(backend, control, to, from, bytes, word, add, when) : Ticket::refused();
         });
     }
-    GPUNETIO_DEVICE Ticket put_signal(Remote dst, Buffer src, size_t bytes, RemoteSignal signal, Post when) const {
-        return put_signal(dst, src, bytes, signal, 1, when);
+    GPUNETIO_DEVICE Ticket put_signal(Remote dst, Buffer src, size_t bytes, RemoteSignal signal, Post when, Site site = Site::here()) const {
+        return put_signal(dst, src, bytes, signal, 1, when, site);
     }
 
-    GPUNETIO_DEVICE Ticket signal(RemoteSignal signal, uint64_t add = 1, Post when = Post::now) const {
+    GPUNETIO_DEVICE Ticket signal(RemoteSignal signal, uint64_t add = 1, Post when = Post::now, Site site = Site::here()) const {
         GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_SIGNAL, 0, 0, 0, check::at(signal.words, 8), add},
-                              [&] { return this->signal(signal, add, when); }))
-        return post(GPUNETIO_CALL_SIGNAL, [&](auto* backend, Control control, detail::Checks& checks) {
+                              [&] { return this->signal(signal, add, when, site); }))
+        return post(GPUNETIO_CALL_SIGNAL, {site, 0, Scope::thread, signal.subject(), add}, [&](auto* backend, Control control, detail::Checks& checks) {
             Target word;
             const bool sound = checks.pass([&] { word = checks.signal(signal); });
             return sound ? backend->signal(control, word, add, when) : Ticket::refused();
         });
     }
-    GPUNETIO_DEVICE Ticket signal(RemoteSignal word, Post when) const { return signal(word, 1, when); }
+    GPUNETIO_DEVICE Ticket signal(RemoteSignal word, Post when, Site site = Site::here()) const { return signal(word, 1, when, site); }
 
     template <class T>
-    GPUNETIO_DEVICE Ticket put_value(Remote dst, T value, Post when = Post::now) const {
+    GPUNETIO_DEVICE Ticket put_value(Remote dst, T value, Post when = Post::now, Site site = Site::here()) const {
         GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_PUT_VALUE, 0, check::at(dst, sizeof(T)), sizeof(T)},
-                              [&] { return put_value(dst, value, when); }))
+                              [&] { return put_value(dst, value, when, site); }))
         static_assert(sizeof(T) <= sizeof(uint64_t), "put_value carries at most 8 bytes: use put for more.");
         uint64_t bits = 0;
         memcpy(&bits, &value, sizeof(T));
-        return post(GPUNETIO_CALL_PUT_VALUE, [&](auto* backend, Control control, detail::Checks& checks) {
+        return post(GPUNETIO_CALL_PUT_VALUE, {site, sizeof(T)}, [&](auto* backend, Control control, detail::Checks& checks) {
             Target to;
             const bool sound = checks.pass([&] { to = checks.remote(dst, sizeof(T)); });
             if (!sound) return Ticket::refused();
@@ -82,10 +83,10 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
         });
     }
 
-    GPUNETIO_DEVICE Ticket get(Buffer dst, Remote src, size_t bytes, Post when = Post::now) const {
+    GPUNETIO_DEVICE Ticket get(Buffer dst, Remote src, size_t bytes, Post when = Post::now, Site site = Site::here()) const {
         GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_GET, check::at(src, bytes), check::at(dst, bytes), bytes},
-                              [&] { return get(dst, src, bytes, when); }))
-        return post(GPUNETIO_CALL_GET, [&](auto* backend, Control control, detail::Checks& checks) {
+                              [&] { return get(dst, src, bytes, when, site); }))
+        return post(GPUNETIO_CALL_GET, {site, bytes}, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_get, decltype(backend)>) {
                 Local to;
                 Target from;
@@ -102,10 +103,10 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
         });
     }
 
-    GPUNETIO_DEVICE Ticket fetch_add(Buffer old, Remote word, uint64_t add, Post when = Post::now) const {
+    GPUNETIO_DEVICE Ticket fetch_add(Buffer old, Remote word, uint64_t add, Post when = Post::now, Site site = Site::here()) const {
         GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_ATOMIC, 0, check::at(old, 8), 8, check::at(word, 8)},
-                              [&] { return fetch_add(old, word, add, when); }))
-        return post(GPUNETIO_CALL_FETCH_ADD, [&](auto* backend, Control control, detail::Checks& checks) {
+                              [&] { return fetch_add(old, word, add, when, site); }))
+        return post(GPUNETIO_CALL_FETCH_ADD, {site, sizeof(uint64_t)}, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_fetch_add, decltype(backend)>) {
                 Local result;
                 Target target;
@@ -122,10 +123,10 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     }
 
     GPUNETIO_DEVICE Ticket compare_swap(Buffer old, Remote word, uint64_t expected, uint64_t desired,
-                                        Post when = Post::now) const {
+                                        Post when = Post::now, Site site = Site::here()) const {
         GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_ATOMIC, 0, check::at(old, 8), 8, check::at(word, 8)},
-                              [&] { return compare_swap(old, word, expected, desired, when); }))
-        return post(GPUNETIO_CALL_COMPARE_SWAP, [&](auto* backend, Control control, detail::Checks& checks) {
+                              [&] { return compare_swap(old, word, expected, desired, when, site); }))
+        return post(GPUNETIO_CALL_COMPARE_SWAP, {site, sizeof(uint64_t)}, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_compare_swap, decltype(backend)>) {
                 Local result;
                 Target target;
@@ -141,10 +142,10 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
         });
     }
 
-    GPUNETIO_DEVICE Ticket send(Buffer src, size_t bytes, Post when = Post::now) const {
+    GPUNETIO_DEVICE Ticket send(Buffer src, size_t bytes, Post when = Post::now, Site site = Site::here()) const {
         GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_SEND, check::at(src, bytes), 0, bytes},
-                              [&] { return send(src, bytes, when); }))
-        return post(GPUNETIO_CALL_SEND, [&](auto* backend, Control control, detail::Checks& checks) {
+                              [&] { return send(src, bytes, when, site); }))
+        return post(GPUNETIO_CALL_SEND, {site, bytes}, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_send, decltype(backend)>) {
                 uint64_t longest = state()->max_send_bytes;
                 Local from;
@@ -160,10 +161,10 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
         });
     }
 
-    GPUNETIO_DEVICE Receipt recv(Buffer dst, size_t capacity) const {
+    GPUNETIO_DEVICE Receipt recv(Buffer dst, size_t capacity, Site site = Site::here()) const {
         GPUNETIO_CHECKED(post(raw, Scope::thread, {GPUNETIO_CHECK_RECV, 0, check::at(dst, capacity), capacity},
-                              [&] { return recv(dst, capacity); }))
-        return post<Receipt>(GPUNETIO_CALL_RECV, [&](auto* backend, Control control, detail::Checks& checks) {
+                              [&] { return recv(dst, capacity, site); }))
+        return post<Receipt>(GPUNETIO_CALL_RECV, {site}, [&](auto* backend, Control control, detail::Checks& checks) {
             if constexpr (detail::offers<detail::has_recv, decltype(backend)>) {
                 uint64_t longest = state()->max_send_bytes;
                 Local to;
@@ -178,10 +179,10 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
 
     // Every thread of the scope makes these calls together, with the same arguments. Each is one post, which
     // releases all members' writes. Where kernels move the bytes themselves, the members share the work.
-    GPUNETIO_DEVICE Ticket put(Scope scope, Remote dst, Buffer src, size_t bytes, Post when = Post::now) const {
+    GPUNETIO_DEVICE Ticket put(Scope scope, Remote dst, Buffer src, size_t bytes, Post when = Post::now, Site site = Site::here()) const {
         GPUNETIO_CHECKED(post(raw, scope, {GPUNETIO_CHECK_PUT, check::at(src, bytes), check::at(dst, bytes), bytes},
-                              [&] { return put(scope, dst, src, bytes, when); }))
-        return post(GPUNETIO_CALL_PUT, [&](auto* backend, Control control, detail::Checks& checks) {
+                              [&] { return put(scope, dst, src, bytes, when, site); }))
+        return post(GPUNETIO_CALL_PUT, {site, bytes, scope}, [&](auto* backend, Control control, detail::Checks& checks) {
             Group group(scope);
             group.expect_all([&] { return control.has_failed(); }, raw.state, dst, src, bytes);
             Target to;
@@ -200,10 +201,10 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     }
 
     GPUNETIO_DEVICE Ticket put_signal(Scope scope, Remote dst, Buffer src, size_t bytes, RemoteSignal signal,
-                                      uint64_t add = 1, Post when = Post::now) const {
+                                      uint64_t add = 1, Post when = Post::now, Site site = Site::here()) const {
         GPUNETIO_CHECKED(post(raw, scope, {GPUNETIO_CHECK_PUT, check::at(src, bytes), check::at(dst, bytes), bytes, check::at(signal.words, 8), add},
-                              [&] { return put_signal(scope, dst, src, bytes, signal, add, when); }))
-        return post(GPUNETIO_CALL_PUT_SIGNAL, [&](auto* backend, Control control, detail::Checks& checks) {
+                              [&] { return put_signal(scope, dst, src, bytes, signal, add, when, site); }))
+        return post(GPUNETIO_CALL_PUT_SIGNAL, {site, bytes, scope, signal.subject(), add}, [&](auto* backend, Control control, detail::Checks& checks) {
             Group group(scope);
             group.expect_all([&] { return control.has_failed(); }, raw.state, dst, src, bytes, signal, add);
             Target to, word;
@@ -222,10 +223,10 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
         });
     }
 
-    GPUNETIO_DEVICE Ticket get(Scope scope, Buffer dst, Remote src, size_t bytes, Post when = Post::now) const {
+    GPUNETIO_DEVICE Ticket get(Scope scope, Buffer dst, Remote src, size_t bytes, Post when = Post::now, Site site = Site::here()) const {
         GPUNETIO_CHECKED(post(raw, scope, {GPUNETIO_CHECK_GET, check::at(src, bytes), check::at(dst, bytes), bytes},
-                              [&] { return get(scope, dst, src, bytes, when); }))
-        return post(GPUNETIO_CALL_GET, [&](auto* backend, Control control, detail::Checks& checks) {
+                              [&] { return get(scope, dst, src, bytes, when, site); }))
+        return post(GPUNETIO_CALL_GET, {site, bytes, scope}, [&](auto* backend, Control control, detail::Checks& checks) {
             Group group(scope);
             group.expect_all([&] { return control.has_failed(); }, raw.state, dst, src, bytes);
             Local to;
@@ -247,16 +248,16 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
     }
 
     using gpunetio::detail::Queue<detail::Backends, detail::Checks>::wait;
-    GPUNETIO_DEVICE Received wait(Receipt receipt, Timeout timeout = {}) const {
-        GPUNETIO_CHECKED(receive(*this, receipt, timeout))
+    GPUNETIO_DEVICE Received wait(Receipt receipt, Timeout timeout = {}, Site site = Site::here()) const {
+        GPUNETIO_CHECKED(receive(*this, receipt, timeout, site))
         uint64_t bytes = 0;
-        Status status = await(GPUNETIO_CALL_WAIT_RECEIPT, timeout, [&](auto* backend, Control control) {
+        Status status = await(GPUNETIO_CALL_WAIT_RECEIPT, timeout, {site}, [&](auto* backend, Control control) {
             if constexpr (detail::offers<detail::has_recv, decltype(backend)>) {
                 start_deferred(backend, control);
                 auto arrived = [&] { return backend->test_receipt(control, receipt, &bytes); };
                 auto idle = [&] { assist(backend, control); };
                 if (!receipt.was_refused())
-                    return with_data(backend, control, control.wait_until(arrived, timeout, {}, {}, idle));
+                    return with_data(backend, control, control.wait_until(arrived, timeout, {}, {}, idle, {site}));
             }
             return control.refusal();
         });
@@ -276,14 +277,18 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
         return value;
     }
 
-    GPUNETIO_DEVICE Status wait_signal(Signal signal, uint64_t at_least, Timeout timeout = {}) const {
-        GPUNETIO_CHECKED(wait_signal(*this, signal, at_least, timeout))
-        return await(GPUNETIO_CALL_WAIT_SIGNAL, timeout, [&](auto* backend, Control control) {
-            if (!gpunetio::detail::check_signal(control, state()->device, signal.raw)) return control.refusal();
+    GPUNETIO_DEVICE Status wait_signal(Signal signal, uint64_t at_least, Timeout timeout = {}, Site site = Site::here()) const {
+        GPUNETIO_CHECKED(wait_signal(*this, signal, at_least, timeout, site))
+        using namespace gpunetio::detail;
+        const recorder::About about{site, signal_subject(signal.raw.identity, signal.raw.index), at_least};
+        auto wait = [&](auto* backend, Control control) {
+            if (!check_signal(control, state()->device, signal.raw)) return control.refusal();
             start_deferred(backend, control);
             auto idle = [&] { assist(backend, control); };
-            return with_data(backend, control, gpunetio::detail::wait_signal(control, signal.raw, at_least, timeout, idle));
-        });
+            return with_data(backend, control, gpunetio::detail::wait_signal(control, signal.raw, at_least, timeout, idle, about));
+        };
+        auto seen = [&] { return signal.raw.index < signal.raw.count && signal.raw.device == recorder::without_flag(state()->device) ? poll_signal(signal.raw) : 0; };
+        return await(GPUNETIO_CALL_WAIT_SIGNAL, timeout, about, wait, seen);
     }
 
     // Calls `body(own)`, during which only this thread may post, and only through `own`.
@@ -308,6 +313,7 @@ private:
                 detail::Exclusive<Queue, decltype(owner), Members> own(*this, control, lanes, owner);
                 body(own);
                 owner.hand_back();
+                own.record_run();
                 has_run = true;
             }
         });

@@ -3,9 +3,9 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 
+from gpunetio._core.wording import name_ranks
 from gpunetio._errors import TeamError
 from gpunetio.backend import Wire
-from gpunetio.team._wording import name_ranks
 
 MOST_RANKS = 4096
 LONGEST_PAUSE = 0.01  # seconds

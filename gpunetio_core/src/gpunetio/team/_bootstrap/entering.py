@@ -16,11 +16,11 @@ from typing import Any, TypeVar
 
 from pydantic import Field, ValidationError
 
+from gpunetio._core.wording import name_ranks
 from gpunetio._errors import TeamError
 from gpunetio.backend import Wire
 from gpunetio.team._bootstrap.base import MOST_RANKS, Entry, check_agreement, polls
 from gpunetio.team._bootstrap.keys import ROOT, draw_nonce, join, peek
-from gpunetio.team._wording import name_ranks
 
 # Versions that say no hello count their entries instead, and then read this from each rank.
 _EARLIER_FIRST_ROUND = "1.0/0/1"

@@ -3,7 +3,7 @@
 using namespace gpunetio;
 
 extern "C" __global__ void __launch_bounds__(512, 1) barrier(Team team, bool withdraws) {
-    teams::barrier::arrive_and_wait(team.raw, {}, withdraws);
+    teams::barrier::arrive_and_wait(team.raw, {}, {}, withdraws);
 }
 
 extern "C" __global__ void __launch_bounds__(512, 1) probe(Team team, uint64_t* first_beats, bool halts) {

@@ -14,6 +14,6 @@ extern "C" __global__ void __launch_bounds__(512, 1) long_all_reduce(Team team, 
     platform::await_previous_kernel();
     enter_launch([&] { steps.check_link(); });
     steps.begin(call().number);
-    if (may_start() ? all_reduce.run(steps) : refuse()) leave_among_few(steps);
+    if (may_start() ? (record_entry(), all_reduce.run(steps)) : refuse()) leave_among_few(steps);
     else leave(false);
 }

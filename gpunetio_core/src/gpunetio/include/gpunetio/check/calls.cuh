@@ -69,21 +69,21 @@ bool test(const Queue& queue, Ticket ticket) {
 }
 
 template <class Queue>
-Status wait(const Queue& queue, Ticket ticket, Timeout timeout) {
+Status wait(const Queue& queue, Ticket ticket, Timeout timeout, Site site) {
     Status status;
-    return await(queue, ticket, [&](Ticket own) { return (status = queue.wait(own, timeout)) == Status::ok; }), status;
+    return await(queue, ticket, [&](Ticket own) { return (status = queue.wait(own, timeout, site)) == Status::ok; }), status;
 }
 
 template <class Queue, class Receipt>
-auto receive(const Queue& queue, Receipt receipt, Timeout timeout) {
+auto receive(const Queue& queue, Receipt receipt, Timeout timeout, Site site) {
     decltype(queue.wait(receipt)) received;
-    return await(queue, receipt, [&](Receipt own) { return (received = queue.wait(own, timeout)).status == Status::ok; }), received;
+    return await(queue, receipt, [&](Receipt own) { return (received = queue.wait(own, timeout, site)).status == Status::ok; }), received;
 }
 
 template <class Queue>
-Status flush(const Queue& queue, Timeout timeout) {
+Status flush(const Queue& queue, Timeout timeout, Site site) {
     Status status;
-    await(queue, Ticket{}, [&](Ticket) { return (status = queue.flush(timeout)) == Status::ok; });
+    await(queue, Ticket{}, [&](Ticket) { return (status = queue.flush(timeout, site)) == Status::ok; });
     if (status == Status::ok) gpunetio_check_flushed(queue.raw.state);
     return status;
 }
@@ -104,8 +104,8 @@ uint64_t read_signal(const Queue& queue, Signal signal) {
 
 // It is sure only of the value that it asked for, however far the counter has got.
 template <class Queue>
-Status wait_signal(const Queue& queue, Signal signal, uint64_t at_least, Timeout timeout) {
-    const Status status = unchecked([&] { return queue.wait_signal(signal, at_least, timeout); });
+Status wait_signal(const Queue& queue, Signal signal, uint64_t at_least, Timeout timeout, Site site) {
+    const Status status = unchecked([&] { return queue.wait_signal(signal, at_least, timeout, site); });
     if (status == Status::ok) gpunetio_check_signalled(word_of(signal), at_least);
     return status;
 }

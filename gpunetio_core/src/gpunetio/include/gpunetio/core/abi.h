@@ -5,7 +5,7 @@
 #include <gpunetio/core/integers.h>
 
 enum {
-    GPUNETIO_ABI_VERSION = 3, /* raise it whenever a layout below changes */
+    GPUNETIO_ABI_VERSION = 4, /* raise it whenever a layout below changes */
     GPUNETIO_MAX_BACKENDS = 3, /* on one device: the chosen one and those from also= */
     GPUNETIO_STATE_BYTES = 128, /* a backend's state starts this far into a queue's state */
     GPUNETIO_SCRATCH_WORDS = 64, /* put_value's, for a backend that has none of its own */
@@ -65,7 +65,13 @@ enum gpunetio_call {
     GPUNETIO_CALL_NOW,
     GPUNETIO_CALL_COPY,
     GPUNETIO_CALL_READ,
-    GPUNETIO_CALL_WRITE
+    GPUNETIO_CALL_WRITE,
+    GPUNETIO_CALL_POSTS, /* a run of an owner's, in a trace */
+    GPUNETIO_CALL_COLLECTIVE,
+    GPUNETIO_CALL_BARRIER,
+    GPUNETIO_CALL_TEAM_SEND,
+    GPUNETIO_CALL_TEAM_RECV,
+    GPUNETIO_CALL_MOE
 };
 
 /* What the configured deadline does to a wait for a peer's kernel. */
@@ -100,7 +106,7 @@ typedef struct gpunetio_outcome {
 typedef struct gpunetio_state {
     uint64_t failure;
     uint64_t relay_due; /* when to read host_failure next; 0 makes every call read it */
-    uint64_t device;
+    uint64_t device; /* with GPUNETIO_TRACED_BIT */
     uint64_t peer; /* the connected peer's device, or 0 */
     uint64_t timeout_ns;
     uint64_t report;
@@ -155,7 +161,8 @@ typedef struct gpunetio_remote {
     uint64_t peer;
     uint64_t mapped; /* where kernels can reach it by loads and stores, or 0 */
     uint64_t alias;  /* its address in this process, if it is this process's own memory, or 0 */
-    uint64_t routed; /* a bit for each entry of routes[] that is set */
+    uint32_t routed; /* a bit for each entry of routes[] that is set */
+    uint32_t identity; /* of signals: as in their owner's gpunetio_signal */
     gpunetio_route routes[GPUNETIO_MAX_BACKENDS];
 } gpunetio_remote;
 
@@ -171,7 +178,8 @@ typedef struct gpunetio_signal {
     uint64_t mirrors; /* 0 if the words are in GPU memory */
     uint64_t index;
     uint64_t count;
-    uint64_t parts;
+    uint32_t parts;
+    uint32_t identity; /* tells them from the device's others, for the recorder */
     uint64_t device;
 } gpunetio_signal;
 

@@ -29,6 +29,8 @@ public:
     GPUNETIO_DEVICE Checks(gpunetio_queue queue, Control control, platform::Pair ends)
         : slot_(queue.stamp & kBelowStamp), peer_(ends.second), control_(control), device_(ends.first) {}
 
+    GPUNETIO_DEVICE bool is_traced() const { return recorder::is_traced(device_); }
+
     // Whether the handles so far are this queue's, and so hold its backend's keys; and whether all else holds.
     GPUNETIO_DEVICE bool handles_belong() const { return !differences_; }
     GPUNETIO_DEVICE bool rest_holds() const { return holds_; }
@@ -71,7 +73,7 @@ protected:
         differences_ |= difference;
         if (explains_) require(!difference, cause);
     }
-    GPUNETIO_DEVICE void require_own(uint64_t device) { require_zero(device ^ device_, GPUNETIO_CAUSE_FOREIGN_HANDLE); }
+    GPUNETIO_DEVICE void require_own(uint64_t device) { require_zero(recorder::without_flag(device ^ device_), GPUNETIO_CAUSE_FOREIGN_HANDLE); }
 
     // Indexing by a run-time slot would move the whole handle from registers to the stack.
     GPUNETIO_DEVICE uint64_t pick(uint64_t first, uint64_t second, uint64_t third) const {

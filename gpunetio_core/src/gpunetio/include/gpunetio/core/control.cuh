@@ -1,7 +1,8 @@
 // A queue's failure, deadline and abort. Every wait in every backend is the one loop in this file.
 #pragma once
 
-#include <gpunetio/core/types.cuh>
+#include <gpunetio/recorder/log.cuh>
+#include <gpunetio/recorder/trace.cuh>
 
 namespace gpunetio {
 
@@ -25,13 +26,14 @@ GPUNETIO_DEVICE bool take_turn(uint64_t* due, uint64_t seen_due, uint64_t interv
 }
 
 // Keeps the first failure of a queue, tells the host, and returns the failure that was kept.
-inline GPUNETIO_OUTLINED uint64_t record_failure(gpunetio_state* state, uint64_t failure, uint64_t first,
-                                                      uint64_t second, uint64_t third) {
+inline GPUNETIO_OUTLINED uint64_t record_failure(gpunetio_state* state, uint64_t failure, uint64_t first, uint64_t second,
+                                                 uint64_t third, uint32_t call_and_stamp) {
     using namespace platform;
     if (uint64_t kept = load<gpu>(&state->failure)) return kept;
     auto* report = pointer<gpunetio_report>(state->report);
-    if (uint64_t earlier = load<platform::system>(&report->host_failure)) failure = earlier;
+    if (uint64_t earlier = load<platform::system>(&report->host_failure)) failure = earlier, call_and_stamp = 0;
     if (uint64_t kept = compare_exchange(&state->failure, uint64_t(0), failure)) return kept;
+    if (recorder::kIsOn) store<gpu>(&recorder::of(state)->culprit, call_and_stamp & kBelowStamp ? recorder::this_thread(call_and_stamp) : 0);
     report->details[0] = first;
     report->details[1] = second;
     report->details[2] = third;
@@ -48,7 +50,7 @@ inline GPUNETIO_OUTLINED uint64_t relay(gpunetio_state* state, uint64_t seen_due
     // All three loads share one trip over the bus.
     const uint64_t failure = load<platform::system>(&report->host_failure);
     const uint64_t progress = load<platform::system>(&report->progress), incoming = load<platform::system>(&report->incoming);
-    if (failure) return record_failure(state, failure, 0, 0, 0);
+    if (failure) return record_failure(state, failure, 0, 0, 0, 0);
     store<gpu>(&state->progress, progress);
     store<gpu>(&state->incoming, incoming);
     store<platform::system>(&report->kernel_progress, now_ns());
@@ -114,10 +116,12 @@ public:
     //   longest_pause()  in nanoseconds, for a long wait that must still end promptly
     //   progress()       a measure beyond what host threads report: any change in it restarts the deadline
     //   idle()           other work, for a wait that has stopped spinning or is about to time out
+    //   about            what the recorder shows of a long wait
     template <class Done, class LongestPause = detail::Constant<kLongestPauseNs>, class Progress = detail::Constant<0>,
               class Idle = detail::Constant<0>>
     GPUNETIO_DEVICE Status wait_until(Done done, Timeout timeout = {}, LongestPause longest_pause = {},
-                                      Progress progress = {}, Idle idle = {}) const {
+                                      Progress progress = {}, Idle idle = {}, const recorder::About& about = {}) const {
+        recorder::Watch watch(recorder::of(state_));
         uint64_t start = 0, moved = 0;
         uint32_t measured = 0;
         // `done` gets one more look after a verdict: what has happened is reported as ok.
@@ -135,7 +139,11 @@ public:
                 if (measure != measured) measured = measure, moved = now;
             }
             if (verdict == Status::ok && now - moved >= limit) verdict = Status::timeout;
-            if (now - start >= kSpinNs || verdict == Status::timeout) idle();
+            if (now - start >= kSpinNs || verdict == Status::timeout) {
+                idle();
+                watch.go_on(call_and_stamp_, about, start, now);
+                recorder::set_blocked(awaits_kernel() && (!timeout.is_explicit || limit == Timeout::kNever));
+            }
             if (verdict == Status::ok) platform::pause(pause_after(now - start, longest_pause()));
         }
         return Status::ok;
@@ -146,8 +154,19 @@ public:
         return waited != Status::ok && (waited != Status::timeout || !timeout.is_explicit || status() == Status::timeout);
     }
 
+    // The core calls these three as a call ends.
+    GPUNETIO_DEVICE void log_failure(const recorder::About& about) const {
+        if constexpr (recorder::kIsOn) recorder::log_if_culprit(recorder::of(state_), call_and_stamp_, about);
+    }
+    GPUNETIO_DEVICE void trace_posts(Site site, unsigned posts, uint64_t bytes, uint64_t signal = 0, uint64_t add = 0) const {
+        recorder::trace_posts(recorder::of(state_), call_and_stamp_, site.line, posts, bytes, signal, add);
+    }
+    GPUNETIO_DEVICE void trace_wait(const recorder::About& about, uint64_t start, Status status) const {
+        recorder::trace_wait(recorder::of(state_), call_and_stamp_, about.site.line, start, about.subject, about.wanted, status);
+    }
+
 private:
-    static constexpr uint64_t kSpinNs = 16000;
+    static constexpr uint64_t kSpinNs = recorder::kShortestCountedNs;
 
     GPUNETIO_DEVICE uint32_t call() const { return call_and_stamp_ & detail::kBelowStamp; }
     GPUNETIO_DEVICE uint32_t launch() const { return call_and_stamp_ | detail::kBelowStamp; }  // never 0
@@ -165,6 +184,8 @@ private:
     GPUNETIO_DEVICE Status expire() const {
         const bool is_nonfatal = state_->nonfatal_timeout;
         if (!is_nonfatal || !awaits_kernel()) return refuse(is_nonfatal ? GPUNETIO_CAUSE_PEER_SILENT : GPUNETIO_CAUSE_DEADLINE);
+        if (recorder::kIsOn && nanoseconds({}))  // else this launch has timed out before
+            platform::compare_exchange(&recorder::of(state_)->culprit, uint64_t(0), recorder::this_thread(call_and_stamp_));
         if (state_->nonfatal_timeout == GPUNETIO_TIMEOUT_ENDS_LOOP)
             platform::store<platform::gpu>(&state_->expired_launch, launch());
         platform::store<platform::system>(&platform::pointer<gpunetio_report>(state_->report)->expired, uint64_t(1));
@@ -191,7 +212,7 @@ private:
     }
 
     GPUNETIO_DEVICE Status record(uint64_t failure, uint64_t first, uint64_t second, uint64_t third) const {
-        return status_of(detail::record_failure(state_, failure | uint64_t(call()) << 8, first, second, third));
+        return status_of(detail::record_failure(state_, failure | uint64_t(call()) << 8, first, second, third, call_and_stamp_));
     }
 
     gpunetio_state* state_;

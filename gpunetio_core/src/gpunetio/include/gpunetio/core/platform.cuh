@@ -103,6 +103,7 @@ GPUNETIO_DEVICE uint64_t compare_exchange_system(uint64_t* at, uint64_t expected
     GPUNETIO_DEVICE void name(uint64_t* at, uint64_t value) {                  \
         asm volatile(instruction " [%0], %1;" ::"l"(at), "l"(value) : "memory"); \
     }
+GPUNETIO_REDUCE(increase, "red.relaxed.gpu.global.add.u64")
 GPUNETIO_REDUCE(raise_to, "red.relaxed.gpu.global.max.u64")
 GPUNETIO_REDUCE(set_bits, "red.relaxed.gpu.global.or.b64")
 GPUNETIO_REDUCE(keep_bits, "red.relaxed.gpu.global.and.b64")
@@ -275,6 +276,7 @@ inline uint64_t fetch_add(uint64_t* at, uint64_t value) {
     const volatile uint64_t old = __atomic_fetch_add(at, value, __ATOMIC_ACQ_REL);
     return old;
 }
+inline void increase(uint64_t* at, uint64_t value) { __atomic_fetch_add(at, value, __ATOMIC_RELAXED); }
 inline uint64_t fetch_add_acq_rel(uint64_t* at, uint64_t value) { return fetch_add(at, value); }
 inline uint64_t fetch_or(uint64_t* at, uint64_t value) { return __atomic_fetch_or(at, value, __ATOMIC_ACQ_REL); }
 inline uint64_t exchange(uint64_t* at, uint64_t value) { return __atomic_exchange_n(at, value, __ATOMIC_ACQ_REL); }
@@ -330,6 +332,10 @@ GPUNETIO_DEVICE double multiply(double a, double b) { return a * b; }
 
 GPUNETIO_DEVICE uint64_t swap_bytes(uint64_t value) {
     return uint64_t(swap_bytes(uint32_t(value))) << 32 | swap_bytes(uint32_t(value >> 32));
+}
+
+GPUNETIO_DEVICE Words4 words_of(uint64_t first, uint64_t second) {
+    return {{uint32_t(first), uint32_t(first >> 32), uint32_t(second), uint32_t(second >> 32)}};
 }
 
 template <class T>

@@ -18,6 +18,14 @@ GPUNETIO_DETECT(test_in_wait)
 template <template <class, class> class Has, class Pointer>
 constexpr bool offers = Has<typename Pointee<Pointer>::Type, void>::value;
 
+// What the recorder keeps of a post.
+struct Posted {
+    Site site;
+    uint64_t bytes = 0;
+    Scope scope = Scope::thread;
+    uint64_t signal = 0, add = 0;
+};
+
 // Any thread may make any call at any time. A queue that tests false does nothing and reports `error`.
 template <class Backends, class FamilyChecks>
 struct Queue {
@@ -44,18 +52,18 @@ struct Queue {
         return done || failed;
     }
 
-    GPUNETIO_DEVICE Status wait(Ticket ticket, Timeout timeout = {}) const {
-        GPUNETIO_CHECKED(wait(*this, ticket, timeout))
-        return await(GPUNETIO_CALL_WAIT, timeout, [&](auto* backend, Control control) {
-            return ticket.was_refused() ? control.refusal() : await_ticket(backend, control, ticket, timeout);
+    GPUNETIO_DEVICE Status wait(Ticket ticket, Timeout timeout = {}, Site site = Site::here()) const {
+        GPUNETIO_CHECKED(wait(*this, ticket, timeout, site))
+        return await(GPUNETIO_CALL_WAIT, timeout, {site}, [&](auto* backend, Control control) {
+            return ticket.was_refused() ? control.refusal() : await_ticket(backend, control, ticket, timeout, site);
         });
     }
 
     // Waits for every post made so far. It is ok only if the queue has refused none.
-    GPUNETIO_DEVICE Status flush(Timeout timeout = {}) const {
-        GPUNETIO_CHECKED(flush(*this, timeout))
-        return await(GPUNETIO_CALL_FLUSH, timeout, [&](auto* backend, Control control) {
-            Status waited = await_ticket(backend, control, backend->last(control), timeout);
+    GPUNETIO_DEVICE Status flush(Timeout timeout = {}, Site site = Site::here()) const {
+        GPUNETIO_CHECKED(flush(*this, timeout, site))
+        return await(GPUNETIO_CALL_FLUSH, timeout, {site}, [&](auto* backend, Control control) {
+            Status waited = await_ticket(backend, control, backend->last(control), timeout, site);
             return waited == Status::ok ? control.status() : waited;
         });
     }
@@ -83,27 +91,39 @@ protected:
     }
 
     template <class Result = Ticket, class Body>
-    GPUNETIO_DEVICE Result post(gpunetio_call call, Body body) const {
+    GPUNETIO_DEVICE Result post(gpunetio_call call, const Posted& posted, Body body) const {
         Result result = Result::refused();
+        bool is_traced = false;
         visit(call, [&](auto* backend, Control control) {
+            auto run = [&](auto* self) {
+                FamilyChecks checks(raw, control, platform::load_pair(&state()->device));
+                result = body(self, control, checks);
+                is_traced = checks.is_traced();
+            };
             if constexpr (offers<has_snapshot, decltype(backend)>) {
                 // Of the backend's own type: a subclass that inherits its base's would silently lose its overrides.
                 typename Pointee<decltype(backend)>::Type snapshot = backend->snapshot();
-                FamilyChecks checks(raw, control, platform::load_pair(&state()->device));
-                result = body(&snapshot, control, checks);
+                run(&snapshot);
             } else {
-                FamilyChecks checks(raw, control, platform::load_pair(&state()->device));
-                result = body(backend, control, checks);
+                run(backend);
             }
         });
-        if (result.was_refused()) fail_launch(raw);
+        GPUNETIO_UNCHECKED;
+        if (!result.was_refused()) record(call, posted, is_traced);
+        else if (*this) Control(state(), call, raw.stamp).log_failure({posted.site}), fail_launch(raw);
         return result;
+    }
+
+    GPUNETIO_DEVICE void record(gpunetio_call call, const Posted& posted, bool is_traced) const {
+        if (!recorder::kIsOn || (posted.scope != Scope::thread && !Group(posted.scope).is_leader())) return;
+        recorder::count_posts(raw.state, 1, posted.bytes);
+        if (is_traced) Control(state(), call, raw.stamp).trace_posts(posted.site, 1, posted.bytes, posted.signal, posted.add);
     }
 
     // A short cut ahead of `post`, for a backend that `Has` one. A queue's ends and its backend's first word stay as they
     // are while it is connected, so a loop reads them only once, and a post's other loads need not wait for them.
     template <template <class, class> class Has, class List, class Body>
-    GPUNETIO_DEVICE Ticket try_post(gpunetio_call call, List list, Body body) const {
+    GPUNETIO_DEVICE Ticket try_post(gpunetio_call call, const Posted& posted, List list, Body body) const {
         const uint64_t second_pair = raw.state + sizeof(platform::Pair), backend_state = raw.state + GPUNETIO_STATE_BYTES;
         bool has_one = false;
         Backends::dispatch(raw.tag, backend_state, [&](auto* backend) { has_one = offers<Has, decltype(backend)> && *this; });
@@ -124,15 +144,21 @@ protected:
         Backends::dispatch(raw.tag, backend_state, [&](auto* backend) {
             if constexpr (offers<Has, decltype(backend)>) ticket = body(backend, Attempt<decltype(fits)>{control, first_word, fits});
         });
+        if (!ticket.was_refused()) record(call, posted, recorder::is_traced(ends.first));
         return ticket;
     }
 
-    template <class Body>
-    GPUNETIO_DEVICE Status await(gpunetio_call call, Timeout timeout, Body body) const {
+    // `seen()` gives that field of the record of a failure.
+    template <class Body, class Seen = Constant<0>>
+    GPUNETIO_DEVICE Status await(gpunetio_call call, Timeout timeout, const recorder::About& about, Body body, Seen seen = {}) const {
         Status status = Status::error;
         visit(call, [&](auto* backend, Control control) {
+            // Neither is used until the wait has ended, so it does not wait for them.
+            const uint64_t device = recorder::kIsOn ? platform::load<platform::gpu>(&state()->device) : 0;
+            const uint64_t start = recorder::kIsOn ? platform::now_ns() : 0;
             status = body(backend, control);
-            if (control.is_failure(status, timeout)) fail_launch(raw);
+            if (recorder::is_traced(device)) control.trace_wait(about, start, status);
+            if (control.is_failure(status, timeout)) control.log_failure({about.site, about.subject, about.wanted, seen()}), fail_launch(raw);
         });
         return status;
     }
@@ -155,7 +181,7 @@ protected:
     }
 
     template <class Backend>
-    static GPUNETIO_DEVICE Status await_ticket(Backend* backend, Control control, Ticket ticket, Timeout timeout) {
+    static GPUNETIO_DEVICE Status await_ticket(Backend* backend, Control control, Ticket ticket, Timeout timeout, Site site) {
         auto done = [&] {
             if constexpr (has_test_in_wait<Backend>::value) return backend->test_in_wait(control, ticket, timeout);
             else return backend->test(control, ticket);
@@ -168,7 +194,7 @@ protected:
             if constexpr (has_progress<Backend>::value) return backend->progress();
             else return 0;
         };
-        return control.wait_until(done, timeout, longest_pause, progress, [&] { assist(backend, control); });
+        return control.wait_until(done, timeout, longest_pause, progress, [&] { assist(backend, control); }, {site});
     }
 };
 

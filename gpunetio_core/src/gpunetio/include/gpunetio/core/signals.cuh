@@ -5,8 +5,11 @@
 
 namespace gpunetio::detail {
 
+// One counter, as the recorder names it.
+GPUNETIO_DEVICE uint64_t signal_subject(uint32_t identity, uint64_t index) { return uint64_t(identity) << 32 | uint32_t(index); }
+
 GPUNETIO_DEVICE bool check_signal(Control control, uint64_t device, const gpunetio_signal& signal) {
-    if (signal.device != device) control.refuse(GPUNETIO_CAUSE_FOREIGN_HANDLE);
+    if (signal.device != recorder::without_flag(device)) control.refuse(GPUNETIO_CAUSE_FOREIGN_HANDLE);
     else if (signal.index >= signal.count) control.refuse(GPUNETIO_CAUSE_SIGNAL_RANGE, signal.index, signal.count);
     else return true;
     return false;
@@ -16,7 +19,7 @@ GPUNETIO_DEVICE bool check_signal(Control control, uint64_t device, const gpunet
 GPUNETIO_DEVICE uint64_t poll_signal(const gpunetio_signal& signal) {
     using namespace platform;
     const uint64_t* word = pointer<uint64_t>(signal.words) + signal.index;
-    const unsigned parts = unsigned(signal.parts);
+    const unsigned parts = signal.parts;
     const uint64_t first = poll<platform::system>(word), second = parts > 1 ? poll<platform::system>(word + signal.count) : 0;
     uint64_t rest = 0;
 #pragma unroll 1
@@ -33,10 +36,10 @@ GPUNETIO_DEVICE uint64_t read_signal(const gpunetio_signal& signal) {
 
 // Every waiter makes a few reads of its own, for latency. After that they take turns and share what they
 // see: thousands of threads polling one host word would slow every other transfer on the bus.
-// `idle` is as in Control::wait_until.
+// `idle` and `about` are as in Control::wait_until.
 template <class Idle>
 GPUNETIO_DEVICE Status wait_signal(Control control, const gpunetio_signal& signal, uint64_t at_least, Timeout timeout,
-                                   Idle idle) {
+                                   Idle idle, const recorder::About& about) {
     using namespace platform;
     constexpr unsigned kOwnReads = 8, kReadsInARow = 16;
     constexpr uint64_t kTurnNs = 1000;
@@ -68,7 +71,7 @@ GPUNETIO_DEVICE Status wait_signal(Control control, const gpunetio_signal& signa
         return value >= at_least;
     };
     auto progress = [&] { return signal.mirrors ? load<gpu>(&mirror->value) : poll_signal(signal); };
-    return control.wait_until(has_come, timeout, [] { return Control::kLongestPauseNs; }, progress, idle);
+    return control.wait_until(has_come, timeout, [] { return Control::kLongestPauseNs; }, progress, idle, about);
 }
 
 }  // namespace gpunetio::detail

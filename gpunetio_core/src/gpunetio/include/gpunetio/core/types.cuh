@@ -26,6 +26,21 @@ struct Timeout {
     static GPUNETIO_DEVICE constexpr Timeout never() { return ns(kNever); }
 };
 
+// Where a call is in the source, for errors and dev.waits(). Each call that can fail takes one last, which is its
+// caller's by default. A function of your own can do likewise, and pass it on.
+struct Site {
+    const char* file = nullptr;
+    unsigned line = 0;
+
+    static GPUNETIO_DEVICE constexpr Site here([[maybe_unused]] const char* file = __builtin_FILE(), [[maybe_unused]] unsigned line = __builtin_LINE()) {
+#ifdef GPUNETIO_OWN_KERNELS
+        return {};
+#else
+        return {file, line};
+#endif
+    }
+};
+
 // Stands for a post and all before it on its queue. Ticket{} is always complete.
 struct Ticket {
     uint64_t value = 0;

@@ -39,6 +39,8 @@ GPUNETIO_CPU_API gpunetio_cpu_votes gpunetio_cpu_barrier(int vote);
 GPUNETIO_CPU_API bool gpunetio_cpu_grid_is_resident();
 GPUNETIO_CPU_API void gpunetio_cpu_grid_barrier();
 GPUNETIO_CPU_API void gpunetio_cpu_sleep(unsigned ns);
+/* Whether the thread is in a wait that only another can end. */
+GPUNETIO_CPU_API void gpunetio_cpu_set_blocked(bool);
 GPUNETIO_CPU_API uint64_t gpunetio_cpu_now_ns();
 GPUNETIO_CPU_API float gpunetio_cpu_round_float(gpunetio_cpu_operation, gpunetio_cpu_rounding, float, float, float);
 GPUNETIO_CPU_API double gpunetio_cpu_round_double(gpunetio_cpu_operation, gpunetio_cpu_rounding, double, double, double);

@@ -75,7 +75,7 @@ struct Listed {
 template <template <class> class Half, class Backends, class Visit>
 GPUNETIO_DEVICE void visit_queue(gpunetio_queue queue, gpunetio_call call, Visit visit) {
     if (!queue.state) return;
-    Control control(platform::pointer<gpunetio_state>(queue.state), call);
+    Control control(platform::pointer<gpunetio_state>(queue.state), call, queue.stamp);
     auto as_half = [&](auto* backend) {
         visit(reinterpret_cast<Half<typename gpunetio::detail::Pointee<decltype(backend)>::Type>*>(backend), control);
     };

@@ -78,11 +78,11 @@ private:
     GPUNETIO_DEVICE HeldPacket(gpunetio_queue queue, Scope scope) : queue_(queue), scope_(scope) {}
     GPUNETIO_DEVICE Packet& packet() { return *this; }
 
-    GPUNETIO_DEVICE detail::Taken take(uint32_t wanted, Timeout timeout) const {
+    GPUNETIO_DEVICE detail::Taken take(uint32_t wanted, Timeout timeout, Site site) const {
         detail::Taken taken{0, 0, Status::error};
         detail::visit_inbox(queue_, [&](auto* inbox, Control control) {
             taken = inbox->take(control, wanted, control.nanoseconds(timeout));
-            if (taken.status == Status::timeout && !timeout.is_explicit) control.refuse(GPUNETIO_CAUSE_DEADLINE);
+            if (taken.status == Status::timeout && !timeout.is_explicit) control.refuse(GPUNETIO_CAUSE_DEADLINE), control.log_failure({site});
             if (taken.status == Status::timeout && control.has_failed()) gpunetio::detail::fail_launch(queue_);
         });
         if (taken.status != Status::timeout) detail::reported(queue_, taken.status);
@@ -99,11 +99,11 @@ private:
     }
 
     // One packet for the whole scope.
-    GPUNETIO_DEVICE void receive(Timeout timeout) {
+    GPUNETIO_DEVICE void receive(Timeout timeout, Site site) {
         auto has_failed = [&] { return !queue_.state || Control(platform::pointer<gpunetio_state>(queue_.state), GPUNETIO_CALL_RECV).has_failed(); };
         Group(scope_).expect_all(has_failed, queue_.state);
         detail::Taken taken{};
-        if (detail::leads(scope_)) taken = take(1, timeout);
+        if (detail::leads(scope_)) taken = take(1, timeout, site);
         if (scope_ == Scope::warp) taken = detail::from_leader(Lanes::warp(), taken);
         if (scope_ == Scope::block) taken = detail::from_block_leader(taken);
         adopt(taken, 0);
@@ -152,25 +152,26 @@ private:
     friend struct Receiver;
     static constexpr uint64_t kStaying = 0, kLeaving = 1;
 
-    GPUNETIO_DEVICE Packets(gpunetio_queue queue, Scope scope, Timeout timeout) : held_(queue, scope), timeout_(timeout) {}
+    GPUNETIO_DEVICE Packets(gpunetio_queue queue, Scope scope, Timeout timeout, Site site) : held_(queue, scope), timeout_(timeout), site_(site) {}
     GPUNETIO_DEVICE uint64_t timeout_key() const { return timeout_.nanoseconds << 1 | timeout_.is_explicit; }
 
     GPUNETIO_DEVICE void next() {
         if (held_.scope_ != Scope::thread) {
             held_.release();
-            return held_.receive(timeout_);
+            return held_.receive(timeout_, site_);
         }
         do {  // a lane that gets no packet comes round again, and waits here for those that did
             lanes_ = lanes_.agreeing(kStaying);
             if (!lanes_.all(!held_)) held_.release_with(lanes_);
             detail::Taken taken{};
-            if (lanes_.is_leader()) taken = held_.take(lanes_.count(), timeout_);
+            if (lanes_.is_leader()) taken = held_.take(lanes_.count(), timeout_, site_);
             held_.adopt(detail::from_leader(lanes_, taken), lanes_.rank());
         } while (!held_ && held_.status() == Status::ok);
     }
 
     HeldPacket held_;
     Timeout timeout_;
+    Site site_;
     Lanes lanes_ = Lanes::alone();
 };
 
@@ -185,15 +186,15 @@ struct Receiver {
     GPUNETIO_DEVICE uint32_t& stamp_word() { return raw.stamp; }
 
     // For a range-based for. Each packet is the caller's until the next turn, or until it leaves the loop.
-    GPUNETIO_DEVICE Packets each(Scope scope = Scope::thread, Timeout timeout = {}) const { return {raw, scope, timeout}; }
-    GPUNETIO_DEVICE Packets each(Timeout timeout) const { return each(Scope::thread, timeout); }
+    GPUNETIO_DEVICE Packets each(Scope scope = Scope::thread, Timeout timeout = {}, Site site = Site::here()) const { return {raw, scope, timeout, site}; }
+    GPUNETIO_DEVICE Packets each(Timeout timeout, Site site = Site::here()) const { return each(Scope::thread, timeout, site); }
 
-    GPUNETIO_DEVICE HeldPacket receive(Scope scope = Scope::thread, Timeout timeout = {}) const {
+    GPUNETIO_DEVICE HeldPacket receive(Scope scope = Scope::thread, Timeout timeout = {}, Site site = Site::here()) const {
         HeldPacket held(raw, scope);
-        held.receive(timeout);
+        held.receive(timeout, site);
         return held;
     }
-    GPUNETIO_DEVICE HeldPacket receive(Timeout timeout) const { return receive(Scope::thread, timeout); }
+    GPUNETIO_DEVICE HeldPacket receive(Timeout timeout, Site site = Site::here()) const { return receive(Scope::thread, timeout, site); }
 
     // `closed` once a receive has found the source's end, and every packet has been taken.
     GPUNETIO_DEVICE Status status() const {

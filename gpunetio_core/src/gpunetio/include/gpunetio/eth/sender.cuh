@@ -67,7 +67,7 @@ private:
     GPUNETIO_DEVICE Ticket from_buffer(uint64_t time, const Buffer& frame, size_t bytes, Post when) const {
         const gpunetio_buffer& buffer = frame.raw;
         if (!raw.state) return Ticket::refused();
-        if (buffer.device != state()->device) return refuse(GPUNETIO_CAUSE_FOREIGN_HANDLE);
+        if (buffer.device != recorder::without_flag(state()->device)) return refuse(GPUNETIO_CAUSE_FOREIGN_HANDLE);
         if (!gpunetio::detail::fits(buffer.offset, bytes, buffer.bytes))
             return refuse(GPUNETIO_CAUSE_LOCAL_RANGE, buffer.offset, bytes, buffer.bytes);
         return checked(time, Bytes(frame.ptr<uint8_t>(), bytes), bytes, buffer.keys[0], when);
@@ -120,7 +120,7 @@ struct Sender : detail::Sends<Sender> {
 
     // Ends at that time, however far off, or as soon as the sender fails or is aborted.
     GPUNETIO_DEVICE Status sleep_until(uint64_t ns) const {
-        return await(GPUNETIO_CALL_NOW, Timeout::never(), [&](auto* outbox, Control control) {
+        return await(GPUNETIO_CALL_NOW, Timeout::never(), {}, [&](auto* outbox, Control control) {
             outbox->ring();
             uint64_t left = 0;
             auto come = [&] { return !(left = gpunetio::detail::remaining(outbox->now(control), ns)); };
@@ -146,17 +146,17 @@ struct Sender : detail::Sends<Sender> {
     }
 
     // Until that frame and all before it have left, and their buffers may be reused.
-    GPUNETIO_DEVICE Status wait(Ticket ticket, Timeout timeout = {}) const {
-        return await(GPUNETIO_CALL_WAIT, timeout, [&](auto* outbox, Control control) {
+    GPUNETIO_DEVICE Status wait(Ticket ticket, Timeout timeout = {}, Site site = Site::here()) const {
+        return await(GPUNETIO_CALL_WAIT, timeout, site, [&](auto* outbox, Control control) {
             if (ticket.was_refused()) return control.refusal();
-            return await_ticket(outbox, control, ticket, timeout);
+            return await_ticket(outbox, control, ticket, timeout, site);
         });
     }
 
     // Waits for every send made so far. It is ok only if the sender has refused none.
-    GPUNETIO_DEVICE Status flush(Timeout timeout = {}) const {
-        return await(GPUNETIO_CALL_FLUSH, timeout, [&](auto* outbox, Control control) {
-            Status waited = await_ticket(outbox, control, outbox->last(), timeout);
+    GPUNETIO_DEVICE Status flush(Timeout timeout = {}, Site site = Site::here()) const {
+        return await(GPUNETIO_CALL_FLUSH, timeout, site, [&](auto* outbox, Control control) {
+            Status waited = await_ticket(outbox, control, outbox->last(), timeout, site);
             return waited == Status::ok ? control.status() : waited;
         });
     }
@@ -176,17 +176,17 @@ private:
     }
 
     template <class Outbox>
-    static GPUNETIO_DEVICE Status await_ticket(Outbox* outbox, Control control, Ticket ticket, Timeout timeout) {
+    static GPUNETIO_DEVICE Status await_ticket(Outbox* outbox, Control control, Ticket ticket, Timeout timeout, Site site) {
         return control.wait_until([&] { return outbox->test(control, ticket); }, timeout,
-                                  [] { return Control::kLongestPauseNs; }, [&] { return outbox->progress(); });
+                                  [] { return Control::kLongestPauseNs; }, [&] { return outbox->progress(); }, {}, {site});
     }
 
     template <class Body>
-    GPUNETIO_DEVICE Status await(gpunetio_call call, Timeout timeout, Body body) const {
+    GPUNETIO_DEVICE Status await(gpunetio_call call, Timeout timeout, Site site, Body body) const {
         Status status = Status::error;
         detail::visit_outbox(raw, call, [&](auto* outbox, Control control) {
             status = body(outbox, control);
-            if (control.is_failure(status, timeout)) gpunetio::detail::fail_launch(raw);
+            if (control.is_failure(status, timeout)) control.log_failure({site}), gpunetio::detail::fail_launch(raw);
         });
         return status;
     }

@@ -17,8 +17,7 @@ inline GPUNETIO_OUTLINED void fail_launch(Fault fault, int64_t value) {
     const auto& team = *pointer<const gpunetio_team_state>(c.team.state);
     const uint32_t stamp = c.team.queues.stamp;
     auto* const teams_report = pointer<gpunetio_team_report>(team.report);
-    gpunetio_outcome* const outcome = stamp ? detail::outcome_of(team.outcomes, stamp) : &teams_report->unstamped;
-    detail::fail_launch(outcome, c.plan.arena.serial, fault.packed, c.number, value);
+    detail::fail_launch(teams::outcome_for(team, stamp), c.plan.arena.serial, fault.packed, c.number, value);
     platform::store<platform::system>(&teams_report->failures, platform::now_ns());
 }
 
@@ -54,6 +53,7 @@ GPUNETIO_DEVICE Fault why_missing(unsigned rank) {
     if (const teams::Fault fault = teams::check_link(place))
         return fault.code() == GPUNETIO_TEAM_FAULT_ABORTED ? Fault::of(GPUNETIO_MOE_FAULT_ABORTED, call().rank()) : Fault::of(GPUNETIO_MOE_FAULT_LOST, rank);
     if (rank == call().rank()) return {};
+    teams::note_awaited(place);
     if (const Fault theirs = given_up_by(rank)) {
         if (theirs.rank() == call().rank()) return Fault::of(GPUNETIO_MOE_FAULT_MISSED, rank);
         if (theirs.code() == GPUNETIO_MOE_FAULT_MISSED) return Fault::of(GPUNETIO_MOE_FAULT_LATE, rank);
@@ -111,7 +111,7 @@ inline GPUNETIO_OUTLINED Fault lead_wait(unsigned word, bool only_near) {
     }
     Fault fault{};
     if (is_waiting) {
-        fault.packed = teams::await_each(c.ranks(), [&](unsigned rank) -> teams::Seen {
+        fault.packed = teams::await_each({GPUNETIO_CALL_MOE, c.number}, c.ranks(), [&](unsigned rank) -> teams::Seen {
             if (!is_awaited(rank)) return {};
             const Fault missing = why_missing(rank);
             if (!missing || !is_awaited(rank)) return {!missing};  // it may have sent just before it left

@@ -52,7 +52,7 @@ private:
         const gpunetio_remote& raw = remote.raw;
         require_own(raw.device);
         require_zero(raw.peer ^ peer_, GPUNETIO_CAUSE_WRONG_PEER);
-        require_zero(~uint32_t(raw.routed) >> slot_ & 1, GPUNETIO_CAUSE_NO_ROUTE);
+        require_zero(~raw.routed >> slot_ & 1, GPUNETIO_CAUSE_NO_ROUTE);
         return {pick(raw.routes[0].base, raw.routes[1].base, raw.routes[2].base) + raw.offset,
                 pick(raw.routes[0].key, raw.routes[1].key, raw.routes[2].key), remote.ptr<char>()};
     }

@@ -1,7 +1,7 @@
 // A peer's memory and signals, from dev.attach(descriptor).
 #pragma once
 
-#include <gpunetio/core/types.cuh>
+#include <gpunetio/core/signals.cuh>
 
 namespace gpunetio::rdma {
 
@@ -34,6 +34,8 @@ struct RemoteSignal {
     }
     GPUNETIO_DEVICE size_t size() const { return words.size() / sizeof(uint64_t); }
     GPUNETIO_DEVICE explicit operator bool() const { return bool(words); }
+
+    GPUNETIO_DEVICE uint64_t subject() const { return gpunetio::detail::signal_subject(words.raw.identity, words.raw.offset / sizeof(uint64_t)); }
 };
 
 namespace detail {

@@ -4,7 +4,7 @@
 #ifndef GPUNETIO_TEAM_ABI_H
 #define GPUNETIO_TEAM_ABI_H
 
-#include <gpunetio/core/abi.h>
+#include <gpunetio/recorder/abi.h>
 
 enum {
     GPUNETIO_TEAM_HEARTBEAT_NS = 20000000, /* how often a rank's host shows that it is alive */
@@ -16,6 +16,7 @@ enum {
     GPUNETIO_TEAM_FEW_TRANSFERS = 4,
     GPUNETIO_TEAM_MOST_TRANSFERS = 120, /* in one launch, whose arguments have 4 KiB */
     GPUNETIO_TEAM_SCRATCH_WORDS = 5, /* for each lane and member */
+    GPUNETIO_TEAM_HISTORY = 64,      /* collectives that the recorder keeps */
     GPUNETIO_TEAM_RANK_BITS = 12
 };
 
@@ -174,7 +175,8 @@ typedef struct gpunetio_team_layout {
     uint32_t slot_bytes, lane_slots, first_slot;
     uint32_t pair_slot_bytes, first_pair_slot;
     uint16_t hosts;
-    uint16_t nics;       /* the most of any link */
+    uint8_t nics;        /* the most of any link */
+    uint8_t is_traced;
     uint8_t on_one_gpu;  /* and in its memory */
     uint8_t must_flush;  /* some queue is not p2p */
     uint8_t sums_by_host;
@@ -182,9 +184,21 @@ typedef struct gpunetio_team_layout {
     gpunetio_team_route routes[16];
 } gpunetio_team_layout;
 
-/* In the executor's memory. Its address lasts as long as the team, whoever leaves and rejoins. */
+/* A collective that this rank has entered. */
+typedef struct gpunetio_team_entry {
+    uint64_t number, bytes;
+    uint64_t entered_ns;
+    uint32_t shape, line;
+    uint32_t barriers; /* arrived at before it */
+    uint16_t root;
+    uint8_t kind, type, op, fault;
+    uint8_t unused[6];
+} gpunetio_team_entry;
+
+/* In the executor's memory, after a gpunetio_recorder. Its address lasts as long as the team, whoever leaves and rejoins. */
 typedef struct gpunetio_team_state {
     gpunetio_team_layout layout;
+    gpunetio_team_entry history[GPUNETIO_TEAM_HISTORY];
     uint64_t turn;       /* collectives that have ended, above a bit for each block that is in the next */
     uint64_t departures; /* of that one's blocks */
     uint64_t fault;      /* likewise */
@@ -202,6 +216,7 @@ typedef struct gpunetio_team_state {
     uint64_t report;
     uint64_t outcomes; /* the executor's */
     uint64_t serial;   /* names the team in one */
+    uint64_t collective_bytes;
 } gpunetio_team_state;
 
 typedef struct gpunetio_team {

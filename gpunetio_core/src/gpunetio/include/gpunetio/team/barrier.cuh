@@ -74,7 +74,7 @@ inline GPUNETIO_OUTLINED Fault flush_and_tell() {
     if (c.must_flush()) each_index(c.layout.count * queues, [&](unsigned each) { take_last_ticket(each / queues, each % queues, tickets[each]); });
 #pragma unroll 1
     for (bool is_pushed = !c.has_further_nics();; is_pushed = true) {
-        const Fault fault = await_each(c.layout.count * queues, [&](unsigned each) {
+        const Fault fault = await_each({GPUNETIO_CALL_BARRIER, number()}, c.layout.count * queues, [&](unsigned each) {
             if (c.must_flush() && !network::is_done(each / queues, each % queues, tickets[each])) return await_link(each / queues);
             return Seen{false, check_link(each / queues)};  // a queue that has failed may have dropped puts
         });
@@ -102,7 +102,7 @@ inline GPUNETIO_OUTLINED Fault await_rounds() {
     if (const Fault fault = is_told() ? standing_fault(true) : flush_and_tell()) return fault;
     for (Round round{1}; round.distance < c.layout.count; round.distance *= round.radix()) {
         if (round.distance > 1) round.tell();
-        const Fault fault = await_each(2 * round.partners(), [&](unsigned index) {
+        const Fault fault = await_each({GPUNETIO_CALL_BARRIER, number()}, 2 * round.partners(), [&](unsigned index) {
             if (index % 2 == 0) return look_at(round.behind(index / 2));
             // A member that has left the barrier may have closed its queues, which spoils nothing.
             const unsigned place = round.ahead(index / 2);
@@ -126,15 +126,15 @@ inline GPUNETIO_OUTLINED Fault await_rounds() {
 inline GPUNETIO_OUTLINED Status conclude(Fault fault) {
     if (!fault) return Status::ok;
     if (fault.halts()) halt(next_call(), fault), await_delivery();
-    if (leads_block()) report(GPUNETIO_TEAM_BARRIER, number(), fault);
+    if (leads_block()) report(GPUNETIO_TEAM_BARRIER, {GPUNETIO_CALL_BARRIER, number()}, fault);
     __syncthreads();
     return fault.status();
 }
 
 // By the whole block.
-GPUNETIO_DEVICE void enter(const gpunetio_team& team, Timeout timeout) {
+GPUNETIO_DEVICE void enter(const gpunetio_team& team, Timeout timeout, Site site) {
     __syncthreads();  // the leader's count comes first
-    load_context(team, timeout);
+    load_context(team, timeout, site);
     __syncthreads();
 }
 
@@ -148,6 +148,7 @@ public:
         const auto [halted, barriers] = platform::load_pair(&layout.halted);
         route_ = layout.routes[place % GPUNETIO_TEAM_CACHED_ROUTES], barriers_ = barriers;
         serves_ = place < layout.count, is_own_ = place == layout.place, on_one_gpu_ = layout.on_one_gpu;
+        is_traced_ = recorder::kIsOn && layout.is_traced, start_ = recorder::kIsOn ? platform::now_ns() : 0;
         from_ = platform::pointer<const uint64_t>(layout.words) + (place * layout.stride + GPUNETIO_TEAM_WORD_BARRIER);
         applies_ = !halted & !layout.must_flush & (team.user_queues == 1) &
                    (layout.count <= least<unsigned>(GPUNETIO_TEAM_CACHED_ROUTES, block_share().members));
@@ -184,32 +185,38 @@ public:
         return __syncthreads_and(has_come);
     }
 
+    GPUNETIO_DEVICE Status traced(Status status, const gpunetio_team& team, Site site) const {
+        if (is_traced_ && leads_block())
+            recorder::trace_wait(recorder::of(team.state), detail::restamped(GPUNETIO_CALL_BARRIER, team.queues.stamp), site.line, start_, (barriers_ + 1) / 2, 0, status);
+        return status;
+    }
+
 private:
     gpunetio_team_state* state_;
     gpunetio_team_route route_;
     const uint64_t* from_;
-    uint64_t barriers_;
-    bool applies_, serves_, is_own_, on_one_gpu_;
+    uint64_t barriers_, start_;
+    bool applies_, serves_, is_own_, on_one_gpu_, is_traced_;
 };
 
-GPUNETIO_DEVICE void arrive(const gpunetio_team& team) {
-    GPUNETIO_CHECKED(arrive(team, [&] { arrive(team); }))
-    if (!Quick(team).arrive(0)) enter(team, {}), conclude(flush_and_tell());
+GPUNETIO_DEVICE void arrive(const gpunetio_team& team, Site site) {
+    GPUNETIO_CHECKED(arrive(team, [&] { arrive(team, site); }))
+    if (!Quick(team).arrive(0)) enter(team, {}, site), conclude(flush_and_tell());
 }
 
 // For the latest arrival.
-GPUNETIO_DEVICE Status wait(const gpunetio_team& team, Timeout timeout) {
-    GPUNETIO_CHECKED(await_members(team, [&] { return wait(team, timeout); }))
-    if (Quick(team).ends_soon()) return Status::ok;
-    return enter(team, timeout), conclude(await_rounds());
+GPUNETIO_DEVICE Status wait(const gpunetio_team& team, Timeout timeout, Site site) {
+    GPUNETIO_CHECKED(await_members(team, [&] { return wait(team, timeout, site); }))
+    const Quick quick(team);
+    return quick.traced(quick.ends_soon() ? Status::ok : (enter(team, timeout, site), conclude(await_rounds())), team, site);
 }
 
 // `withdraws` makes the barrier fail on every rank.
-GPUNETIO_DEVICE Status arrive_and_wait(const gpunetio_team& team, Timeout timeout, bool withdraws = false) {
-    GPUNETIO_CHECKED(arrive_and_wait(team, [&] { return arrive_and_wait(team, timeout, withdraws); }))
+GPUNETIO_DEVICE Status arrive_and_wait(const gpunetio_team& team, Timeout timeout, Site site, bool withdraws = false) {
+    GPUNETIO_CHECKED(arrive_and_wait(team, [&] { return arrive_and_wait(team, timeout, site, withdraws); }))
     Quick quick(team);
-    if (quick.arrive(withdraws ? team.rank + 1 : 0) && quick.ends_soon()) return Status::ok;
-    return enter(team, timeout), conclude(await_rounds());
+    const bool is_over = quick.arrive(withdraws ? team.rank + 1 : 0) && quick.ends_soon();
+    return quick.traced(is_over ? Status::ok : (enter(team, timeout, site), conclude(await_rounds())), team, site);
 }
 
 }  // namespace gpunetio::teams::barrier

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <gpunetio/core/group.cuh>
+#include <gpunetio/recorder/recorder.cuh>
 #include <gpunetio/team/abi.h>
 
 // 0 leaves out the backends' code, which is most of the time that a build takes. Only the team's own kernels do so.
@@ -38,9 +39,12 @@ struct alignas(16) Context {
     gpunetio_team_layout layout;
     gpunetio_team team;
     uint64_t timeout_ns;
+    const char* file;  // of a Site; shared memory takes no initialisers
+    unsigned line;
     bool has_explicit_timeout;
 
     GPUNETIO_DEVICE gpunetio_team_state& state() const { return *platform::pointer<gpunetio_team_state>(team.state); }
+    GPUNETIO_DEVICE Site site() const { return {file, line}; }
     GPUNETIO_DEVICE gpunetio_team_link& link(unsigned place) const {
         return platform::pointer<gpunetio_team_link>(team.links)[place];
     }
@@ -79,12 +83,13 @@ GPUNETIO_DEVICE Context& context() {
 }
 
 // By the whole block, between two of its barriers.
-GPUNETIO_DEVICE void load_context(const gpunetio_team& team, Timeout timeout) {
+GPUNETIO_DEVICE void load_context(const gpunetio_team& team, Timeout timeout, Site site = {}) {
     Context& c = context();
     each_index(sizeof c.layout / sizeof(platform::Pair), [&](unsigned index) {
         reinterpret_cast<platform::Pair*>(&c.layout)[index] = platform::load_pair(platform::pointer<uint64_t>(team.state) + 2 * index);
     });
     if (leads_block()) c.team = team, c.timeout_ns = timeout.nanoseconds, c.has_explicit_timeout = timeout.is_explicit;
+    if (recorder::kIsOn && leads_block()) c.file = site.file, c.line = site.line;
 }
 
 }  // namespace gpunetio::teams

@@ -34,19 +34,35 @@ struct Fault {
     }
 };
 
+// A call, as in a gpunetio_call_record. A wait with no call is the team's own, and is not recorded.
+struct Awaited {
+    gpunetio_call call;
+    uint64_t subject, wanted, seen;
+
+    GPUNETIO_DEVICE recorder::About about() const { return {context().site(), subject, wanted, seen}; }
+};
+
+GPUNETIO_DEVICE uint32_t stamped(gpunetio_call call) { return detail::restamped(call, context().team.queues.stamp); }
+
+GPUNETIO_DEVICE gpunetio_outcome* outcome_for(const gpunetio_team_state& team, uint32_t stamp) {
+    return stamp ? detail::outcome_of(team.outcomes, stamp) : &platform::pointer<gpunetio_team_report>(team.report)->unstamped;
+}
+
 inline GPUNETIO_OUTLINED void fail_launch(uint64_t state, uint32_t stamp, gpunetio_team_subject subject, uint64_t number, Fault fault) {
     const auto& team = *platform::pointer<const gpunetio_team_state>(state);
     auto* const report = platform::pointer<gpunetio_team_report>(team.report);
-    gpunetio_outcome* const outcome = stamp ? detail::outcome_of(team.outcomes, stamp) : &report->unstamped;
-    detail::fail_launch(outcome, uint32_t(team.serial), fault.code(), subject, number << 20 | fault.packed);
+    detail::fail_launch(outcome_for(team, stamp), uint32_t(team.serial), fault.code(), subject, number << 20 | fault.packed);
     platform::store<platform::system>(&report->failures, platform::now_ns());
 }
 
 // An explicit timeout that expires is no failure of the launch.
-GPUNETIO_DEVICE void report(gpunetio_team_subject subject, uint64_t number, Fault fault) {
+GPUNETIO_DEVICE void report(gpunetio_team_subject subject, Awaited awaited, Fault fault) {
     const Context& c = context();
-    if (fault.code() != GPUNETIO_TEAM_FAULT_LATE || !c.has_explicit_timeout)
-        fail_launch(c.team.state, c.team.queues.stamp, subject, number, fault);
+    if (fault.code() == GPUNETIO_TEAM_FAULT_LATE && c.has_explicit_timeout) return;
+    const uint32_t stamp = c.team.queues.stamp;
+    if (recorder::kIsOn && !platform::load<platform::system>(&outcome_for(c.state(), stamp)->source))
+        recorder::fill(&recorder::log_of(recorder::of(c.team.state)).failed, stamped(awaited.call), awaited.about(), platform::now_ns());
+    fail_launch(c.team.state, stamp, subject, awaited.subject, fault);
 }
 
 // A fault names one rank. This lets the host name all.

@@ -84,6 +84,7 @@ inline GPUNETIO_OUTLINED Ticket add(unsigned place, unsigned index, unsigned wor
 #ifdef GPUNETIO_CHECK
     gpunetio_check_publish(link.words.alias + (c.layout.place * c.layout.stride + word) * sizeof(uint64_t), true);
 #endif
+    recorder::count_posts(queue.raw.state, 1, 0);
     if (!link.is_p2p) return {queue.ask(GPUNETIO_CALL_SIGNAL, [&](auto* backend, Control control) { return backend->signal(control, target, amount, Post::now).value; })};
     platform::fence<platform::system>();  // the block's puts come first
     return platform::add_system(reinterpret_cast<uint64_t*>(target.mapped), amount), Ticket{};
@@ -95,6 +96,7 @@ inline GPUNETIO_OUTLINED void put(unsigned place, unsigned lane, uint64_t to, ui
     const PeerQueue queue = queue_to(place, nic_of_lane(place, lane));
     const rdma::Target target = queue.target(c.link(place).staging, to);
     const Local source = queue.local(c.state().staging, from);
+    if (bytes) recorder::count_posts(queue.raw.state, 1, bytes);
     if (!c.link(place).is_p2p) {
         if (bytes) queue.ask(GPUNETIO_CALL_PUT, [&](auto* backend, Control control) { return backend->put(control, target, source, bytes, Post::defer).value; });
         return;

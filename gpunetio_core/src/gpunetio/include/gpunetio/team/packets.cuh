@@ -210,6 +210,7 @@ GPUNETIO_DEVICE Status run(unsigned type, Reduce op) {
     const uint64_t number = call().number;
     all_reduce.begin(number), steps.begin(number);
     all_reduce.send_operands();
+    record_entry();
     Stall stall = all_reduce.first_stall();
     if (is_quick) stall = all_reduce.go_on(stall, steps.greet(false), type, op, [&] { vote_among_few(steps); });
     return stall.shot == Stall::kNone ? leave_among_few(steps) : leave(finish_patiently(stall));

@@ -16,6 +16,7 @@ struct Call {
     uint64_t source, target;
     uint64_t sent_counts, received_counts;
     uint64_t number, signature, identity;
+    uint64_t entered_ns;
     uint64_t departures;             // as this block left them
     unsigned lanes;                  // of the whole call
     unsigned first_lane, own_lanes;  // this block's
@@ -28,6 +29,24 @@ struct Call {
 GPUNETIO_DEVICE Call& call() {
     __shared__ Call shared;
     return shared;
+}
+
+GPUNETIO_DEVICE Awaited awaited_call() { return {GPUNETIO_CALL_COLLECTIVE, call().number, call().request.kind, call().request.bytes}; }
+
+// By the whole block, once in a call that has its turn, where that delays no member.
+GPUNETIO_DEVICE void record_entry() {
+    using namespace platform;
+    if (!recorder::kIsOn || !leads_block()) return;
+    Call& own = call();
+    own.entered_ns = now_ns();
+    if (own.first_lane || own.is_busy) return;
+    const Context& c = context();
+    const gpunetio_team_request& request = own.request;
+    auto* const entry = reinterpret_cast<Words4*>(c.state().history + own.number % GPUNETIO_TEAM_HISTORY);
+    store_words(entry + 2, {{uint32_t((c.layout.barriers + 1) / 2), uint32_t(request.root | request.kind << 16 | request.type << 24), uint32_t(request.op | request.fault << 8), 0}});
+    store_words(entry + 1, words_of(own.entered_ns, uint64_t(c.line) << 32 | request.shape));
+    store_words(entry, words_of(own.number, request.bytes));
+    increase(&c.state().collective_bytes, request.bytes);
 }
 
 constexpr uint64_t kFailedDeparture = 1 << 8;  // which a block with no result adds to the departures, beside 1
@@ -144,7 +163,7 @@ inline GPUNETIO_OUTLINED bool await_slowly(unsigned step) {
     gpunetio_team_state& state = context().state();
     const unsigned count = context().layout.count;
     uint64_t steps = 0;
-    const Fault fault = await_each(count + 1, [&](unsigned place) {
+    const Fault fault = await_each(awaited_call(), count + 1, [&](unsigned place) {
         if (place < count) return look_at(place, step);
         // The counterpart may only be waiting for a free multiprocessor, while other lanes move.
         if (const uint64_t now = load<gpu>(&state.steps); now != steps) steps = now, wait_state().has_moved = true;

@@ -195,11 +195,24 @@ GPUNETIO_DEVICE void prepare(Progress& one) {
     one.phase = one.fault ? Phase::over : Phase::unmatched;
 }
 
+GPUNETIO_DEVICE Awaited awaited(const gpunetio_team_transfer& given) {
+    return {given.is_send ? GPUNETIO_CALL_TEAM_SEND : GPUNETIO_CALL_TEAM_RECV, given.tag, 0, given.bytes};
+}
+
+// For the leader: the first that is not over, or else the last.
+GPUNETIO_DEVICE Awaited first_open(const Progress* all, unsigned count) {
+    if (!recorder::kIsOn || !leads_block() || !count) return {};
+    while (--count && all->phase == Phase::over) ++all;
+    return awaited(all->given);
+}
+
 // By the whole block, after a barrier that follows the loading of the context and of each `given`.
 inline GPUNETIO_OUTLINED Status run(Progress* all, unsigned count) {
     __shared__ Transfer copy;
     each_index(count, [&](unsigned index) { prepare(all[index]); });
-    begin_wait();
+    __syncthreads();
+    const uint64_t start = platform::now_ns();
+    begin_wait(first_open(all, count));
     for (bool is_idle = false, is_over = false; !is_over;) {
         bool has_moved = false;
         is_over = true;
@@ -213,16 +226,21 @@ inline GPUNETIO_OUTLINED Status run(Progress* all, unsigned count) {
         }
         is_over = __syncthreads_and(is_over), is_idle = !__syncthreads_or(has_moved);
         if (is_idle && !is_over) pass_time();
-        else if (!context().has_explicit_timeout) begin_wait();
+        else if (!context().has_explicit_timeout) end_wait(), begin_wait(first_open(all, count));
     }
+    end_wait();
+    const Context& c = context();
     Fault worst = {};
+    unsigned failed = 0;
 #pragma unroll 1
     for (unsigned index = 0; index < count; ++index) {
         const Progress& one = all[index];
         if (!one.given.is_send && one.fault.spoils_result()) fill_with_nan(one.given.address, one.given.bytes, one.given.nan);
-        if (one.fault.packed > worst.packed) worst = one.fault;
+        if (one.fault.packed > worst.packed) worst = one.fault, failed = index;
+        if (recorder::kIsOn && c.layout.is_traced && leads_block())
+            recorder::trace_wait(recorder::of(c.team.state), stamped(awaited(one.given).call), c.line, start, uint64_t(one.given.rank) << 32 | one.given.tag, one.given.bytes, one.fault.status());
     }
-    if (worst && leads_block()) report(GPUNETIO_TEAM_TRANSFER, 0, worst);
+    if (worst && leads_block()) report(GPUNETIO_TEAM_TRANSFER, awaited(all[failed].given), worst);
     __syncthreads();
     return worst.status();
 }

@@ -78,7 +78,7 @@ GPUNETIO_DEVICE void enter_launch(Meanwhile meanwhile) {
 }
 
 // For the one block of a user's kernel, which serves every lane.
-GPUNETIO_DEVICE void enter(const gpunetio_team& team, const Arguments& given, Timeout timeout) {
+GPUNETIO_DEVICE void enter(const gpunetio_team& team, const Arguments& given, Timeout timeout, Site site) {
     __syncthreads();  // every thread has written its operands, and has left the last call
     if (leads_block()) {
         const gpunetio_team_layout& layout = platform::pointer<const gpunetio_team_state>(team.state)->layout;
@@ -88,7 +88,7 @@ GPUNETIO_DEVICE void enter(const gpunetio_team& team, const Arguments& given, Ti
         turn.note(0);
         call().lanes = call().own_lanes = lanes_for(given.request, most, lane_bytes);
     }
-    load_context(team, timeout);
+    load_context(team, timeout, site);
     __syncthreads();
 }
 
@@ -106,6 +106,7 @@ inline GPUNETIO_OUTLINED bool refuse() {
     const Fault standing = standing_fault();
     const unsigned code = own.request.fault;
     const Fault fault = !code ? standing : code == GPUNETIO_TEAM_FAULT_NOT_MEMBER ? Fault::of(code, own.request.root) : Fault::own(code);
+    record_entry();
     if (own.is_busy) return false;
     if (leads_block()) platform::raise_to(&context().state().fault, fault.packed), own.signature = 0;
     __syncthreads();
@@ -132,7 +133,7 @@ GPUNETIO_DEVICE Fault await_entries(Fault fault) {
     __shared__ uint32_t found;
     const Call& own = call();
     if (leads_block()) found = 0;
-    await_each(context().layout.count, [&](unsigned place) {
+    await_each(awaited_call(), context().layout.count, [&](unsigned place) {
         const Note hello = read_note(place, lane_word(0), own.number);
         if (!hello.is_whole) {
             const bool has_passed = read_word(place, GPUNETIO_TEAM_WORD_FAILED + own.number % 2) >> 16 > own.number;
@@ -173,14 +174,19 @@ inline GPUNETIO_OUTLINED Status fail(Fault fault) {
     await_delivery();
     __syncthreads();
     if (fault.spoils_result()) await_last_writes(), spoil_result();
-    if (leads_block()) report(GPUNETIO_TEAM_COLLECTIVE, number, fault);
+    if (leads_block()) report(GPUNETIO_TEAM_COLLECTIVE, awaited_call(), fault);
     return fault.status();
 }
 
-GPUNETIO_DEVICE void end_turn() {
-    gpunetio_team_state& state = context().state();
+GPUNETIO_DEVICE void end_turn(Status status) {
+    const Context& c = context();
+    const Call& own = call();
+    gpunetio_team_state& state = c.state();
     platform::store<platform::gpu>(&state.departures, uint64_t(0));
-    platform::store<platform::gpu>(&state.turn, call().number << GPUNETIO_TEAM_MOST_LANES);
+    platform::store<platform::gpu>(&state.turn, own.number << GPUNETIO_TEAM_MOST_LANES);
+    if (recorder::kIsOn && c.layout.is_traced)
+        recorder::trace_wait(recorder::of(c.team.state), stamped(GPUNETIO_CALL_COLLECTIVE), c.line, own.entered_ns,
+                             uint64_t(own.request.kind) << 56 | own.number, own.request.bytes, status);
 }
 
 constexpr uint64_t kFlagPeriod = uint64_t(1) << 31;  // of the calls' numbers in packets
@@ -213,7 +219,7 @@ inline GPUNETIO_OUTLINED Status finish() {
     if (has_result && own.request.kind == GPUNETIO_TEAM_ALL_TO_ALL_COUNTED) counts::report_received();
     if (own.number % kFlagPeriod == 0) erase_packets();
     __syncthreads();
-    if (leads_block()) platform::store<platform::gpu>(&state.fault, uint64_t(0)), end_turn();
+    if (leads_block()) platform::store<platform::gpu>(&state.fault, uint64_t(0)), end_turn(status);
     __syncthreads();
     return status;
 }
@@ -245,7 +251,7 @@ inline GPUNETIO_OUTLINED Status leave(bool has_result) {
     if (leads_block()) {
         const Fault fault{has_result ? 0 : uint32_t(platform::load<platform::gpu>(&context().state().fault))};
         // The last block to leave may then be the other call's.
-        if (fault.code() == GPUNETIO_TEAM_FAULT_BUSY) report(GPUNETIO_TEAM_COLLECTIVE, call().number, fault);
+        if (fault.code() == GPUNETIO_TEAM_FAULT_BUSY) report(GPUNETIO_TEAM_COLLECTIVE, awaited_call(), fault);
         release_result(), depart(has_result);
     }
     __syncthreads();
@@ -267,7 +273,7 @@ GPUNETIO_DEVICE Status leave_among_few(const few::Steps& steps) {
     }
     const bool has_votes = __syncthreads_and(steps.votes_come_soon());
     if (!has_votes || call().departures >= kFailedDeparture || call().number % kFlagPeriod == 0) return finish();
-    if (leads_block()) end_turn();
+    if (leads_block()) end_turn(Status::ok);
     return Status::ok;
 }
 

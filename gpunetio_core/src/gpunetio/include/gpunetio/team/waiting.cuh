@@ -4,7 +4,7 @@
 // heartbeat, which stands still while its process does, so a job that is suspended whole loses nobody.
 #pragma once
 
-#include <gpunetio/team/faults.cuh>
+#include <gpunetio/team/recording.cuh>
 
 namespace gpunetio::teams {
 
@@ -31,14 +31,23 @@ GPUNETIO_DEVICE Wait& wait_state() {
     return shared;
 }
 
-GPUNETIO_DEVICE void begin_wait() {
+GPUNETIO_DEVICE void begin_wait(Awaited awaited) {
     __syncthreads();  // everyone has read the last one's fault
     if (leads_block()) {
         const uint64_t now = platform::now_ns();
         wait_state() = {now, now, 0, 0, 0, false, true, false};
+        wait_record().begin(awaited, now);
     }
     __syncthreads();
 }
+
+GPUNETIO_DEVICE void end_wait() {
+    if (leads_block()) wait_record().end();
+    recorder::set_blocked(false);
+}
+
+// For a member that the block is still waiting for.
+GPUNETIO_DEVICE void note_awaited(unsigned place) { wait_record().add(place, wait_state().is_due); }
 
 GPUNETIO_DEVICE void pause_at(uint64_t age_ns) {
     constexpr uint64_t kSpinNs = 30000, kLongestNs = Control::kLongestPauseNs;
@@ -54,11 +63,14 @@ GPUNETIO_DEVICE void pause_at(uint64_t age_ns) {
 
 // By the whole block, between two rounds of looks.
 inline GPUNETIO_OUTLINED void pass_time() {
+    recorder::set_blocked(wait_record().is_for_members() && (!context().has_explicit_timeout || context().timeout_ns == Timeout::kNever));
     if (leads_block()) {
         const Context& c = context();
         Wait& wait = wait_state();
         const uint64_t now = platform::now_ns(), age = detail::remaining(wait.start_ns, now);
+        const bool has_looked = wait.is_due;
         wait.is_due = now - wait.looked_ns >= detail::kRelayIntervalNs;
+        wait_record().go_on(now, has_looked, wait.is_due);
         if (wait.is_due) {
             wait.looked_ns = now;
             wait.clock = platform::load<platform::system>(platform::pointer<uint64_t>(c.state().heartbeat)) & ~kLeft;
@@ -149,6 +161,7 @@ inline GPUNETIO_OUTLINED bool is_late(unsigned place) {
     const Context& c = context();
     Wait& wait = wait_state();
     gpunetio_team_link& link = c.link(place);
+    note_awaited(place);
     const unsigned nics = c.must_flush() ? c.nics_to(place) : 0;
 #pragma unroll 1
     for (unsigned nic = 0; nic < nics; ++nic) network::lend_thread(place, nic);
@@ -178,22 +191,22 @@ struct Seen {
 
 // By the whole block: looks at each index until none is waiting, or one has a fault, which it gives.
 template <class Look>
-GPUNETIO_DEVICE Fault await_each(unsigned count, Look look) {
-    for (begin_wait();; pass_time()) {
+GPUNETIO_DEVICE Fault await_each(Awaited awaited, unsigned count, Look look) {
+    for (begin_wait(awaited);; pass_time()) {
         bool is_waiting = false, has_failed = false;
         each_index(count, [&](unsigned index) {
             const Seen seen = look(index);
             is_waiting |= seen.is_waiting;
             if (seen.fault) atomicMax(&wait_state().fault, seen.fault.packed), has_failed = true;
         });
-        if (__syncthreads_or(has_failed) || !__syncthreads_or(is_waiting)) return {wait_state().fault};
+        if (__syncthreads_or(has_failed) || !__syncthreads_or(is_waiting)) return end_wait(), Fault{wait_state().fault};
     }
 }
 
 // Before a failed call returns, so that what it told the members arrives.
 inline GPUNETIO_OUTLINED void await_delivery() {
     if (!context().spans_hosts()) return;
-    await_each(context().layout.count, [](unsigned place) {
+    await_each({}, context().layout.count, [](unsigned place) {
         return Seen{!is_delivered(place, 0) && !check_link(place) && !wait_state().has_expired};
     });
 }
@@ -209,7 +222,7 @@ GPUNETIO_DEVICE void probe(const gpunetio_team& team, uint64_t* first_beats) {
         store<gpu>(&c.link(place).given_up, uint64_t(0));
         for (unsigned index = 0; index < team.queues_per_peer; ++index) store<gpu>(&queue_to(place, index).header().expired_launch, 0u);
     });
-    await_each(c.layout.count, [&](unsigned place) {
+    await_each({}, c.layout.count, [&](unsigned place) {
         // The first change proves nothing, nor does the first reading over a network: either may be of any age.
         const bool lives = place == c.layout.place || load<gpu>(&c.link(place).beats) - first_beats[place] > 1 + !c.is_near(place);
         return Seen{!check_link(place) && !lives};
@@ -218,7 +231,7 @@ GPUNETIO_DEVICE void probe(const gpunetio_team& team, uint64_t* first_beats) {
 
 // By the whole block, for shrink(): releases the members that are waiting for this rank in a barrier or collective.
 GPUNETIO_DEVICE void halt_if_any_is_dead() {
-    const Fault fault = await_each(context().layout.count, [](unsigned place) { return Seen{false, check_link(place)}; });
+    const Fault fault = await_each({}, context().layout.count, [](unsigned place) { return Seen{false, check_link(place)}; });
     if (!fault) return;
     halt(next_call(), fault);
     await_delivery();
@@ -235,7 +248,7 @@ GPUNETIO_DEVICE void drain(const gpunetio_team& team, uint64_t* pending, Timeout
     each_index(count, [&](unsigned each) {
         if (pending[each]) pending[each] = network::last(each / queues, each % queues).value;
     });
-    await_each(count, [&](unsigned each) {
+    await_each({}, count, [&](unsigned each) {
         if (pending[each] && network::is_done(each / queues, each % queues, pending[each])) pending[each] = 0;
         return Seen{pending[each] && !wait_state().has_expired};
     });

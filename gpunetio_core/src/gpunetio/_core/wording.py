@@ -1,3 +1,5 @@
+"""How messages name ranks and devices."""
+
 import itertools
 from collections.abc import Iterable
 
@@ -13,3 +15,8 @@ def name_ranks(ranks: Iterable[int]) -> str:
         runs += [f"{run[0]}-{run[-1]}"] if len(run) > 3 else map(str, run)
     more = ", ..." if len(runs) > MOST_RUNS else ""
     return f"rank{'s' * (len(ordered) != 1)} {', '.join(runs[:MOST_RUNS])}{more}"
+
+
+def name_device(device: int) -> str:
+    """By the start of its id, as in its addresses and the name of its dump."""
+    return f"device {device >> 32:08x}"

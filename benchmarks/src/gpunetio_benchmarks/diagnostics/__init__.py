@@ -1,0 +1,1 @@
+"""What seeing inside costs: the recorder, traces, the checker and explain."""

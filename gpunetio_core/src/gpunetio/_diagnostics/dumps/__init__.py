@@ -1,0 +1,1 @@
+"""What each device writes to `dump_dir`."""

@@ -1,0 +1,1 @@
+"""gpunetio explain: merges a folder of dumps into causes."""

@@ -1,0 +1,217 @@
+"""Follows who waits for whom, to the ranks that wait for nobody."""
+
+import collections
+import functools
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from gpunetio._core.circles import find_circle
+from gpunetio._diagnostics.dumps.format import Call, Failed
+from gpunetio._diagnostics.explain.job import Finding, Job, Rank, name_all
+
+COUNTED = ("collective", "barrier")  # each rank's dump says how many it has entered
+RECENT_LAUNCHES = 4
+INNER_FRAMES = 3
+_OMISSIONS = {
+    "wait_signal": "did not send the signal that ends",
+    "team_recv": "did not make the send for",
+    "team_send": "did not make the receive for",
+    "wait_receipt": "did not make the send that ends",
+    "moe": "did not make",
+}
+
+
+class Edge(NamedTuple):
+    waiter: Rank
+    call: Call
+    failed: Failed | None  # None if it is still waiting
+
+
+class Causes:
+    def __init__(self, job: Job, explained: Collection[Rank]) -> None:
+        """`explained` are causes that have been found already."""
+        self._job, self._explained = job, set(explained)
+        self._behind = functools.cache(self._find_behind)
+        self._failures = {rank: _first_failures(job, rank) for rank in job.ranks}
+        self._dead = self._find_dead()
+        self._calls: dict[Rank, Edge] = {}  # what each was held up in
+        self._edges: dict[Rank, dict[Rank, Edge]] = collections.defaultdict(dict)
+        self._errors: dict[Rank, Failed] = {}
+        for rank in [rank for rank in job.ranks if rank not in self._dead]:
+            for failed in self._failures[rank]:
+                self._add_failure(rank, failed)
+            for call in (call for dump in rank.dumps for call in dump.waits):
+                self._add(Edge(rank, call, None), job.awaited_by(call))
+
+    def find(self) -> Iterator[Finding]:
+        waiters: dict[Rank, list[Edge]] = collections.defaultdict(list)
+        for edges in self._edges.values():
+            for awaited, edge in edges.items():
+                waiters[awaited].append(edge)
+        roots = {rank for rank in waiters if not self._edges.get(rank)} | self._errors.keys() | self._explained
+        findings = [self._describe(rank, waiters[rank]) for rank in self._job.ranks if rank in roots - self._explained]
+        reached, pending = set(roots), list(roots)
+        while True:
+            while pending:
+                pending += (new := {edge.waiter for edge in waiters[pending.pop()]} - reached)
+                reached |= new
+            rest = {rank: edges.keys() - reached for rank, edges in self._edges.items() if rank not in reached}
+            if not (circle := find_circle(rest)):
+                break
+            findings.append(found := self._describe_circle(circle, rest.keys()))
+            roots.update(found.ranks)
+            reached.update(pending := circle)
+        yield from _merged(findings)
+        if not roots:  # nobody is named, as when a wait is on a queue to its own rank
+            yield from _merged(self._describe_alone(rank, edge) for rank, edge in self._calls.items())
+        else:
+            yield from _merged(self._describe_waiter(edge) for rank, edge in self._calls.items() if rank not in roots)
+
+    def _find_dead(self) -> set[Rank]:
+        """Those that were lost with no word. What they wrote before says nothing of why."""
+        losses = (one for failures in self._failures.values() for one in failures if one.fault == "lost" and one.call)
+        lost = {rank for failed in losses if failed.call for rank in self._job.awaited_by(failed.call)}
+        return {rank for rank in lost if not rank.has_closed and not self._failures.get(rank)}
+
+    def _add_failure(self, rank: Rank, failed: Failed) -> None:
+        call = failed.call or Call(kind="none", what="a call")
+        named = self._job.awaited_by(call)
+        is_gone = any(not one.dumps or (one.has_closed and one.latest.time <= failed.time) for one in named)
+        if failed.fault == "own" or (failed.fault == "backend" and not is_gone):
+            self._errors.setdefault(rank, failed)
+        elif failed.fault in ("lost", "backend"):  # a rank that gave up and left is not why this one waited
+            self._add(Edge(rank, call, failed), [one for one in named if not self._gave_up(one)])
+        else:
+            self._add(Edge(rank, call, failed), named if failed.fault in ("late", "refused") else [])
+
+    def _gave_up(self, rank: Rank) -> bool:
+        has_failed = any(one.fault != "own" for one in self._failures.get(rank, ()))
+        return has_failed or (rank not in self._dead and any(dump.waits for dump in rank.dumps))
+
+    def _add(self, edge: Edge, named: list[Rank]) -> None:
+        call = edge.call
+        self._calls.setdefault(edge.waiter, edge)
+        is_counted = call.kind in COUNTED and call.team in self._job.teams and call.number
+        is_held_up = not edge.failed or edge.failed.fault in ("late", "lost")
+        behind = self._behind(call.team, call.kind, call.number) if is_counted and is_held_up else []
+        for rank in (*named, *behind):
+            if rank is not edge.waiter:
+                self._edges[edge.waiter].setdefault(rank, edge)
+
+    def _find_behind(self, team_id: str, kind: str, number: int) -> list[Rank]:
+        """In a large barrier, a rank names only its own partners."""
+        team = self._job.teams[team_id]
+        counts = ((rank, team.entered(place, kind)) for place, rank in team.members.items())
+        return [rank for rank, entered in counts if entered is not None and entered < number]
+
+    def _describe(self, rank: Rank, edges: list[Edge]) -> Finding:
+        if failed := self._errors.get(rank):
+            return Finding(
+                "failed", [rank], "failed by itself", [failed.message or "Its error had not been raised yet."]
+            )
+        # The commonest call, and of those the first: later ones fail because it did.
+        calls = collections.Counter(self._name(edge.call) for edge in edges)
+        edge = min(edges, key=lambda edge: (-calls[self._name(edge.call)], edge.failed.time if edge.failed else 1e12))
+        is_absent = not rank.dumps or rank in self._dead
+        return Finding(
+            "absent" if is_absent else "skipped", [rank], self._omission(rank, edge), self._state(rank, edge)
+        )
+
+    def _omission(self, rank: Rank, edge: Edge) -> str:
+        call, name = edge.call, self._name(edge.call)
+        if edge.failed and edge.failed.fault == "refused":
+            return f"refused {name}"
+        if call.kind not in COUNTED:
+            whose = f" on {edge.waiter.name}" if call.kind != "moe" else ""
+            return f"{_OMISSIONS.get(call.kind, 'did not answer')} {name}{whose}"
+        entered = self._entered(rank, call)
+        if entered is None or rank in self._dead:
+            return f"did not take part in {name}"
+        return f"never entered {name}" if entered < (call.number or 0) else f"came too late to {name}"
+
+    def _entered(self, rank: Rank, call: Call) -> int | None:
+        team = self._job.teams.get(call.team)
+        views = (view for dump in rank.dumps for view in dump.teams if view.id == call.team)
+        return next((team.entered(view.rank, call.kind) for view in views), None) if team else None
+
+    def _state(self, rank: Rank, edge: Edge) -> list[str]:
+        if not rank.dumps:
+            return ["It left no dump, so its process was killed or stopped, or it writes to another folder."]
+        dump, call, lines = rank.latest, edge.call, []
+        if rank in self._dead:
+            lines.append("The others lost it, and it wrote no last dump, so its process was killed or stopped.")
+        entered = self._entered(rank, call) if call.kind in COUNTED else None
+        if entered is not None and entered < (call.number or 0):
+            lines.append(f"It had entered {entered}. Where calls are alike, the one that it skipped may be earlier.")
+        if rank.has_closed:
+            lines.append(
+                "It has closed its device" + (f", at {dump.stack[-1]}." if dump.stack else ", as its program ended.")
+            )
+        elif dump.stack:
+            lines.append(f"Its Python was at {', called from '.join(dump.stack[: -INNER_FRAMES - 1 : -1])}.")
+        if running := [kernel for one in rank.dumps for kernel in one.running]:
+            lines.append(f"These had not ended: {', '.join(running)}.")
+        launches = sorted(
+            (one.time - launch.seconds_ago, launch.kernel) for one in rank.dumps for launch in one.launches
+        )
+        if launches:
+            lines.append(f"Its last launches were {', '.join(kernel for _, kernel in launches[-RECENT_LAUNCHES:])}.")
+        return [*lines, f"It is process {dump.process} on {dump.host}."]
+
+    def _describe_circle(self, circle: list[Rank], stuck: Collection[Rank]) -> Finding:
+        """Where most ranks are in one barrier or collective, those that went on to something else are at fault."""
+        edges = [self._edges[rank][after] for rank, after in zip(circle, circle[1:] + circle, strict=False)]
+        counts = collections.Counter(self._name(self._calls[rank].call) for rank in stuck if rank in self._calls)
+        name, most = counts.most_common(1)[0]
+        usual = next(
+            self._calls[rank] for rank in stuck if rank in self._calls and self._name(self._calls[rank].call) == name
+        )
+        strays = [rank for rank in circle if self._name(self._calls[rank].call) != name]
+        if usual.call.kind in COUNTED and 2 * most > counts.total() and strays:
+            lines = [f"{rank.name.capitalize()} went on to {self._name(self._calls[rank].call)}." for rank in strays]
+            return Finding("skipped", strays, f"skipped {name}", lines)
+        lines = [
+            f"{edge.waiter.name.capitalize()} waited for {after.name} in {self._name(edge.call)}."
+            for edge, after in zip(edges, circle[1:] + circle, strict=False)
+        ]
+        return Finding("circle", circle, "waited for each other in a circle", lines)
+
+    def _describe_alone(self, rank: Rank, edge: Edge) -> Finding:
+        summary = (
+            f"{'failed' if edge.failed else 'waited'} in {self._name(edge.call)}, and the dumps blame no other rank"
+        )
+        return Finding("failed", [rank], summary, [edge.failed.message] if edge.failed and edge.failed.message else [])
+
+    def _describe_waiter(self, edge: Edge) -> Finding:
+        is_waiting = not edge.failed or edge.failed.fault == "late"
+        return Finding(
+            "waited",
+            [edge.waiter],
+            f"only {'waited' if is_waiting else 'failed as a result,'} in {self._name(edge.call)}",
+        )
+
+    def _name(self, call: Call) -> str:
+        team = self._job.teams.get(call.team)
+        head, bracket, rest = call.what.partition(" (")
+        of = f" of {team.first.name}" if team and call.kind in COUNTED else ""
+        kernel = f" in kernel {call.kernel}" if call.kernel else ""
+        return f"{head}{of}{bracket}{rest}" + (f", at {call.where}{kernel}" if call.where else "")
+
+
+def _first_failures(job: Job, rank: Rank) -> list[Failed]:
+    """Later ones follow from it. A team that has changed its members since has got over those before."""
+    every = (one for dump in rank.dumps for one in dump.failures if one.fault != "aborted")
+    current = (one for one in every if not (one.call and one.call.team) or one.call.team in job.teams)
+    return sorted(current, key=lambda one: one.time)[:1]
+
+
+def _merged(findings: Iterable[Finding]) -> list[Finding]:
+    """Ranks of which the same is said share one finding, with the details of the first."""
+    merged: dict[object, Finding] = {}
+    for finding in findings:
+        first = merged.setdefault((finding.kind, finding.summary, finding.kind == "circle" and id(finding)), finding)
+        if first is not finding:
+            if len(first.ranks) == 1 and first.details:
+                first.details.insert(0, f"Of these, {name_all(first.ranks)}:")
+            first.ranks += finding.ranks
+    return list(merged.values())
