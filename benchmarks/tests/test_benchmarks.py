@@ -39,12 +39,14 @@ FAULTS = {
     "eth-udp": ("atomicAdd(total, sum)", "atomicAdd(total, sum + 1)"),
     "eth-pcap": ("atomicAdd(total, ", "atomicAdd(total, 1 + "),
     **dict.fromkeys(("eth-spead", "eth-blocks")),  # their kernels are the assembler's
+    **dict.fromkeys(("recorder", "trace"), ("src + at, kMessageBytes)", "src + at, 32)")),
+    "checker": ("at < src.size();", "at + bytes < src.size();"),
     "libfabric": ("index % slots * bytes", "0"),
     # Their kernels are compiled in other processes: see test_team_races.py.
     **dict.fromkeys(("team-barrier", "team-all-reduce", "team-cpu", "team-start")),
     **dict.fromkeys(("team-scale", "torch-all-reduce", "torch-training", "torch-training-cpu")),  # they have no kernel
     **dict.fromkeys(("team-experts", "experts-host", "experts-traffic")),  # nor have these
-    **dict.fromkeys(("pages-host", "pages-memory", "libfabric-pages")),
+    **dict.fromkeys(("pages-host", "pages-memory", "libfabric-pages", "explain")),
 }
 IN_EVERY_RUN = {"rate", "posting", "stream-put", "dma-gather"}
 NAMES = [one.name for one in cli.BENCHMARKS]
@@ -53,7 +55,7 @@ WITH_NO_BASELINE = {one.name for one in cli.BENCHMARKS if one.baseline == "none"
 
 
 def mark_for(name):
-    return pytest.mark.thorough if name.startswith(("torch-", "team-start")) else pytest.mark.slow
+    return pytest.mark.thorough if name.startswith(("torch-", "team-start", "recorder", "trace")) else pytest.mark.slow
 
 
 def rows_of(capsys, name):
@@ -80,10 +82,10 @@ def test_it_gives_figures_beside_its_baseline(capsys, name):
 def test_a_faulty_kernel_gives_no_figure(capsys, monkeypatch, name):
     compile_ = gpunetio.compile
 
-    def with_the_fault(source, device, options=()):
+    def with_the_fault(source, device, options=(), defines=None):
         if isinstance(source, Path):
             source, options = source.read_text(), [*options, f"-I{source.parent}"]
-        return compile_(source.replace(*FAULTS[name]), device, options=options)
+        return compile_(source.replace(*FAULTS[name]), device, options=options, defines=defines)
 
     monkeypatch.setattr(gpunetio, "compile", with_the_fault)
     with pytest.raises(gpunetio.Error, match=r"Wrong |never came back"):

@@ -44,6 +44,14 @@ def test_an_example_runs_and_checks_its_own_result(example, tmp_path):
     assert run(example, folder=tmp_path)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+def test_the_checker_finds_no_race_in_an_example(example, tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUNETIO_CHECK", "1")
+    monkeypatch.setenv("GPUNETIO_EXECUTOR", "cpu")
+    assert run(example, folder=tmp_path)
+
+
 @pytest.mark.parametrize("program", programs(README) + programs(TUTORIAL))
 def test_the_readme_and_the_tutorial_run_and_check_their_own_results(program, tmp_path):
     assert "assert " in program

@@ -14,7 +14,7 @@ from gpunetio._runtime import connections
 from gpunetio._runtime.choice import cpu_executor
 from gpunetio.cli import output
 from gpunetio_benchmarks import dma, moe, pages, pair, plot, teams, transfers
-from gpunetio_benchmarks.diagnostics import recorder
+from gpunetio_benchmarks.diagnostics import checker, explain, recorder
 from gpunetio_benchmarks.eth import blocks, pcap, spead_rate, udp_rate, xdp
 from gpunetio_benchmarks.harness import Benchmark, Row, Session, spread
 from gpunetio_benchmarks.libfabric import pages as libfabric_pages
@@ -29,7 +29,6 @@ from gpunetio_conformance.transport import sockets
 BENCHMARKS = (
     *transfers.BENCHMARKS,
     posting.POSTING,
-    *recorder.BENCHMARKS,
     proxy.PROXY,
     *(module.BENCHMARK for module in (launch, registers, backlog, stream_put)),
     *dma.BENCHMARKS,
@@ -38,6 +37,9 @@ BENCHMARKS = (
     *(module.BENCHMARK for module in (udp_rate, spead_rate, blocks, pcap, writes, libfabric_pages)),
     *teams.BENCHMARKS,
     *moe.BENCHMARKS,
+    *recorder.BENCHMARKS,
+    checker.BENCHMARK,
+    explain.BENCHMARK,
 )
 VERBS_BACKENDS = "verbs_open", "doca_sdk"
 FORMAT_VERSION = 1

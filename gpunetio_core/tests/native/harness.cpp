@@ -94,7 +94,7 @@ struct Queue {
 
     gpunetio_recorder_log log = {};
     alignas(GPUNETIO_RECORDER_BYTES) gpunetio_counters counters[GPUNETIO_RECORDER_SHARDS] = {};
-    gpunetio_recorder recorder = {0, 0, 0, address(&log)};
+    gpunetio_recorder recorder = {0, 0, address(&log)};
     alignas(GPUNETIO_RECORDER_BYTES) gpunetio_state state = {};
     alignas(GPUNETIO_STATE_BYTES) gpunetio_mlx5_state mlx5 = {};
     gpunetio_report report = {};

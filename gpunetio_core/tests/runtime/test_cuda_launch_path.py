@@ -29,7 +29,7 @@ class Executor:
         self.launcher.is_watched = True
         parameters = [("i", 4, 0, "", lambda value: _launch.Argument(bytes(4), value), None)]
         self.kernel = Kernel(
-            self.launcher, _launch.Owner(None, 0), _launch.Launch, Kernel, PLAIN, CAPPED, 256, parameters
+            self.launcher, _launch.Owner(None, 0), _launch.Launch, Kernel, PLAIN, CAPPED, 256, parameters, "kernel"
         )
 
     def foreign_stream(self, stream):

@@ -1,6 +1,6 @@
 #include "checker.hpp"
 
-#include <gpunetio/recorder/abi.h>
+#include <gpunetio/core/abi.h>
 #include <pthread.h>
 
 #include "../../native.h"
@@ -25,7 +25,7 @@ std::shared_ptr<Queue> Checker::queue_at(uint64_t state) {
         next_realm_ += kPromises;
     }
     const auto* header = reinterpret_cast<const gpunetio_state*>(state);
-    queue->device = header->device & ~(uint64_t(1) << GPUNETIO_TRACED_BIT), queue->peer = header->peer;
+    queue->device = header->device, queue->peer = header->peer;
     return queue;
 }
 

@@ -89,7 +89,7 @@ class DeviceState:
         self._settings, self._config = settings, settings.config
         self._ports = tuple(ports)
         self._executor = executor
-        self._id = secrets.randbelow(2**lib.GPUNETIO_TRACED_BIT - 1) + 1
+        self._id = secrets.randbelow(2**64 - 1) + 1
         self._owner = Owner(self, settings.config.seed)
         self._owner.keep_launches(KEPT_LAUNCHES * settings.config.recorder)
         if found := ranges.find():

@@ -57,9 +57,13 @@ class Failure:
         if words:
             self._advice[words] = None
 
-    def collect(self) -> Error:
+    def drop(self) -> None:
+        """Only its own launches will raise it."""
         self.is_collected = True
         self.listed_in.pop(self, None)  # its traceback will hold the caller's frames, and their buffers
+
+    def collect(self) -> Error:
+        self.drop()
         error = self.error
         if on_collected := vars(self).pop("on_collected", None):
             on_collected()

@@ -40,7 +40,6 @@ class Queue(Closing, Handle):
     _is_noted = False  # among its device's failed queues
     _peer = 0  # the device that it is connected to
     _ranks: tuple[int, ...] = ()  # that peer's, in a team
-    _is_traced = False
     _is_held_back = False  # by `inject`
     _errors = 0
     _driver: BaseQueue
@@ -199,7 +198,7 @@ class Queue(Closing, Handle):
         header = pack(
             "gpunetio_state",
             relay_due=1,
-            device=self._device_word(),
+            device=self.device._id,
             peer=peer,
             timeout_ns=int(self.device.timeout * 1e9),
             report=self._report_memory.address,
@@ -210,13 +209,6 @@ class Queue(Closing, Handle):
         # Connecting leaves alone the failure of a kernel that is already running.
         skipped = ffi.offsetof("gpunetio_state", "device") if peer else 0
         self._state.write(header[skipped:], skipped)
-
-    def _device_word(self) -> int:
-        return int(self.device._id | self._is_traced << lib.GPUNETIO_TRACED_BIT)
-
-    def _set_traced(self, is_traced: bool) -> None:
-        self._is_traced = is_traced
-        self._state.write(self._device_word().to_bytes(8, "little"), ffi.offsetof("gpunetio_state", "device"))
 
     def _stats(self) -> QueueStats:
         self.device._check_recorder()
@@ -229,7 +221,7 @@ class Queue(Closing, Handle):
             yield self._describe(record, seen=signals._value_now(record.subject % 2**32) if signals else None)
 
     def _describe(self, record: Record, **more: Any) -> Wait:
-        return Wait.of(record, **{"queue": self, "_peer": self._peer} | more)
+        return Wait._of(record, **{"queue": self, "_peer": self._peer} | more)
 
     def _fail(self, cause: int) -> None:
         """A plain store: it takes no lock and makes no CUDA call, so nothing can hold it up."""

@@ -54,6 +54,7 @@ class Recorder:
     """It allocates its owner's `state` too, since kernels find the recorder just before that."""
 
     def __init__(self, executor: Executor, state_bytes: int, *, team_size: int = 0) -> None:
+        self.is_traced, self._is_teams = False, bool(team_size)
         self._at = 0 if team_size else COUNTERS_BYTES
         self._rank_bytes = -(-team_size // 64) * 8
         self._log_memory = executor.allocate(LOG_BYTES + lib.GPUNETIO_RECORDER_WAITS * self._rank_bytes, "host")
@@ -67,7 +68,9 @@ class Recorder:
 
     def stats(self, errors: int) -> QueueStats:
         words = self._memory.read(0, self._at + WAITED_AT + 8).view(numpy.uint64)
-        posts, nbytes = words[: self._at // 8].reshape(-1, 2, 32).sum(axis=(0, 2)).tolist()
+        posts, nbytes = (
+            words[: self._at // 8].reshape(-1, ffi.sizeof("gpunetio_counters") // 8).sum(axis=0)[:2].tolist()
+        )
         return QueueStats(posts=posts, bytes=nbytes, waited=int(words[-1]) / 1e9, errors=errors)
 
     def waits(self) -> Iterator[Record]:
@@ -85,18 +88,28 @@ class Recorder:
     def clear_log(self) -> None:
         """While no kernel uses it. One that was killed may have left its waits."""
         self._words[:] = 0
-        self._write("culprit", *[0] * (2 + lib.GPUNETIO_RECORDER_WAITS))
+        self._write("culprit", *[0] * (1 + lib.GPUNETIO_RECORDER_WAITS))
 
     def start_trace(self, events: Memory) -> None:
-        """The capacity goes last: a kernel may still be tracing from an earlier time."""
-        self._write("events", events.address, 0, 0)
+        """The capacity goes last: a kernel may still be tracing from an earlier time. It is also the flag that a
+        queue's calls look at, so it is never 0."""
+        self._write("events", events.address)
+        self._write("taken", 0)
         self._write("capacity", events.nbytes // EVENT_BYTES)
+        self._set_traced(True)
 
     def stop_trace(self) -> int:
         """Gives the number of events, those that found no room included."""
         taken = self._memory.read(self._at + ffi.offsetof("gpunetio_recorder", "taken"), 8).view(numpy.uint64)
         self._write("capacity", 0)
+        self._set_traced(False)
         return int(taken[0])
+
+    def _set_traced(self, is_traced: bool) -> None:
+        """A team's calls look at a copy, among the words that they load anyway."""
+        self.is_traced = is_traced
+        if self._is_teams:
+            self.state.write(bytes([is_traced]), ffi.offsetof("gpunetio_team_layout", "is_traced"))
 
     def _write(self, field: str, *words: int) -> None:
         data = numpy.array(words, numpy.uint64).tobytes()
@@ -107,8 +120,6 @@ class Recorded(Protocol):
     """A queue or a team."""
 
     _recorder: Recorder
-
-    def _set_traced(self, is_traced: bool) -> None: ...
 
 
 def _read(record: Any) -> Record | None:

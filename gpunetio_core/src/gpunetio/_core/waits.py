@@ -41,7 +41,7 @@ class Wait:
     _peer: int = field(default=0, repr=False)  # the device at the other end of `queue`
 
     @classmethod
-    def of(cls, record: Record, **more: Any) -> Self:
+    def _of(cls, record: Record, **more: Any) -> Self:
         fields: dict[str, Any] = {"call": record.call, "ranks": record.ranks, "kernel": None}
         if record.call == "wait_signal":
             fields |= {"signal": record.subject % 2**32, "wanted": record.wanted, "seen": record.seen}

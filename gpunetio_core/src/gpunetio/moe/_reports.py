@@ -72,7 +72,7 @@ class Reports:
         detail = int(ffi.cast("int64_t", details[1]))
         failure = Failure(self._team._workspace.reports, functools.partial(self._explain, name, ranks, detail))
         reports = self._team._workspace.reports
-        reports.note(failure, name, ranks, Wait.of(Record("moe", 0, call), _team=reports.recording.id))
+        reports.note(failure, name, ranks, Wait._of(Record("moe", 0, call), _team=reports.recording.id))
         self._team.device._uncollected.add(failure)
         self._recent = dict(list(self._recent.items())[-RECENT:]) | {call: failure}
         if halts:

@@ -174,7 +174,7 @@ class Signals(Handle):
                 )
                 if timeout is None:
                     record = Record("wait_signal", 0, index, at_least, value, now - start)
-                    self.device._note_raised(error, "late", Wait.of(record))
+                    self.device._note_raised(error, "late", Wait._of(record))
                 raise error
             time.sleep(min((now - start) / 32, 0.001))
         if checker := self.device._checker:

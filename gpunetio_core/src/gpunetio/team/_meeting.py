@@ -37,6 +37,6 @@ class Meeting(Probing):
             scheduler.wait(exchange, timeout)
         except TeamError as error:
             if error.status == "timeout":
-                call = Wait.of(Record(exchange.call, 0, ranks=error.ranks), _team=self._workspace.recording.id)
+                call = Wait._of(Record(exchange.call, 0, ranks=error.ranks), _team=self._workspace.recording.id)
                 self.device._note_raised(error, "late", call)
             raise

@@ -49,14 +49,13 @@ class Recording:
         self.job_ranks: Sequence[int] = self.ranks  # as a library such as PyTorch numbers them
         self.devices: Mapping[int, int] = {}  # of the members
         self.blamed: collections.Counter[int] = collections.Counter()  # failures, by rank
-        self.is_traced = False
         self._made = time.monotonic()
 
     def device_of(self, rank: int) -> int:
         return self.devices.get(rank, 0)
 
     def waits(self) -> Iterator[Wait]:
-        return (Wait.of(record, _team=self.id) for record in self._recorder.waits())
+        return (Wait._of(record, _team=self.id) for record in self._recorder.waits())
 
     def counts(self) -> tuple[int, int]:
         """The collectives and barriers entered."""
@@ -93,10 +92,6 @@ class Recording:
             columns = {name: [getattr(peer, name) for peer in stats.values()] for name in format.Peers.model_fields}
             team.peers = format.Peers(**columns)
         return team
-
-    def _set_traced(self, is_traced: bool) -> None:
-        self.is_traced = is_traced
-        self._recorder.state.write(bytes([is_traced]), ffi.offsetof("gpunetio_team_layout", "is_traced"))
 
     def _state(self) -> Any:
         state = ffi.new("gpunetio_team_state*")

@@ -146,8 +146,8 @@ class Reports:
         """A later launch's failure may have replaced its record."""
         record = self.recording._recorder.take_failed()
         if record and record.subject == number and record.call.startswith(_CALLS.get(subject, "?")):
-            return Wait.of(record, _team=self.recording.id)
-        return Wait.of(Record(subject.lower(), 0, number, -1), _team=self.recording.id) if subject != "POST" else None
+            return Wait._of(record, _team=self.recording.id)
+        return Wait._of(Record(subject.lower(), 0, number, -1), _team=self.recording.id) if subject != "POST" else None
 
     def note(self, failure: Failure, fault: str, ranks: Sequence[int], call: Wait | None) -> None:
         """Gives the recorder what it keeps of it."""

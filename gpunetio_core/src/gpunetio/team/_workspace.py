@@ -314,7 +314,7 @@ class Workspace:
             "place": self.members.index(self.rank),
             "place_bits": (len(self.members) - 1).bit_length(),
             "hosts": max(self._hosts) + 1,
-            "is_traced": self.recording.is_traced,
+            "is_traced": self.recording._recorder.is_traced,
             "on_one_gpu": staging.on_one_gpu,
             "has_own_sms": self.connections.has_own_sms,
             "sums_by_host": self.connections.options.sum_order == "host",

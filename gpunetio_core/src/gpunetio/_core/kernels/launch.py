@@ -20,6 +20,7 @@ from gpunetio._runtime.lifetimes import CONTROL
 from gpunetio._runtime.waiting import SLICE, Vigil, stop, wait_for
 
 LONGEST_NAP = 0.005  # seconds between an `await`'s looks
+CIRCLE = "circle"
 OWN_STREAM_ADVICE = (
     "The kernel ran on the caller's stream, so later launches, read() and write() waited behind it: if it waits for "
     "any of those, launch it with stream=dev.stream()."
@@ -95,6 +96,7 @@ class Launch(Running):
     def _end_circle(self, error: RaceError, devices: list[DeviceState]) -> None:
         """Every launch on those devices raises it."""
         failure = Failure(None, lambda: error)
+        failure.fault = CIRCLE
         launches = {self, *(launch for device in devices for launch in ACTIVITY.using(device) if launch._kernel)}
         with CONTROL:
             for launch in launches:
@@ -135,6 +137,10 @@ class Launch(Running):
         device: DeviceState = self._owner.device
         outcome = ffi.cast("gpunetio_outcome*", device._executor.outcomes.address) + self._outcome
         failure = outcomes.read_outcome(outcome) if self._outcome else None
+        if self._failure and self._failure.fault == CIRCLE:  # the abort that ended it is no further failure
+            if failure:
+                failure.drop()
+            return
         if failure:
             failure.name_kernel(self._kernel.name, self._outcome)
             if failure.stream is not None:
@@ -147,8 +153,6 @@ class Launch(Running):
             failure = Failure(None, explain)
             failure.is_collected = self._killed  # by an abort that the program asked for
             device._uncollected.add(failure)
-        if self._failure and isinstance(self._failure._error, RaceError):  # a circle, which the abort has ended
-            return
         self._failure = failure or Failure(
             None, lambda: QueueError("A queue that the kernel used has failed, and is gone.")
         )

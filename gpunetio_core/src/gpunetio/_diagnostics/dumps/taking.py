@@ -19,8 +19,8 @@ from gpunetio._errors import Error
 from gpunetio._runtime.program import PACKAGE
 from gpunetio._version import __version__
 
-MOST_FRAMES = MOST_RUNNING = 16
-MOST_LAUNCHES = 64
+MOST_RUNNING = 16
+MOST_FRAMES = MOST_LAUNCHES = 64
 
 
 def take(
@@ -81,7 +81,7 @@ def main_stack() -> list[str]:
     """Outside gpunetio. It is empty once the program has ended."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     places = ((one.f_code, line) for one, line in (traceback.walk_stack(frame) if frame else ()))
-    ours = str(PACKAGE) + os.sep, threading.__file__
+    ours = str(PACKAGE) + os.sep, threading.__file__, contextlib.__file__
     outside = [
         f"{code.co_filename}:{line} in {code.co_name}" for code, line in places if not code.co_filename.startswith(ours)
     ]

@@ -32,7 +32,7 @@ class Causes:
         """`explained` are causes that have been found already."""
         self._job, self._explained = job, set(explained)
         self._behind = functools.cache(self._find_behind)
-        self._failures = {rank: _first_failures(job, rank) for rank in job.ranks}
+        self._failures = {rank: _first_failures(rank) for rank in job.ranks}
         self._dead = self._find_dead()
         self._calls: dict[Rank, Edge] = {}  # what each was held up in
         self._edges: dict[Rank, dict[Rank, Edge]] = collections.defaultdict(dict)
@@ -49,7 +49,8 @@ class Causes:
             for awaited, edge in edges.items():
                 waiters[awaited].append(edge)
         roots = {rank for rank in waiters if not self._edges.get(rank)} | self._errors.keys() | self._explained
-        findings = [self._describe(rank, waiters[rank]) for rank in self._job.ranks if rank in roots - self._explained]
+        awaited_ranks, new_roots = set(waiters), roots - self._explained
+        findings = [self._describe(rank, waiters[rank], awaited_ranks) for rank in self._job.ranks if rank in new_roots]
         reached, pending = set(roots), list(roots)
         while True:
             while pending:
@@ -60,7 +61,7 @@ class Causes:
                 break
             findings.append(found := self._describe_circle(circle, rest.keys()))
             roots.update(found.ranks)
-            reached.update(pending := circle)
+            reached.update(pending := list(circle))
         yield from _merged(findings)
         if not roots:  # nobody is named, as when a wait is on a queue to its own rank
             yield from _merged(self._describe_alone(rank, edge) for rank, edge in self._calls.items())
@@ -104,14 +105,14 @@ class Causes:
         counts = ((rank, team.entered(place, kind)) for place, rank in team.members.items())
         return [rank for rank, entered in counts if entered is not None and entered < number]
 
-    def _describe(self, rank: Rank, edges: list[Edge]) -> Finding:
+    def _describe(self, rank: Rank, edges: list[Edge], awaited: Collection[Rank]) -> Finding:
         if failed := self._errors.get(rank):
             return Finding(
                 "failed", [rank], "failed by itself", [failed.message or "Its error had not been raised yet."]
             )
-        # The commonest call, and of those the first: later ones fail because it did.
-        calls = collections.Counter(self._name(edge.call) for edge in edges)
-        edge = min(edges, key=lambda edge: (-calls[self._name(edge.call)], edge.failed.time if edge.failed else 1e12))
+        # A rank that is itself waited for is stuck in an earlier call than those who wait for it.
+        counts = collections.Counter(self._name(edge.call) for edge in edges)
+        edge = max(edges, key=lambda edge: (edge.waiter in awaited, counts[self._name(edge.call)]))
         is_absent = not rank.dumps or rank in self._dead
         return Finding(
             "absent" if is_absent else "skipped", [rank], self._omission(rank, edge), self._state(rank, edge)
@@ -143,12 +144,11 @@ class Causes:
         entered = self._entered(rank, call) if call.kind in COUNTED else None
         if entered is not None and entered < (call.number or 0):
             lines.append(f"It had entered {entered}. Where calls are alike, the one that it skipped may be earlier.")
+        stack = [frame for frame in dump.stack if "-packages/" not in frame] or dump.stack  # the program's own
         if rank.has_closed:
-            lines.append(
-                "It has closed its device" + (f", at {dump.stack[-1]}." if dump.stack else ", as its program ended.")
-            )
-        elif dump.stack:
-            lines.append(f"Its Python was at {', called from '.join(dump.stack[: -INNER_FRAMES - 1 : -1])}.")
+            lines.append("It has closed its device" + (f", at {stack[-1]}." if stack else ", as its program ended."))
+        elif stack:
+            lines.append(f"Its Python was at {', called from '.join(stack[: -INNER_FRAMES - 1 : -1])}.")
         if running := [kernel for one in rank.dumps for kernel in one.running]:
             lines.append(f"These had not ended: {', '.join(running)}.")
         launches = sorted(
@@ -198,10 +198,11 @@ class Causes:
         return f"{head}{of}{bracket}{rest}" + (f", at {call.where}{kernel}" if call.where else "")
 
 
-def _first_failures(job: Job, rank: Rank) -> list[Failed]:
+def _first_failures(rank: Rank) -> list[Failed]:
     """Later ones follow from it. A team that has changed its members since has got over those before."""
+    teams = {team.id for dump in rank.dumps for team in dump.teams}
     every = (one for dump in rank.dumps for one in dump.failures if one.fault != "aborted")
-    current = (one for one in every if not (one.call and one.call.team) or one.call.team in job.teams)
+    current = (one for one in every if not (one.call and one.call.team) or one.call.team in teams)
     return sorted(current, key=lambda one: one.time)[:1]
 
 

@@ -46,7 +46,7 @@ class Device(Model):
     clock: str
     readings: list[tuple[int, int]]  # of that clock and of the wall clock
     began_ns: int  # by the wall clock, as all times here
-    signals: dict[int, int]  # the values then, by subject, of those that were waited for
+    signals: dict[int, int]  # the values at first, by subject, of those that were waited for
     launches: list[tuple[str, int, int]]  # the kernel, its start and its outcome
     dropped_launches: int
     sources: list[Source]

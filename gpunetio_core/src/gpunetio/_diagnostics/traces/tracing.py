@@ -80,7 +80,7 @@ class Trace:
     def take_share(self) -> int:
         """Half is left for those to come."""
         share = min(self._largest, self.left // (2 * max(self._unserved, 1)))
-        share -= share % EVENT_BYTES
+        share = max(share - share % EVENT_BYTES, EVENT_BYTES)
         self.left, self._unserved = self.left - share, max(self._unserved - 1, 0)
         return share
 
@@ -129,7 +129,6 @@ class _TracedDevice(Observer):
         executor = self._device._executor
         self._open[recorded] = events = executor.allocate(self._trace.take_share(), executor.own_memory)
         recorded._recorder.start_trace(events)
-        recorded._set_traced(True)
 
     def removed(self, recorded: Any) -> None:
         with CONTROL:
@@ -138,13 +137,12 @@ class _TracedDevice(Observer):
             # A kernel may have taken its place in it, and not have written yet.
             self._device._executor.put_off(lambda: memory)
             with contextlib.suppress(Error):  # a kernel's fault has made the GPU unreadable, and its launch says so
-                recorded._set_traced(False)
                 taken = recorded._recorder.stop_trace()
                 events = memory.read(0, min(taken * EVENT_BYTES, memory.nbytes)).view(parts.EVENT)
                 events = events[(events["start_ns"] != 0) & (events["call_and_stamp"] != 0)]
                 self._trace.left += memory.nbytes - events.nbytes
                 self.events.append(events)
-                self._sources.append(_describe(recorded, len(events), taken - len(events)))
+                self._sources.append(_describe(recorded, len(events), max(taken - memory.nbytes // EVENT_BYTES, 0)))
 
     def closing(self) -> None:
         device = self._device

@@ -42,7 +42,7 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
             word = checks.signal(signal);
         };
         auto attempt = [&](auto* backend, auto terms) { return backend->try_put_signal(terms, to, from, bytes, word, add); };
-        const gpunetio::detail::Posted posted{site, bytes, Scope::thread, signal.subject(), add};
+        const recorder::Posted posted{site, bytes, Scope::thread, signal.subject(), add};
         const Ticket tried = try_post<detail::has_try_put_signal>(GPUNETIO_CALL_PUT_SIGNAL, posted, list, attempt);
         if (!tried.was_refused()) return tried;
         return post(GPUNETIO_CALL_PUT_SIGNAL, posted, [&](auto* backend, Control control, detail::Checks& checks) {
@@ -287,7 +287,7 @@ struct Queue : gpunetio::detail::Queue<detail::Backends, detail::Checks> {
             auto idle = [&] { assist(backend, control); };
             return with_data(backend, control, gpunetio::detail::wait_signal(control, signal.raw, at_least, timeout, idle, about));
         };
-        auto seen = [&] { return signal.raw.index < signal.raw.count && signal.raw.device == recorder::without_flag(state()->device) ? poll_signal(signal.raw) : 0; };
+        auto seen = [&] { return signal.raw.index < signal.raw.count && signal.raw.device == state()->device ? poll_signal(signal.raw) : 0; };
         return await(GPUNETIO_CALL_WAIT_SIGNAL, timeout, about, wait, seen);
     }
 

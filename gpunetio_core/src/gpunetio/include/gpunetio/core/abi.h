@@ -106,7 +106,7 @@ typedef struct gpunetio_outcome {
 typedef struct gpunetio_state {
     uint64_t failure;
     uint64_t relay_due; /* when to read host_failure next; 0 makes every call read it */
-    uint64_t device; /* with GPUNETIO_TRACED_BIT */
+    uint64_t device;
     uint64_t peer; /* the connected peer's device, or 0 */
     uint64_t timeout_ns;
     uint64_t report;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <gpunetio/core/control.cuh>
+#include <gpunetio/recorder/posts.cuh>
 
 namespace gpunetio {
 
@@ -26,10 +27,8 @@ namespace detail {
 class Checks {
 public:
     // `ends` are the queue's device and its peer.
-    GPUNETIO_DEVICE Checks(gpunetio_queue queue, Control control, platform::Pair ends)
-        : slot_(queue.stamp & kBelowStamp), peer_(ends.second), control_(control), device_(ends.first) {}
-
-    GPUNETIO_DEVICE bool is_traced() const { return recorder::is_traced(device_); }
+    GPUNETIO_DEVICE Checks(gpunetio_queue queue, Control control, platform::Pair ends, recorder::PostRecord* record = nullptr)
+        : slot_(queue.stamp & kBelowStamp), peer_(ends.second), control_(control), record_(record), device_(ends.first) {}
 
     // Whether the handles so far are this queue's, and so hold its backend's keys; and whether all else holds.
     GPUNETIO_DEVICE bool handles_belong() const { return !differences_; }
@@ -41,8 +40,16 @@ public:
     GPUNETIO_DEVICE bool pass(List list) {
         const Control::Glance glance = control_.glance();
         list();
+        if (record_) record_->begin(glance.now);
+        const bool is_traced = record_ && record_->is_traced();
         // The first branch needs no load, so all that leads to it is done while they are on their way.
-        if (holds_ && ((glance.is_clear() & !differences_) || (!differences_ && !control_.has_failed()))) return true;
+        if (holds_) {
+            if (glance.is_clear() & !differences_ & !is_traced) return true;
+            if (!differences_ && (glance.is_clear() || !control_.has_failed())) {
+                if (is_traced) record_->trace();
+                return true;
+            }
+        }
         explains_ = true;
         list();
         // With no fault of the post's own, the queue has failed before, and keeps that first failure.
@@ -73,7 +80,7 @@ protected:
         differences_ |= difference;
         if (explains_) require(!difference, cause);
     }
-    GPUNETIO_DEVICE void require_own(uint64_t device) { require_zero(recorder::without_flag(device ^ device_), GPUNETIO_CAUSE_FOREIGN_HANDLE); }
+    GPUNETIO_DEVICE void require_own(uint64_t device) { require_zero(device ^ device_, GPUNETIO_CAUSE_FOREIGN_HANDLE); }
 
     // Indexing by a run-time slot would move the whole handle from registers to the stack.
     GPUNETIO_DEVICE uint64_t pick(uint64_t first, uint64_t second, uint64_t third) const {
@@ -86,6 +93,7 @@ protected:
 
 private:
     Control control_;
+    recorder::PostRecord* record_;
     uint64_t device_, differences_ = 0;
     bool holds_ = true, explains_ = false;
     gpunetio_cause cause_ = GPUNETIO_CAUSE_NONE;

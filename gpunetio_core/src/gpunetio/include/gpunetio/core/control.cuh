@@ -2,7 +2,6 @@
 #pragma once
 
 #include <gpunetio/recorder/log.cuh>
-#include <gpunetio/recorder/trace.cuh>
 
 namespace gpunetio {
 
@@ -154,15 +153,9 @@ public:
         return waited != Status::ok && (waited != Status::timeout || !timeout.is_explicit || status() == Status::timeout);
     }
 
-    // The core calls these three as a call ends.
+    // For the core, as a call that has failed ends.
     GPUNETIO_DEVICE void log_failure(const recorder::About& about) const {
         if constexpr (recorder::kIsOn) recorder::log_if_culprit(recorder::of(state_), call_and_stamp_, about);
-    }
-    GPUNETIO_DEVICE void trace_posts(Site site, unsigned posts, uint64_t bytes, uint64_t signal = 0, uint64_t add = 0) const {
-        recorder::trace_posts(recorder::of(state_), call_and_stamp_, site.line, posts, bytes, signal, add);
-    }
-    GPUNETIO_DEVICE void trace_wait(const recorder::About& about, uint64_t start, Status status) const {
-        recorder::trace_wait(recorder::of(state_), call_and_stamp_, about.site.line, start, about.subject, about.wanted, status);
     }
 
 private:

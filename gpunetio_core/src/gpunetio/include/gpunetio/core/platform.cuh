@@ -93,6 +93,27 @@ GPUNETIO_FETCH(exchange, "atom.relaxed.gpu.global.exch.b64")
 GPUNETIO_FETCH(fetch_add_system, "atom.relaxed.sys.global.add.u64")
 #undef GPUNETIO_FETCH
 
+// The same address, but it seems to depend on the lane. The assembler joins the lanes' adds to an address that does
+// not, which for one lane's add only brings a branch, and a wait for the result.
+GPUNETIO_DEVICE uint64_t* for_one_lane(uint64_t* at) {
+    unsigned own_bit;
+    asm("mov.u32 %0, %%lanemask_eq;" : "=r"(own_bit));
+    return at + !own_bit;
+}
+
+GPUNETIO_DEVICE void increase_if(bool wanted, uint64_t* at, uint64_t value) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p red.relaxed.gpu.global.add.u64 [%0], %1; }"
+                 ::"l"(for_one_lane(at)), "l"(value), "r"(unsigned(wanted)));
+}
+
+// Adds 1 and gives the old value if `wanted`, and else gives ~0. The thread goes on until it uses that.
+GPUNETIO_DEVICE uint64_t take_number_if(bool wanted, uint64_t* at) {
+    uint64_t old;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; mov.b64 %0, -1; @p atom.relaxed.gpu.global.add.u64 %0, [%1], 1; }"
+                 : "=&l"(old) : "l"(for_one_lane(at)), "r"(unsigned(wanted)));
+    return old;
+}
+
 GPUNETIO_DEVICE uint64_t compare_exchange_system(uint64_t* at, uint64_t expected, uint64_t desired) {
     uint64_t old;
     asm volatile("atom.relaxed.sys.global.cas.b64 %0, [%1], %2, %3;" : "=l"(old) : "l"(at), "l"(expected), "l"(desired) : "memory");
@@ -277,6 +298,10 @@ inline uint64_t fetch_add(uint64_t* at, uint64_t value) {
     return old;
 }
 inline void increase(uint64_t* at, uint64_t value) { __atomic_fetch_add(at, value, __ATOMIC_RELAXED); }
+inline void increase_if(bool wanted, uint64_t* at, uint64_t value) {
+    if (wanted) increase(at, value);
+}
+inline uint64_t take_number_if(bool wanted, uint64_t* at) { return wanted ? fetch_add(at, 1) : ~uint64_t(0); }
 inline uint64_t fetch_add_acq_rel(uint64_t* at, uint64_t value) { return fetch_add(at, value); }
 inline uint64_t fetch_or(uint64_t* at, uint64_t value) { return __atomic_fetch_or(at, value, __ATOMIC_ACQ_REL); }
 inline uint64_t exchange(uint64_t* at, uint64_t value) { return __atomic_exchange_n(at, value, __ATOMIC_ACQ_REL); }

@@ -18,14 +18,6 @@ GPUNETIO_DETECT(test_in_wait)
 template <template <class, class> class Has, class Pointer>
 constexpr bool offers = Has<typename Pointee<Pointer>::Type, void>::value;
 
-// What the recorder keeps of a post.
-struct Posted {
-    Site site;
-    uint64_t bytes = 0;
-    Scope scope = Scope::thread;
-    uint64_t signal = 0, add = 0;
-};
-
 // Any thread may make any call at any time. A queue that tests false does nothing and reports `error`.
 template <class Backends, class FamilyChecks>
 struct Queue {
@@ -91,39 +83,29 @@ protected:
     }
 
     template <class Result = Ticket, class Body>
-    GPUNETIO_DEVICE Result post(gpunetio_call call, const Posted& posted, Body body) const {
+    GPUNETIO_DEVICE Result post(gpunetio_call call, const recorder::Posted& posted, Body body) const {
+        GPUNETIO_UNCHECKED;
+        recorder::PostRecord record(raw, call, posted);
         Result result = Result::refused();
-        bool is_traced = false;
         visit(call, [&](auto* backend, Control control) {
-            auto run = [&](auto* self) {
-                FamilyChecks checks(raw, control, platform::load_pair(&state()->device));
-                result = body(self, control, checks);
-                is_traced = checks.is_traced();
-            };
             if constexpr (offers<has_snapshot, decltype(backend)>) {
                 // Of the backend's own type: a subclass that inherits its base's would silently lose its overrides.
                 typename Pointee<decltype(backend)>::Type snapshot = backend->snapshot();
-                run(&snapshot);
+                FamilyChecks checks(raw, control, platform::load_pair(&state()->device), &record);
+                result = body(&snapshot, control, checks);
             } else {
-                run(backend);
+                FamilyChecks checks(raw, control, platform::load_pair(&state()->device), &record);
+                result = body(backend, control, checks);
             }
+            if (__builtin_expect(result.was_refused(), 0)) record.take_back(), control.log_failure({record.site()}), fail_launch(raw);
         });
-        GPUNETIO_UNCHECKED;
-        if (!result.was_refused()) record(call, posted, is_traced);
-        else if (*this) Control(state(), call, raw.stamp).log_failure({posted.site}), fail_launch(raw);
         return result;
-    }
-
-    GPUNETIO_DEVICE void record(gpunetio_call call, const Posted& posted, bool is_traced) const {
-        if (!recorder::kIsOn || (posted.scope != Scope::thread && !Group(posted.scope).is_leader())) return;
-        recorder::count_posts(raw.state, 1, posted.bytes);
-        if (is_traced) Control(state(), call, raw.stamp).trace_posts(posted.site, 1, posted.bytes, posted.signal, posted.add);
     }
 
     // A short cut ahead of `post`, for a backend that `Has` one. A queue's ends and its backend's first word stay as they
     // are while it is connected, so a loop reads them only once, and a post's other loads need not wait for them.
     template <template <class, class> class Has, class List, class Body>
-    GPUNETIO_DEVICE Ticket try_post(gpunetio_call call, const Posted& posted, List list, Body body) const {
+    GPUNETIO_DEVICE Ticket try_post(gpunetio_call call, const recorder::Posted& posted, List list, Body body) const {
         const uint64_t second_pair = raw.state + sizeof(platform::Pair), backend_state = raw.state + GPUNETIO_STATE_BYTES;
         bool has_one = false;
         Backends::dispatch(raw.tag, backend_state, [&](auto* backend) { has_one = offers<Has, decltype(backend)> && *this; });
@@ -131,6 +113,7 @@ protected:
         const platform::Pair ends{settled(second_pair), settled(second_pair + sizeof(uint64_t))};
         const uint64_t first_word = settled(backend_state);
         const Control control(state(), call, raw.stamp);
+        const recorder::Trace trace(raw.state);
         // Each use keeps only its own part of the work.
         auto checked = [&] {
             FamilyChecks checks(raw, control, ends);
@@ -144,20 +127,21 @@ protected:
         Backends::dispatch(raw.tag, backend_state, [&](auto* backend) {
             if constexpr (offers<Has, decltype(backend)>) ticket = body(backend, Attempt<decltype(fits)>{control, first_word, fits});
         });
-        if (!ticket.was_refused()) record(call, posted, recorder::is_traced(ends.first));
+        if (!ticket.was_refused()) recorder::record_afterwards(raw, call, trace, posted);
         return ticket;
     }
 
     // `seen()` gives that field of the record of a failure.
     template <class Body, class Seen = Constant<0>>
     GPUNETIO_DEVICE Status await(gpunetio_call call, Timeout timeout, const recorder::About& about, Body body, Seen seen = {}) const {
+        GPUNETIO_UNCHECKED;
+        const recorder::Trace trace(raw.state);
         Status status = Status::error;
         visit(call, [&](auto* backend, Control control) {
-            // Neither is used until the wait has ended, so it does not wait for them.
-            const uint64_t device = recorder::kIsOn ? platform::load<platform::gpu>(&state()->device) : 0;
-            const uint64_t start = recorder::kIsOn ? platform::now_ns() : 0;
+            const uint64_t place = trace.take_place(), start = trace ? platform::now_ns() : 0;
             status = body(backend, control);
-            if (recorder::is_traced(device)) control.trace_wait(about, start, status);
+            if (__builtin_expect(!trace & (status == Status::ok), 1)) return;
+            if (trace) trace.write(place, {restamped(call, raw.stamp), about.site.line, start, platform::now_ns(), about.subject, about.wanted, unsigned(status)});
             if (control.is_failure(status, timeout)) control.log_failure({about.site, about.subject, about.wanted, seen()}), fail_launch(raw);
         });
         return status;

@@ -9,7 +9,7 @@ namespace gpunetio::detail {
 GPUNETIO_DEVICE uint64_t signal_subject(uint32_t identity, uint64_t index) { return uint64_t(identity) << 32 | uint32_t(index); }
 
 GPUNETIO_DEVICE bool check_signal(Control control, uint64_t device, const gpunetio_signal& signal) {
-    if (signal.device != recorder::without_flag(device)) control.refuse(GPUNETIO_CAUSE_FOREIGN_HANDLE);
+    if (signal.device != device) control.refuse(GPUNETIO_CAUSE_FOREIGN_HANDLE);
     else if (signal.index >= signal.count) control.refuse(GPUNETIO_CAUSE_SIGNAL_RANGE, signal.index, signal.count);
     else return true;
     return false;

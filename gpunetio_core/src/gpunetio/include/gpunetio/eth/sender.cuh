@@ -67,7 +67,7 @@ private:
     GPUNETIO_DEVICE Ticket from_buffer(uint64_t time, const Buffer& frame, size_t bytes, Post when) const {
         const gpunetio_buffer& buffer = frame.raw;
         if (!raw.state) return Ticket::refused();
-        if (buffer.device != recorder::without_flag(state()->device)) return refuse(GPUNETIO_CAUSE_FOREIGN_HANDLE);
+        if (buffer.device != state()->device) return refuse(GPUNETIO_CAUSE_FOREIGN_HANDLE);
         if (!gpunetio::detail::fits(buffer.offset, bytes, buffer.bytes))
             return refuse(GPUNETIO_CAUSE_LOCAL_RANGE, buffer.offset, bytes, buffer.bytes);
         return checked(time, Bytes(frame.ptr<uint8_t>(), bytes), bytes, buffer.keys[0], when);

@@ -1,7 +1,6 @@
 // A queue that one thread or warp has to itself for a while, so that its posts need no atomics.
 #pragma once
 
-#include <gpunetio/core/queue.cuh>
 #include <gpunetio/rdma/checks.cuh>
 
 namespace gpunetio::rdma::detail {
@@ -50,7 +49,7 @@ class Exclusive {
 public:
     GPUNETIO_DEVICE Exclusive(Queue queue, Control control, Members lanes, Owner& owner)
         : queue_(queue), control_(control), lanes_(lanes), owner_(owner),
-          ends_(platform::load_pair(&platform::pointer<gpunetio_state>(queue.raw.state)->device)) {}
+          ends_(platform::load_pair(&platform::pointer<gpunetio_state>(queue.raw.state)->device)), is_traced_(recorder::Trace(queue.raw.state)) {}
 
     GPUNETIO_DEVICE Ticket put(Remote dst, Buffer src, size_t bytes, Post when = Post::now, Site site = Site::here()) {
         Target to;
@@ -111,7 +110,8 @@ public:
     GPUNETIO_DEVICE void record_run() {
         if (!recorder::kIsOn || !posts_) return;
         recorder::count_posts(queue_.raw.state, posts_, bytes_);
-        if (recorder::is_traced(ends_.first)) control_.during(GPUNETIO_CALL_POSTS).trace_posts({}, posts_, bytes_);
+        const recorder::Event run{gpunetio::detail::restamped(GPUNETIO_CALL_POSTS, queue_.raw.stamp), 0, is_traced_ ? platform::now_ns() : 0, bytes_, 0, 0, posts_};
+        if (is_traced_) recorder::Trace(queue_.raw.state).write_posts(recorder::Trace::kNoPlace, run);
         posts_ = bytes_ = 0;
     }
 
@@ -126,7 +126,7 @@ private:
 
     // A look at the queue's failure is a trip to memory, so it is taken only now and then, and after a call that failed.
     template <class List, class Act>
-    GPUNETIO_DEVICE Ticket post(gpunetio_call call, const gpunetio::detail::Posted& posted, List list, Act act) {
+    GPUNETIO_DEVICE Ticket post(gpunetio_call call, const recorder::Posted& posted, List list, Act act) {
         const Control control = control_.during(call);
         Checks checks(queue_.raw, control, ends_);
         list(checks);
@@ -135,9 +135,8 @@ private:
         const Ticket ticket = lanes_.all(sound) ? act(control) : Ticket::refused();
         if (ticket.was_refused()) {
             control.log_failure({posted.site}), gpunetio::detail::fail_launch(queue_.raw), noted(Status::error);
-        } else if (posted.add && checks.is_traced()) {  // its arrow needs an event of its own
-            record_run(), recorder::count_posts(queue_.raw.state, 1, posted.bytes);
-            control.trace_posts(posted.site, 1, posted.bytes, posted.signal, posted.add);
+        } else if (posted.add && is_traced_) {  // its arrow needs an event of its own
+            record_run(), recorder::record_afterwards(queue_.raw, call, recorder::Trace(queue_.raw.state), posted);
         } else {
             ++posts_, bytes_ += posted.bytes;
         }
@@ -154,6 +153,7 @@ private:
     Members lanes_;
     Owner& owner_;
     platform::Pair ends_;
+    bool is_traced_;
     int posts_to_look_ = 0;
     unsigned posts_ = 0;
     uint64_t bytes_ = 0;

@@ -6,15 +6,14 @@
 
 enum {
     GPUNETIO_RECORDER_BYTES = 256, /* a gpunetio_recorder starts this far before the state of its queue or team */
-    GPUNETIO_RECORDER_SHARDS = 8,  /* so many gpunetio_counters come before a queue's */
-    GPUNETIO_RECORDER_WAITS = 8,   /* that one can show at once */
-    GPUNETIO_TRACED_BIT = 63       /* set in the `device` of a gpunetio_state while it is traced */
+    GPUNETIO_RECORDER_SHARDS = 16, /* so many gpunetio_counters come before a queue's */
+    GPUNETIO_RECORDER_WAITS = 8    /* that one can show at once */
 };
 
-/* A word for each lane, so that a warp's adds need no agreement among its lanes, and none waits for another. */
+/* Each has a cache line, since one serves only so many adds a second. */
 typedef struct gpunetio_counters {
-    uint64_t posts[32];
-    uint64_t bytes[32];
+    uint64_t posts, bytes;
+    uint64_t unused[14];
 } gpunetio_counters;
 
 /* A call that is waiting, or that has failed.
@@ -44,7 +43,7 @@ typedef struct gpunetio_recorder_log {
 /* One entry of a trace. */
 typedef struct gpunetio_event {
     uint64_t start_ns; /* 0 if it is empty */
-    uint64_t extent;   /* a wait's end, or a post's bytes */
+    uint64_t extent;   /* a post's bytes, or a wait's end */
     uint64_t subject;  /* as in a gpunetio_call_record, but a collective's has its kind in the top byte */
     uint64_t value;    /* what a post adds to a signal; what a wait for one wanted; a collective's bytes */
     uint32_t call_and_stamp;
@@ -57,11 +56,11 @@ typedef struct gpunetio_event {
 /* In the executor's memory. */
 typedef struct gpunetio_recorder {
     uint64_t events, capacity; /* the trace's; the capacity is 0 if there is none */
-    uint64_t taken;            /* events, those beyond the capacity included */
     uint64_t log;
+    uint64_t unused[13];       /* kernels read those often, and write the rest */
+    uint64_t taken;            /* events, those beyond the capacity included */
     uint64_t waited_ns, waited_until;
     uint64_t culprit; /* the thread whose call is to fill `failed` */
-    uint64_t unused;
     uint64_t shown[GPUNETIO_RECORDER_WAITS]; /* a hash of each of the log's waits, or 0 */
 } gpunetio_recorder;
 

@@ -5,13 +5,18 @@
 
 namespace gpunetio::recorder {
 
-// Nothing waits for these adds, and their addresses need no load.
-GPUNETIO_DEVICE void count_posts(uint64_t state, uint64_t posts, uint64_t bytes) {
-    if constexpr (kIsOn) {
-        auto* const counters = reinterpret_cast<gpunetio_counters*>(of(state)) - 1 - blockIdx.x % GPUNETIO_RECORDER_SHARDS;
-        platform::increase(counters->posts + platform::lane(), posts);
-        if (bytes) platform::increase(counters->bytes + platform::lane(), bytes);
-    }
+GPUNETIO_DEVICE gpunetio_counters& counters_of(uint64_t queue) {
+    return *(reinterpret_cast<gpunetio_counters*>(of(queue)) - 1 - blockIdx.x % GPUNETIO_RECORDER_SHARDS);
+}
+
+// Nothing waits for these adds, and their addresses need no load. Where a warp's are alike, the assembler joins them.
+GPUNETIO_DEVICE void count_posts(uint64_t queue, uint64_t posts, uint64_t bytes) {
+    if constexpr (kIsOn) platform::increase(&counters_of(queue).posts, posts), platform::increase(&counters_of(queue).bytes, bytes);
+}
+
+// By all members of a group, with no branch to part them.
+GPUNETIO_DEVICE void count_shared_post(uint64_t queue, bool leads, uint64_t bytes) {
+    if constexpr (kIsOn) platform::increase_if(leads, &counters_of(queue).posts, 1), platform::increase_if(leads, &counters_of(queue).bytes, bytes);
 }
 
 // Shorter waits are left out, so that none which a program's latency consists of is slowed.

@@ -83,7 +83,7 @@ class Watch {
 public:
     GPUNETIO_DEVICE explicit Watch(gpunetio_recorder* recorder) : recorder_(recorder) {}
     GPUNETIO_DEVICE ~Watch() {
-        if (kIsOn && shown_.has_place()) withdraw(recorder_, shown_);
+        if (kIsOn && __builtin_expect(shown_.has_place(), 0)) withdraw(recorder_, shown_);
         set_blocked(false);
     }
 

@@ -187,7 +187,7 @@ public:
 
     GPUNETIO_DEVICE Status traced(Status status, const gpunetio_team& team, Site site) const {
         if (is_traced_ && leads_block())
-            recorder::trace_wait(recorder::of(team.state), detail::restamped(GPUNETIO_CALL_BARRIER, team.queues.stamp), site.line, start_, (barriers_ + 1) / 2, 0, status);
+            recorder::trace_call(team.state, detail::restamped(GPUNETIO_CALL_BARRIER, team.queues.stamp), site.line, start_, (barriers_ + 1) / 2, 0, status);
         return status;
     }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <gpunetio/core/group.cuh>
-#include <gpunetio/recorder/recorder.cuh>
+#include <gpunetio/recorder/trace.cuh>
 #include <gpunetio/team/abi.h>
 
 // 0 leaves out the backends' code, which is most of the time that a build takes. Only the team's own kernels do so.

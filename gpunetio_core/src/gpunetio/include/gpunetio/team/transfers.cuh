@@ -238,7 +238,7 @@ inline GPUNETIO_OUTLINED Status run(Progress* all, unsigned count) {
         if (!one.given.is_send && one.fault.spoils_result()) fill_with_nan(one.given.address, one.given.bytes, one.given.nan);
         if (one.fault.packed > worst.packed) worst = one.fault, failed = index;
         if (recorder::kIsOn && c.layout.is_traced && leads_block())
-            recorder::trace_wait(recorder::of(c.team.state), stamped(awaited(one.given).call), c.line, start, uint64_t(one.given.rank) << 32 | one.given.tag, one.given.bytes, one.fault.status());
+            recorder::trace_call(c.team.state, stamped(awaited(one.given).call), c.line, start, uint64_t(one.given.rank) << 32 | one.given.tag, one.given.bytes, one.fault.status());
     }
     if (worst && leads_block()) report(GPUNETIO_TEAM_TRANSFER, awaited(all[failed].given), worst);
     __syncthreads();

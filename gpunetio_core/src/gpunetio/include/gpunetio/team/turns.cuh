@@ -185,7 +185,7 @@ GPUNETIO_DEVICE void end_turn(Status status) {
     platform::store<platform::gpu>(&state.departures, uint64_t(0));
     platform::store<platform::gpu>(&state.turn, own.number << GPUNETIO_TEAM_MOST_LANES);
     if (recorder::kIsOn && c.layout.is_traced)
-        recorder::trace_wait(recorder::of(c.team.state), stamped(GPUNETIO_CALL_COLLECTIVE), c.line, own.entered_ns,
+        recorder::trace_call(c.team.state, stamped(GPUNETIO_CALL_COLLECTIVE), c.line, own.entered_ns,
                              uint64_t(own.request.kind) << 56 | own.number, own.request.bytes, status);
 }
 
