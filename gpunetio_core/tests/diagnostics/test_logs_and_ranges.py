@@ -1,5 +1,6 @@
 """Python's logging, and NVTX."""
 
+import importlib.util
 import logging
 import subprocess
 from pathlib import Path
@@ -36,7 +37,9 @@ def test_nothing_is_printed_unless_logging_is_set_up(run_python):
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 
 
-def test_a_profiler_gets_a_range_for_each_compile_and_launch(run_python, tmp_path):
+def test_a_profiler_gets_a_range_for_each_compile_and_launch(run_python, tmp_path, missing_tool):
+    if not importlib.util.find_spec("nvtx"):
+        missing_tool("pip install nvtx")
     library = tmp_path / "profiler.so"
     subprocess.run(["c++", "-shared", "-fPIC", Path(__file__).with_name("profiler.cpp"), "-o", library], check=True)
     result = run_python(PROGRAM, NVTX_INJECTION64_PATH=library)

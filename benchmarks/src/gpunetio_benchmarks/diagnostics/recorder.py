@@ -20,7 +20,7 @@ from gpunetio_benchmarks.rig import Rig, distinct_words, elapsed, verify_and_cle
 
 SUMS = Path(__file__).with_name("sums.cu")
 COMPILED_OUT = {"GPUNETIO_RECORDER": 0}  # as `recorder=False` does, but on the same queues and memory
-REPEATS = 9
+REPEATS = 5
 RANKS, FLOATS, CALLS_IN_A_GRAPH = 4, 1024, 200
 TRACED_EVENTS = 16_000  # in a run; writing them takes far longer than the run
 
@@ -128,7 +128,7 @@ def _all_reduce(session: Session, events: int) -> Iterator[Case]:
     """Calls from Python need a team of each kind. Each run makes its own, so both get the same memory."""
     calls = min(session.scaled(4_000, 4) // (1 if session.on_gpu else 4), events // RANKS)
 
-    def run(in_graph: bool, is_on: bool) -> float:
+    def run(kernel: str | None, is_on: bool) -> float:
         with contextlib.ExitStack() as stack:
             teams = gpunetio.Team.local(RANKS, recorder=is_on, backend="dma", also=(), require=(), **session.where)
             for team in teams:
@@ -138,24 +138,25 @@ def _all_reduce(session: Session, events: int) -> Iterator[Case]:
             watch = teams[0].device.alloc(2, "uint64")
             for rank, (x, _) in enumerate(memory):
                 x.write(rank + 1)
-            if in_graph:
+            if kernel is None:
                 done = _replay(teams, modules[0], memory, watch, max(calls // CALLS_IN_A_GRAPH, 1))
             else:
                 done, threads = calls, 512 if session.on_gpu else 1
                 stamps = [watch, *(team.device.alloc(2, "uint64") for team in teams[1:])]
                 each = zip(teams, modules, memory, stamps, strict=True)
                 for launch in [
-                    module.sums(1, threads, (team, y, x, FLOATS, calls, own)) for team, module, (x, y), own in each
+                    module[kernel](1, threads, (team, y, x, FLOATS, calls, own)) for team, module, (x, y), own in each
                 ]:
                     launch.wait()
             for _, y in memory:
                 verify("sum", y.read(), numpy.full(FLOATS, RANKS * (RANKS + 1) / 2))
             return elapsed(*watch.read()) / done * 1e6
 
-    series = f"an all-reduce of {4 * FLOATS} bytes among {RANKS} ranks over p2p"
-    yield Case(series, "in a kernel", "us", functools.partial(run, False))
+    series = f"{RANKS} ranks over p2p"
+    yield Case(series, "a barrier in a kernel", "us", functools.partial(run, "barriers"))
+    yield Case(series, f"an all-reduce of {4 * FLOATS} bytes in a kernel", "us", functools.partial(run, "sums"))
     if session.on_gpu:
-        yield Case(series, "in a graph", "us", functools.partial(run, True))
+        yield Case(series, "the same in a graph", "us", functools.partial(run, None))
 
 
 def _replay(

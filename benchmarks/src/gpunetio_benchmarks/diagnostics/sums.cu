@@ -15,3 +15,10 @@ extern "C" __global__ void __launch_bounds__(512, 1) sums(Team team, float* sums
 
 extern "C" __global__ void start(Stopwatch* watch) { watch->start(); }
 extern "C" __global__ void stop(Stopwatch* watch) { watch->stop(); }
+
+extern "C" __global__ void __launch_bounds__(512, 1) barriers(Team team, float* sums, const float* x, size_t count, unsigned calls, Stopwatch* watch) {
+    team.all_reduce(sums, x, count);
+    watch->start();
+    for (unsigned call = 0; call < calls; ++call) team.barrier();
+    watch->stop();
+}

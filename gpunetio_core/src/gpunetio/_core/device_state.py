@@ -153,6 +153,10 @@ class DeviceState:
     def _name(self) -> str:
         return name_device(self._id) if self._rank is None else f"rank {self._rank}"
 
+    @property
+    def _drivers(self) -> str:
+        return ", ".join(dict.fromkeys(port.candidate.label for port in self._ports))
+
     def _check_recorder(self) -> None:
         if not self._config.recorder:
             raise UsageError(

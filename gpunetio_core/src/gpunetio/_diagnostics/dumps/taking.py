@@ -37,7 +37,7 @@ def take(
         rank=device._rank,
         host=socket.gethostname(),
         process=os.getpid(),
-        driver=device._ports[0].candidate.label,
+        driver=device._drivers,
         hardware=device.info.hardware,
         time=time.time(),
         reason=reason,

@@ -62,7 +62,9 @@ def write(file: BinaryIO, found: Sequence[parts.Part]) -> int:
     dropped = sum(_dropped(device) for device in devices)
     about = {"gpunetio": "trace", "version": VERSION, "release": __version__, "dropped": dropped, "origin_ns": origin}
     file.write(json.dumps({"metadata": about, "displayTimeUnit": "ns"}).encode()[:-1] + b', "traceEvents": [')
-    rows = (Rows(place, device, origin, arrows) for place, device in enumerate(devices, 1))
+    # Perfetto keeps rows apart by their ids alone, and takes one that equals a process's for its main thread.
+    row_ids = itertools.count(len(devices) + 1)
+    rows = (Rows(place, device, origin, arrows, row_ids) for place, device in enumerate(devices, 1))
     for index, event in enumerate(event for one in rows for event in one.all(by_device[one.device.id])):
         file.write((",\n" if index else "\n").encode() + json.dumps(event, separators=(",", ":")).encode())
     file.write(b"\n]}\n")
@@ -119,9 +121,9 @@ class Arrows:
 class Rows:
     """One device's: a row for its launches, and one for each thread of each kernel that made calls."""
 
-    def __init__(self, place: int, device: parts.Device, origin: int, arrows: Arrows) -> None:
+    def __init__(self, place: int, device: parts.Device, origin: int, arrows: Arrows, row_ids: Iterator[int]) -> None:
         self.device, self._place, self._origin, self._arrows = device, place, origin, arrows
-        self._rows: dict[str, int] = {}
+        self._rows: dict[str, int] = collections.defaultdict(row_ids.__next__)
         self._launches: dict[int, list[tuple[int, str]]] = collections.defaultdict(list)
         for name, start, outcome in device.launches:
             self._launches[outcome].append((start, name))
@@ -186,7 +188,13 @@ class Rows:
         return launches[max(bisect.bisect_left(launches, (time + LAUNCH_SLACK_NS, "")) - 1, 0)][1]
 
     def _slice(self, name: str, category: str, row: str, start: int, end: int, more: Json) -> Json:
-        # Perfetto keeps rows apart by their ids alone, and takes one that equals a process's for its main thread.
-        tid = self._rows.setdefault(row, (self._place << 18) + len(self._rows))
         times = {"ts": (start - self._origin) / 1e3, "dur": (end - start) / 1e3}
-        return {"ph": "X", "name": name, "cat": category, "pid": self._place, "tid": tid, **times, "args": more}
+        return {
+            "ph": "X",
+            "name": name,
+            "cat": category,
+            "pid": self._place,
+            "tid": self._rows[row],
+            **times,
+            "args": more,
+        }

@@ -156,7 +156,7 @@ class _TracedDevice(Observer):
             id=device._id,
             name=device._name,
             rank=device._rank,
-            driver=device._ports[0].candidate.label,
+            driver=device._drivers,
             hardware=device.info.hardware,
             clock=clock.name_of(device),
             readings=self.readings and self.readings + clock.read(device),
