@@ -37,6 +37,21 @@ CASE(too_low_a_value) {
     sink = in.ptr<int>()[16];  // too_low_a_value
 }
 
+// The other sender comes long after the put has been read.
+CASE(another_senders_add) {
+    if (t.rank() == 0 && threadIdx.x == 0) q.wait(q.put_signal(far, out, 64, flag));  // another_senders_add
+    if (t.rank() == 0 && threadIdx.x == 40) {
+        for (int naps = 0; naps < 30; ++naps) __nanosleep(1000000);
+        t.queue(1, 1).wait(t.queue(1, 1).signal(flag));
+    }
+    if (t.rank() == 0) return;
+    if (threadIdx.x == 0) q.wait_signal(own, faulty ? 1 : 2);
+    __syncthreads();
+    if (threadIdx.x == 7) sink = in.ptr<int>()[3];  // another_senders_add
+    __syncthreads();
+    q.wait_signal(own, 2);
+}
+
 CASE(fetched_before_ticket) {
     if (threadIdx.x || t.rank()) return;
     const Ticket ticket = q.get(out, far, 64);  // fetched_before_ticket

@@ -14,6 +14,7 @@ RACES = Path(__file__).with_name("races.cu")
 WORDS = {
     "target_before_signal": r"byte 12 of rank 1's uint8\[1024\] buffer.*rank 0's put writes it.*wait for a signal",
     "too_low_a_value": "byte 64 of rank 1's.*after a wait for a signal",
+    "another_senders_add": "byte 12 of rank 1's.*Other adds can bring the signal to 1 before that put lands",
     "fetched_before_ticket": "rank 0's get writes it.*until its ticket",
     "source_before_ticket": "rank 0's put reads it.*only once its post's ticket",
     "signal_on_another_queue": "on the same queue",
@@ -175,3 +176,41 @@ def test_a_receipt_orders_its_message_and_the_puts_before_it():
         assert out.read().tolist() == [0x01010101] * 2
         with pytest.raises(RaceError, match=r"(?s)kernel.cu:4.*kernel.cu:6.*until its receipt"):
             exchange(waits=False)
+
+
+RECEIPTS = r"""#include <gpunetio/rdma.cuh>
+using namespace gpunetio;
+extern "C" __global__ void send_twice(rdma::Queue q, rdma::Remote far, Buffer out) {
+    q.send(out, 8);
+    q.put(far, out, 8);
+    q.wait(q.send(out, 8));
+}
+extern "C" __global__ void receive_twice(rdma::Queue q, Buffer target, Buffer in, int* sum, bool faulty) {
+    const auto first = q.recv(in, 8), second = q.recv(in + 8, 8);
+    for (int naps = 0; naps < 50; ++naps) __nanosleep(1000000);  // all has arrived
+    q.wait(first);
+    if (faulty) *sum = *target.ptr<int>();
+    q.wait(second);
+    *sum += *target.ptr<int>();
+}
+"""
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_a_receipt_covers_only_the_puts_before_its_own_send(faulty):
+    with gpunetio.open("rdma", check=True, executor="cpu") as device:
+        near, far, module = device.queue(), device.queue(), gpunetio.compile(RECEIPTS, device)
+        near.connect(far.address)
+        far.connect(near.address)
+        out, target, inbox, total = (device.alloc(4, "int32") for _ in range(4))
+        launches = [
+            module.receive_twice(1, 1, (far, target, inbox, total, faulty), device.stream()),
+            module.send_twice(1, 1, (near, device.attach(target.descriptor), out), device.stream()),
+        ]
+        found = []
+        for launch in launches:
+            try:
+                launch.wait()
+            except RaceError as error:
+                found += re.findall(r"kernel.cu:(\d+)", str(error))
+        assert sorted(found) == ["12", "5"] * faulty

@@ -147,7 +147,7 @@ def test_a_channels_timeout_gives_the_callers_line(hasty):
 def test_with_no_recorder_kernels_work_and_nothing_pretends_to_know(tmp_path):
     with gpunetio.open("rdma", recorder=False, timeout=0.5) as device:
         queue = looped(device)
-        with pytest.raises(gpunetio.QueueError, match="timed out"):
+        with pytest.raises(gpunetio.QueueError, match=r"timed out.* await_signal was in the wait for a signal,"):
             kernels(device).await_signal(1, 1, (queue, device.signals(), 0, 1)).wait()
         for ask in (device.waits, queue.stats):
             with pytest.raises(gpunetio.UsageError, match="recorder=False"):

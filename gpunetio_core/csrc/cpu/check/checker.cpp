@@ -87,10 +87,15 @@ std::string Checker::describe(const Access& access) const {
     return what + lines_of(origin);
 }
 
-std::string Checker::describe(const Race& race, const Access& later, const Clock& known) const {
+std::string Checker::describe(const Race& race, const Access& later, const std::string& rule) const {
     const Buffer* buffer = shadow.find(race.address);
     return kRaceMark + ("a race on " + (buffer ? describe(*buffer, race.address) : "a closed buffer")) + ":\n  " +
-           describe(race.earlier) + "\n  " + describe(later) + "\n" + broken_rule(race.earlier, later, known);
+           describe(race.earlier) + "\n  " + describe(later) + "\n" + rule;
+}
+
+std::string Checker::describe(const Reliance& unsound) const {
+    return describe(unsound.use, unsound.later, "Other adds can bring the signal to " + std::to_string(unsound.value) +
+                                                    " before that put lands: wait for all senders, or give each a signal of its own");
 }
 
 }  // namespace gpunetio::cpu::check
@@ -137,5 +142,5 @@ size_t gpunetio_check_host_write(uint64_t address, uint64_t bytes, char* text, s
     std::lock_guard lock(checker.mutex);
     const Access access{nullptr, Role::writes};
     const std::optional<Race> race = checker.shadow.visit(address, bytes, access, checker.host);
-    return race ? checker.describe(*race, access, checker.host).copy(text, capacity) : 0;
+    return race ? checker.describe(*race, access, broken_rule(race->earlier, access, checker.host)).copy(text, capacity) : 0;
 }

@@ -33,14 +33,15 @@ struct Checker {
 
     std::string name_of(uint64_t device) const;
     std::string describe(const Buffer& buffer, uint64_t address) const;
-    std::string describe(const Race& race, const Access& later, const Clock& known) const;
+    std::string describe(const Race& race, const Access& later, const std::string& rule) const;
+    std::string describe(const Reliance& unsound) const;
 
     std::mutex mutex;
     Shadow shadow;
     Clock host;  // one for all of Python's threads
     std::map<uint64_t, Clock> published;  // by the address of an atomic
     std::map<uint64_t, Counter> counters;
-    std::map<std::pair<uint64_t, uint64_t>, Clock> sent;  // from one device to another
+    std::map<std::pair<uint64_t, uint64_t>, std::map<std::shared_ptr<Queue>, Counter>> sent;  // from one device to another
     std::map<uint64_t, std::string> device_names;
     std::deque<Post> posts;
     uint64_t first_post = 1;

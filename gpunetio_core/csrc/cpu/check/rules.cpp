@@ -35,6 +35,11 @@ bool Origin::has_finished(const Clock& known) const {
     return known.covers(moment, queue->realm(kComplete)) || (lands && known.covers(moment, queue->realm(kLanded)));
 }
 
+bool Origin::has_only_landed(const Clock& known) const {
+    return queue && kind == GPUNETIO_CHECK_PUT && known.covers(moment, queue->realm(kLanded)) &&
+           !known.covers(moment, queue->realm(kComplete)) && !(ended_with_launch && known.covers_launch(moment));
+}
+
 bool conflict(const Access& a, const Access& b) {
     if ((!a.is_post() && !b.is_post()) || a.origin == b.origin) return false;
     if (a.role == Role::adds) return b.role == Role::writes && !b.is_post();

@@ -21,12 +21,25 @@ enum Promise : uint32_t {
     kPromises
 };
 
+// A queue's sends, or its receives. While each comes after the last, they match the peer's in that order.
+struct Turns {
+    uint64_t count = 0;
+    Moment last{};
+    bool are_ordered = true;
+
+    uint64_t take(const Moment& moment, const Clock& known) {
+        are_ordered &= !count || known.covers(last);
+        return last = moment, ++count;
+    }
+};
+
 struct Queue {
     uint32_t first_realm;
     uint64_t device, peer;
     bool is_retired = false;  // it has failed, or was reset or closed
     // Streams and launches that may have posts in flight. The posts of any other ended with their launch.
     std::set<std::pair<uint32_t, uint32_t>> open;
+    Turns sends, receives;
 
     uint32_t realm(Promise promise) const { return first_realm + promise; }
     // Makes that promise of the posts that `known` covers.
@@ -40,9 +53,13 @@ struct Origin {
     const void* kernel;
     std::shared_ptr<Queue> queue;  // null unless it is a post
     gpunetio_check_kind kind;
+    uint64_t number;  // among all posts
+    uint64_t turn;    // of a receive: 1 for its queue's first
     bool was_refused, ended_with_launch;
 
     bool has_finished(const Clock& known) const;
+    // Whether it is a put of which only a signal or a receipt has told.
+    bool has_only_landed(const Clock& known) const;
 };
 
 enum class Role : uint8_t { reads, writes, adds };

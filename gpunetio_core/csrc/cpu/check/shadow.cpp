@@ -41,7 +41,7 @@ const Buffer* Shadow::find(uint64_t address) const {
     return found != by_end_.end() && found->second->address <= address ? found->second : nullptr;
 }
 
-std::optional<Race> Shadow::visit(uint64_t address, uint64_t bytes, const Access& access, const Clock& known) {
+std::optional<Race> Shadow::visit(uint64_t address, uint64_t bytes, const Access& access, const Clock& known, std::vector<Race>* signalled) {
     std::optional<Race> race;
     for (uint64_t at = address, end = address + bytes, count; at < end; at += count) {
         count = std::min(end - at, kLineBytes - at % kLineBytes);
@@ -56,8 +56,12 @@ std::optional<Race> Shadow::visit(uint64_t address, uint64_t bytes, const Access
             const bool conflicts = conflict(earlier, access), replaces = access.origin && stands_for(access, earlier);
             if (!conflicts && !replaces) continue;
             const bool is_same_thread = !earlier.is_post() && earlier.origin->moment.actor() == access.origin->moment.actor();
+            const uint64_t first = at - at % kLineBytes + __builtin_ctzll(record.mask & mask);
+            if (signalled && conflicts && (signalled->empty() || signalled->back().earlier.origin != earlier.origin) &&
+                earlier.origin->has_only_landed(known) && access.origin->queue != earlier.origin->queue)
+                signalled->push_back({earlier, first});
             if (is_same_thread || is_ordered(earlier, access, known)) record.mask &= replaces ? ~mask : ~uint64_t(0);
-            else if (conflicts && !race) race = {earlier, at - at % kLineBytes + __builtin_ctzll(record.mask & mask)};
+            else if (conflicts && !race) race = {earlier, first};
         }
         records.erase(std::remove_if(records.begin(), records.end(), [](const Record& record) { return !record.mask; }), records.end());
         if (is_kept) continue;

@@ -30,8 +30,9 @@ public:
     // The buffer that holds this address, or whose guard does.
     const Buffer* find(uint64_t address) const;
 
-    // The first race, if any. All but the host's accesses are kept.
-    std::optional<Race> visit(uint64_t address, uint64_t bytes, const Access& access, const Clock& known);
+    // The first race, if any. All but the host's accesses are kept. `signalled` gets the puts that the access would race
+    // with but for a signal.
+    std::optional<Race> visit(uint64_t address, uint64_t bytes, const Access& access, const Clock& known, std::vector<Race>* signalled = nullptr);
 
 private:
     static constexpr uint64_t kLineBytes = 64;

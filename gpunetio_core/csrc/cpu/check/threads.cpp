@@ -6,7 +6,7 @@ namespace gpunetio::cpu::check {
 
 namespace {
 
-constexpr size_t kReusedOrigins = 8;
+constexpr size_t kReusedOrigins = 8, kRememberedWaits = 16;
 
 }  // namespace
 
@@ -57,8 +57,26 @@ void Threads::take(Thread& thread, uint64_t key) {
 
 void Threads::visit(uint64_t address, uint64_t bytes, const Access& access) {
     if (!address || !checker_.shadow.find(address)) return;
-    const std::optional<Race> race = checker_.shadow.visit(address, bytes, access, me_->known);
-    if (race && !launch_.has_error()) launch_.note(checker_.describe(*race, access, me_->known));
+    std::vector<Race> signalled;
+    const std::optional<Race> race = checker_.shadow.visit(address, bytes, access, me_->known, waits_.empty() ? nullptr : &signalled);
+    if (race && !launch_.has_error()) launch_.note(checker_.describe(*race, access, broken_rule(race->earlier, access, me_->known)));
+    for (const Race& use : signalled) rely_on_wait(use, access);
+}
+
+// A wait is first credited with the adds that were posted first. If waits on one counter are all that tell of that put,
+// the counter checks that no others could have ended them.
+void Threads::rely_on_wait(const Race& use, const Access& access) {
+    const Origin& put = *use.earlier.origin;
+    const SignalWait* highest = nullptr;
+    for (const SignalWait& wait : waits_) {
+        if (!put.has_finished(wait.gained)) continue;
+        if (highest ? wait.word != highest->word : put.has_finished(wait.before)) return;
+        if (!highest || wait.value > highest->value) highest = &wait;
+    }
+    const auto counter = highest ? checker_.counters.find(highest->word) : checker_.counters.end();
+    if (counter == checker_.counters.end()) return;
+    const Reliance reliance{use, access, highest->value};
+    if (!counter->second.rely(reliance) && !launch_.has_error()) launch_.note(checker_.describe(reliance));
 }
 
 void Threads::report_alone(const void* site, const std::string& what) {
@@ -137,6 +155,7 @@ uint64_t Threads::post(const void* site, uint64_t state, const gpunetio_check_po
     catch_up(*me_);
     const std::shared_ptr<Origin> origin = new_origin(site);
     origin->queue = checker_.queue_at(state), origin->kind = post.kind;
+    origin->number = checker_.first_post + checker_.posts.size();
     Queue& queue = *origin->queue;
     queue.open.insert({moment_.stream, moment_.launch});
     launch_.order.posts.push_back(origin);
@@ -153,14 +172,17 @@ uint64_t Threads::post(const void* site, uint64_t state, const gpunetio_check_po
     } else if (post.kind == GPUNETIO_CHECK_PUT_VALUE) {
         checker_.published[post.written] |= with(kSeen);
     } else if (post.kind == GPUNETIO_CHECK_SEND || post.word) {
-        if (post.word) checker_.counters[post.word].add(post.add, with(kLanded));
-        else checker_.sent[{queue.device, queue.peer}] |= with(kLanded);
+        if (!post.word) queue.sends.take(origin->moment, known);
+        Counter& counter = post.word ? checker_.counters[post.word] : checker_.sent[{queue.device, queue.peer}][origin->queue];
+        if (const auto broken = counter.add(post.word ? post.add : 1, with(kLanded), origin->number)) launch_.note(checker_.describe(*broken));
         me_->known = with(kSeparated);
+    } else if (post.kind == GPUNETIO_CHECK_RECV) {
+        origin->turn = queue.receives.take(origin->moment, known);
     }
 
     checker_.posts.push_back({origin, known, 0});
     if (checker_.posts.size() > Checker::kRememberedPosts) checker_.posts.pop_front(), ++checker_.first_post;
-    return checker_.first_post + checker_.posts.size() - 1;
+    return origin->number;
 }
 
 void Threads::complete(const Queue& queue, Promise promise, const Clock& known) {
@@ -178,7 +200,10 @@ void Threads::completed(uint64_t number) {
     const Queue& queue = *post->origin->queue;
     const bool is_receive = post->origin->kind == GPUNETIO_CHECK_RECV;
     complete(queue, is_receive ? kReceived : kComplete, post->known);
-    if (is_receive) me_->known |= checker_.sent[{queue.peer, queue.device}];
+    if (!is_receive) return;
+    // Which of the peer's queues is this one's other end is not known, so each is credited with as many sends.
+    for (auto& [sender, sends] : checker_.sent[{queue.peer, queue.device}])
+        me_->known |= sends.at(sender->sends.are_ordered && queue.receives.are_ordered ? post->origin->turn : ~uint64_t(0));
 }
 
 void Threads::flushed(uint64_t state) {
@@ -188,7 +213,13 @@ void Threads::flushed(uint64_t state) {
 
 void Threads::signalled(uint64_t word, uint64_t value) {
     std::lock_guard lock(checker_.mutex);
-    me_->known |= checker_.signalled(word, value);
+    const Clock gained = checker_.signalled(word, value);
+    if (gained.entries().empty()) return;  // as for any atomic load of another word
+    if (waits_.empty() || waits_.back().word != word || waits_.back().value != value) {  // else a poll, or another thread's wait
+        if (waits_.size() == kRememberedWaits) waits_.pop_front();
+        waits_.push_back({word, value, me_->known, gained});
+    }
+    me_->known |= gained;
 }
 
 }  // namespace gpunetio::cpu::check

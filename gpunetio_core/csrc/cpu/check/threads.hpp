@@ -43,18 +43,25 @@ private:
         std::vector<std::shared_ptr<Origin>> origins;  // of its latest accesses
     };
 
+    struct SignalWait {
+        uint64_t word, value;
+        Clock before, gained;
+    };
+
     std::shared_ptr<Origin> new_origin(const void* site);
     const Clock& release(Thread& thread);
     void catch_up(Thread& thread);
     void take(Thread& thread, uint64_t key);
     void complete(const Queue& queue, Promise promise, const Clock& known);
     void visit(uint64_t address, uint64_t bytes, const Access& access);
+    void rely_on_wait(const Race& use, const Access& access);
     void report_alone(const void* site, const std::string& what);
 
     Checker& checker_ = Checker::get();
     Launch& launch_;
     Moment moment_;  // its time rises with every release in the block
     std::vector<Thread> threads_;
+    std::deque<SignalWait> waits_;  // the latest, of all its threads
     Thread* me_ = nullptr;
 };
 

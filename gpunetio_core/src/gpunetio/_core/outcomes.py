@@ -40,7 +40,7 @@ class Failure:
             self._message = self._message or str(self._error)
             is_timeout = self._error.status == "timeout"
             advice = [words for words in self._advice if is_timeout and words not in self._message]
-            if (call := self.call) and (call.line or is_timeout):
+            if (call := self.call) and (call.line or (is_timeout and (call.kernel or call._record.is_whole))):
                 whom = "" if call.queue is None else call._whom  # a team's own message names the ranks
                 advice.insert(0, f"{call._subject} was in {call._what}{whom}{call._where}.")
             if advice:

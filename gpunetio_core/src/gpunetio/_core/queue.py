@@ -263,7 +263,7 @@ class Queue(Closing, Handle):
         failure.fault = failures.fault_of(word)
         record = self._recorder.take_failed() if from_kernel else None
         if record or status == "timeout" or failure.fault in ("lost", "backend"):
-            failure.call = self._describe(record or Record(call_name(word >> 8), 0))
+            failure.call = self._describe(record or Record(call_name(word >> 8), 0, is_whole=False))
         failure.advise(self.device._executor.stall_advice())
         failure.advise(self._driver.stall_advice())
         if of_a_post or from_kernel not in (0, from_host) or not self._has_peer or self._lost_posts(from_host):

@@ -43,6 +43,7 @@ class Record(NamedTuple):
     block: int = 0
     thread: int = 0
     ranks: tuple[int, ...] = ()
+    is_whole: bool = True  # else the host has made it, and knows only the call and a team's number for it
 
 
 def call_name(call: int) -> str:

@@ -9,6 +9,7 @@ from gpunetio._native import lib
 
 _CALLS = {
     "wait": "the wait for a ticket",
+    "wait_signal": "the wait for a signal",
     "wait_receipt": "the wait for a receive",
     "wait_room": "the wait for room in the ring",
     "wait_receive_room": "the wait for room among the receives",
@@ -43,11 +44,11 @@ class Wait:
     @classmethod
     def _of(cls, record: Record, **more: Any) -> Self:
         fields: dict[str, Any] = {"call": record.call, "ranks": record.ranks, "kernel": None}
-        if record.call == "wait_signal":
+        if record.call == "wait_signal" and record.is_whole:
             fields |= {"signal": record.subject % 2**32, "wanted": record.wanted, "seen": record.seen}
         elif record.call == "collective":
             fields |= {
-                "call": KINDS[record.wanted % len(KINDS)] if record.wanted >= 0 else record.call,
+                "call": KINDS[record.wanted % len(KINDS)] if record.is_whole else record.call,
                 "number": record.subject,
             }
         elif record.call in ("barrier", "moe"):
@@ -66,11 +67,11 @@ class Wait:
     def _what(self) -> str:
         record = self._record
         match record.call:
-            case "wait_signal":
+            case "wait_signal" if record.is_whole:
                 seen = "" if self.seen is None else f" (it was at {self.seen})"
                 return f"the wait for signal {self.signal} to reach {self.wanted}{seen}"
             case "collective":
-                return f"collective {self.number}" + f" ({self.call} of {record.seen} bytes)" * (record.wanted >= 0)
+                return f"collective {self.number}" + f" ({self.call} of {record.seen} bytes)" * (record.is_whole)
             case "barrier":
                 return f"barrier {self.number}"
             case "moe":

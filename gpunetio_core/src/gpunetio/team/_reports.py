@@ -125,7 +125,7 @@ class Reports:
         for one in late:
             one._report.expired = 0
         records = [(one, record) for one in late if (record := one._recorder.take_failed())]
-        call = records[0][0]._describe(records[0][1]) if records else queue._describe(Record("none", 0))
+        call = records[0][0]._describe(records[0][1]) if records else queue._describe(Record("none", 0, is_whole=False))
         return self._add("POST", "LATE", sorted({one.peer for one in late}), call)
 
     def _failure_for(self, code: int, details: Sequence[int]) -> Failure:
@@ -147,7 +147,11 @@ class Reports:
         record = self.recording._recorder.take_failed()
         if record and record.subject == number and record.call.startswith(_CALLS.get(subject, "?")):
             return Wait._of(record, _team=self.recording.id)
-        return Wait._of(Record(subject.lower(), 0, number, -1), _team=self.recording.id) if subject != "POST" else None
+        return (
+            Wait._of(Record(subject.lower(), 0, number, is_whole=False), _team=self.recording.id)
+            if subject != "POST"
+            else None
+        )
 
     def note(self, failure: Failure, fault: str, ranks: Sequence[int], call: Wait | None) -> None:
         """Gives the recorder what it keeps of it."""

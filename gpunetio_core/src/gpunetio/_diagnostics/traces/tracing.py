@@ -89,14 +89,15 @@ class Trace:
         for device, traced in self._devices.items():
             if device._observers.pop(traced, False) is None:
                 traced.closing()
+        ended = [traced for traced in self._devices.values() if hasattr(traced, "described")]  # others are closing now
         description = parts.Description(
             gpunetio="trace part",
             version=parts.VERSION,
             began_ns=self._began,
             ended_ns=time.time_ns(),
-            devices=[traced.described for traced in self._devices.values()],
+            devices=[traced.described for traced in ended],
         )
-        events = [events for traced in self._devices.values() for events in traced.events]
+        events = [events for traced in ended for events in traced.events]
         return parts.Part(description, numpy.concatenate([numpy.empty(0, parts.EVENT), *events]))
 
 
