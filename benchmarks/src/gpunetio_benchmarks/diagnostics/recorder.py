@@ -109,8 +109,8 @@ def _p2p(session: Session, events: int) -> Iterator[Case]:
                 launches.append(modules[is_on].rally(1, 1, arguments, streams[me]))
             for launch in launches:
                 launch.wait()
-            for inbox in inboxes:
-                verify_and_clear(inbox, words[:8])
+            for filled in inboxes:
+                verify_and_clear(filled, words[:8])
             return rig.read_watch() / rounds * 1e6
 
         for name, lanes in (("thread_puts", 32), ("warp_puts", 1)):
