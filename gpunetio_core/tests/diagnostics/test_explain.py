@@ -231,3 +231,20 @@ def test_a_dump_stays_small_however_much_has_happened(tmp_path):
             queue.connect(queue.address)
     (dump,) = dumps(tmp_path)
     assert (len(dump["failures"]), len(dump["launches"]), dump["queues"][0]["errors"]) == (16, 64, 100)
+
+
+def test_labels_let_it_follow_waits_from_one_team_to_another(tmp_path, capsys):
+    with job(tmp_path, 2) as (first, x), job(tmp_path, 2) as (second, y):
+        for one, other in zip(first, second, strict=True):
+            one.label("the front", [5, 6])
+            other.label("the back", [6, 7])
+        wait_quietly([first[0].all_reduce(x[0]), second[0].all_reduce(y[0])])
+    findings, text = explained(capsys, tmp_path)
+    assert findings == [("skipped", [7]), ("waited", [5]), ("waited", [6])]
+    assert "rank 7 never entered collective 1 of the back of ranks 6, 7" in text
+
+
+@pytest.mark.parametrize("ranks", [[], [1], [1, 1], [0, -1], [0, 1, 2]])
+def test_a_label_needs_a_number_for_each_rank(tmp_path, ranks):
+    with job(tmp_path, 2) as (teams, _), pytest.raises(gpunetio.UsageError, match="a number of its own"):
+        teams[0].label("pair", ranks)

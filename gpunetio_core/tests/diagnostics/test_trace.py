@@ -204,3 +204,10 @@ def test_a_graph_from_before_it_is_traced(path):
             stream.synchronize()
     timeline = Timeline(path)
     assert [timeline.rows[one["tid"]] for one in timeline.named("put")] == ["put_and_flush, block 0, thread 0"] * 3
+
+
+def test_a_device_with_no_recorder_is_left_out_with_a_warning(path):
+    warned = pytest.warns(RuntimeWarning, match="recorder=False")
+    with gpunetio.open("rdma", recorder=False), warned, gpunetio.trace(path):
+        pass
+    assert Timeline(path).owners == {}

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import os
 import secrets
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +28,7 @@ from gpunetio._runtime.lifetimes import CONTROL, Scope
 from gpunetio.backend import Candidate, Tier
 
 LOG = logging.getLogger("gpunetio.device")
+PROCESS = secrets.token_hex(4)  # containers repeat host names and process ids
 KEPT_LAUNCHES = 64
 
 
@@ -148,6 +150,9 @@ class DeviceState:
                 named = dataclasses.replace(wait, kernel=kernels.pop()) if len(kernels) == 1 else wait
                 waits.setdefault((user, wait._team, record[:4], record.line), named)
         return list(waits.values())
+
+    def _join_job(self, rank: int) -> None:
+        self._rank, self._rank_id = rank, f"{PROCESS}-{os.getpid()}-{rank}"
 
     @property
     def _name(self) -> str:

@@ -13,6 +13,7 @@ from gpunetio._config.model import LONGEST_TIMEOUT
 from gpunetio._core.checks import whole_number
 from gpunetio._core.device import MemoryChoice
 from gpunetio._core.outcomes import Closing
+from gpunetio._core.wording import name_ranks
 from gpunetio._errors import TeamError, Unavailable, UsageError
 from gpunetio._runtime import connections as cuda_connections
 from gpunetio._runtime.activity import ACTIVITY
@@ -168,6 +169,20 @@ class Team(Closing, Collectives, Transfers, Subteams):
         self.device._check_recorder()
         ACTIVITY.settle()
         return (self._workspace if self._has_begun else self._settled).recording.stats()
+
+    def label(self, name: str, ranks: Sequence[int]) -> None:
+        """Has dumps and traces call the team `name`, and its members by their `ranks` in a job of several teams.
+
+        A process's devices with the same such rank count as one, so `gpunetio explain` follows waits across teams."""
+        self._check_open()
+        numbers = [whole_number(rank, "A rank") for rank in ranks]
+        if not isinstance(name, str):
+            raise TypeError(f"A team's name is a str, not {type(name).__name__}.")
+        if len(numbers) != self.size or len(set(numbers)) != self.size or min(numbers) < 0:
+            raise UsageError(f"Give each of the team's {self.size} ranks a number of its own in the job, 0 or more.")
+        recording = self._settled.recording
+        recording.name, recording.job_ranks = f"{name} of {name_ranks(numbers)}", numbers
+        self.device._join_job(numbers[self.rank])
 
     def check(self) -> None:
         """Raises a failure that nobody has collected, once, as `dev.check()` does: one in a graph, say."""

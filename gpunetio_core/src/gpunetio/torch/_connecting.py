@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 from datetime import timedelta
 from typing import Any
 
@@ -11,12 +10,10 @@ import torch
 import torch.distributed as dist
 
 import gpunetio
-from gpunetio._core.wording import name_ranks
 from gpunetio.torch._cpu import CpuCommunicator
 from gpunetio.torch._cuda import CudaCommunicator
 from gpunetio.torch._failures import Place, starting
 
-PROCESS = secrets.token_hex(8)
 LONGEST_TIMEOUT = 1e9  # seconds, as in the config
 
 
@@ -80,12 +77,7 @@ def ranks_where(cpu: CpuCommunicator, condition: bool) -> list[int]:
 def _team(device: Any, store: Any, place: Place) -> gpunetio.Team:
     own_keys = dist.PrefixStore(device.info.executor, store)
     team = gpunetio.Team(device, own_keys, rank=place.rank, size=len(place.global_ranks))
-    # So that dumps give global ranks, and follow a chain of waits through each rank's groups and devices.
-    device._rank = place.global_ranks[place.rank]
-    device._rank_id = f"{PROCESS}-{os.getpid()}-{device._rank}"
-    recording = team._workspace.recording
-    recording.job_ranks = list(place.global_ranks)
-    recording.name = f"PyTorch's {device.info.executor} group of {name_ranks(place.global_ranks)}"
+    team.label(f"PyTorch's {device.info.executor} group", place.global_ranks)
     return team
 
 

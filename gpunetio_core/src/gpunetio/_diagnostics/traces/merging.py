@@ -3,19 +3,17 @@
 import contextlib
 import fcntl
 import os
-import secrets
 import socket
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import BinaryIO
 
+from gpunetio._core.device_state import PROCESS
 from gpunetio._diagnostics.files import replacing
 from gpunetio._diagnostics.traces import parts, timeline
 from gpunetio._diagnostics.traces.parts import Part
 from gpunetio._errors import FileError, UsageError
-
-_PROCESS = secrets.token_hex(4)  # containers repeat host names and process ids
 
 
 def folder_of(path: Path) -> Path:
@@ -39,7 +37,7 @@ class Place:
 
     def leave(self, part: Part) -> None:
         folder = folder_of(self._path)
-        own = folder / f"{socket.gethostname().replace('/', '_')}-{os.getpid()}-{_PROCESS}{parts.SUFFIX}"
+        own = folder / f"{socket.gethostname().replace('/', '_')}-{os.getpid()}-{PROCESS}{parts.SUFFIX}"
         with self._lock:
             folder.mkdir(exist_ok=True)
             part.write(own)

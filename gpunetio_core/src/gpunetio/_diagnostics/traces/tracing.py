@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
@@ -69,6 +70,8 @@ class Trace:
 
     def add(self, device: Device) -> None:
         if not device._config.recorder:
+            words = f"The trace leaves out {device._name}, which was opened with recorder=False. Turn it on."
+            warnings.warn(words, RuntimeWarning, stacklevel=1)
             return
         is_known = any(one.readings for other, one in self._devices.items() if other._executor is device._executor)
         readings = [] if is_known else clock.read(device)
