@@ -38,7 +38,7 @@ struct Nic {
         return {address(memory), 0, bytes, kDevice, {share(memory, bytes)}};
     }
     gpunetio_remote remote(const void* memory, uint64_t bytes) {
-        return {0, bytes, kDevice, kDevice, 0, 0, 1, {{address(memory), share(memory, bytes)}}};
+        return {0, bytes, kDevice, kDevice, 0, 0, 1, 0, {{address(memory), share(memory, bytes)}}};
     }
 
     uint64_t id;
