@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,22 +15,24 @@ from gpunetio_benchmarks.rig import distinct_words, elapsed, verify_and_clear
 
 EXAMPLES = Path(__file__).parents[4] / "docs" / "examples"
 ALWAYS_CHECKED = "find_a_race.py"
+# A child's peak memory starts at its parent's, so a small process stands between.
+MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+"""
 
 
 def _run_example(example: Path, is_checked: bool) -> list[float]:
     """Its seconds, and the MiB of its largest process. An example checks its own result."""
     variables = os.environ | {"GPUNETIO_EXECUTOR": "cpu", "GPUNETIO_CHECK": str(int(is_checked))}
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as errors:
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, example], cwd=folder, env=variables, stdout=subprocess.DEVNULL, stderr=errors
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            errors.seek(0)
-            raise WrongResult(f"Wrong exit status of {example.name}: {errors.read()[-500:].decode(errors='replace')}")
-        return [time.perf_counter() - start, usage.ru_maxrss / 1024]
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-S", "-c", MEASURE, sys.executable, str(example)]
+        result = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise WrongResult(f"Wrong exit status of {example.name}: {result.stderr[-1000:]}")
+    return [float(figure) for figure in result.stdout.split()]
 
 
 def _post(count: int, is_checked: bool) -> float:
