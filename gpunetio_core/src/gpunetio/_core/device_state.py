@@ -134,21 +134,20 @@ class DeviceState:
         found = [(queue, wait) for queue in list(self._queues) for wait in queue._waits()]
         found += [(self, wait) for team in list(self._teams) for wait in team.waits()]
         launches = ACTIVITY.unfinished(self._executor.launcher) if found else []
+        if not launches and self.info.executor == "cpu":  # a kernel that was killed has left them
+            return []
         names = {launch._outcome: launch._kernel.name for launch in launches}
         waits: dict[object, Wait] = {}
         for user, wait in sorted(found, key=lambda pair: -pair[1].seconds):
             record = wait._record
-            if record.outcome and record.outcome not in names:  # it was killed, or its handle came from another
+            if not record.outcome:
+                kernels = {one._kernel.name for one in launches if one._uses(user)}
+            elif record.outcome in names:
+                kernels = {names[record.outcome]}
+            else:  # it was killed, or its handle came from another
                 kernels = set()
-            else:
-                kernels = (
-                    {names[record.outcome]}
-                    if record.outcome
-                    else {one._kernel.name for one in launches if one._uses(user)}
-                )
-            if launches or self.info.executor != "cpu":
-                named = dataclasses.replace(wait, kernel=kernels.pop()) if len(kernels) == 1 else wait
-                waits.setdefault((user, wait._team, record[:4], record.line), named)
+            named = dataclasses.replace(wait, kernel=kernels.pop()) if len(kernels) == 1 else wait
+            waits.setdefault((user, wait._team, record[:4], record.line), named)
         return list(waits.values())
 
     def _join_job(self, rank: int) -> None:

@@ -62,7 +62,9 @@ class Recording:
         return _counts(self._state())
 
     def stats(self) -> TeamStats:
-        state = self._state()
+        return self._stats_from(self._state())
+
+    def _stats_from(self, state: Any) -> TeamStats:
         collectives, barriers = _counts(state)
         return TeamStats(
             collectives=collectives,
@@ -85,10 +87,10 @@ class Recording:
             seconds=time.monotonic() - self._made,
         )
         with contextlib.suppress(Error):  # a kernel's fault has made the GPU unreadable
-            state, stats = self._state(), self.stats()
+            stats = self._stats_from(state := self._state())
             entries = sorted((entry for entry in state.history if entry.number), key=lambda entry: entry.number)
             team.collectives = [_describe(entry, entries[-1].entered_ns) for entry in entries]
-            team.barriers, team.waited = _counts(state)[1], stats.waited
+            team.barriers, team.waited = stats.barriers, stats.waited
             columns = {name: [getattr(peer, name) for peer in stats.values()] for name in format.Peers.model_fields}
             team.peers = format.Peers(**columns)
         return team

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Iterable
 from typing import Any
 
-from gpunetio._core.device_state import DeviceState
+from gpunetio._core.device_state import KEPT_LAUNCHES, DeviceState
 from gpunetio._core.outcomes import Failure
 from gpunetio._core.waits import Wait
 from gpunetio._diagnostics.dumps import format
@@ -20,7 +20,7 @@ from gpunetio._runtime.program import PACKAGE
 from gpunetio._version import __version__
 
 MOST_RUNNING = 16
-MOST_FRAMES = MOST_LAUNCHES = 64
+MOST_FRAMES = 64
 
 
 def take(
@@ -46,7 +46,7 @@ def take(
         running=[launch._kernel.name for launch in running if launch._kernel][:MOST_RUNNING],
         launches=[
             format.Launch(kernel=name, seconds_ago=round((now - started) / 1e9, 6))
-            for name, started, _ in device._owner.history()[-MOST_LAUNCHES:]
+            for name, started, _ in device._owner.history()[-KEPT_LAUNCHES:]
         ],
         stack=main_stack(),
         teams=[team.dump() for team in teams],
