@@ -64,9 +64,9 @@ extern "C" __global__ void ring(Team team, SharedSignal signals, int rounds, boo
     for (int round = 1; round <= rounds; ++round) {
         if (starts && threadIdx.x == 0) team.queue(next).signal(signals.on(next), 2);
         __syncthreads();
-        if (threadIdx.x % 2 == 0) team.queue(before).wait_signal(signals.local(), 2 * round);  // ring
+        const bool has_come = threadIdx.x % 2 == 0 && team.queue(before).wait_signal(signals.local(), 2 * round) == Status::ok;  // ring
         __syncthreads();
-        if (!starts && threadIdx.x == 0) team.queue(next).signal(signals.on(next), 2);  // pass_on
+        if (!starts && threadIdx.x == 0 && has_come) team.queue(next).signal(signals.on(next), 2);  // pass_on
     }
     if (threadIdx.x == 0) team.queue(next).flush();
 }
