@@ -59,6 +59,8 @@ void gpunetio_check_add_buffer(uint64_t id, uint64_t address, uint64_t bytes, ui
 void gpunetio_check_remove_buffer(uint64_t id, uint64_t address, uint64_t bytes);
 void gpunetio_check_retire_queue(uint64_t state);
 void gpunetio_check_host_signalled(uint64_t word, uint64_t value);
+/* The host has waited for every launch that has ended. */
+void gpunetio_check_host_saw_ends(void);
 /* The length of the report on a race with that write, or 0. */
 size_t gpunetio_check_host_write(uint64_t address, uint64_t bytes, char* text, size_t capacity);
 
@@ -82,6 +84,12 @@ uint64_t gpunetio_cpu_last(gpunetio_cpu_stream*);
 uint64_t gpunetio_cpu_resident_blocks(uint32_t threads);
 /* Whether the launch ended within the time given. */
 int gpunetio_cpu_wait(gpunetio_cpu_stream*, uint64_t launch, uint64_t timeout_ns);
+/* What the race checker knows at a launch's end, kept for whoever waits for it later. Null unless the checker is on. */
+typedef struct gpunetio_cpu_end gpunetio_cpu_end;
+gpunetio_cpu_end* gpunetio_cpu_end_of(gpunetio_cpu_stream*, uint64_t launch);
+/* Orders that stream's later launches after it; with no stream, all that the host does. Returns 0, or an errno. */
+int gpunetio_cpu_follow_end(gpunetio_cpu_stream*, const gpunetio_cpu_end*);
+void gpunetio_cpu_end_release(gpunetio_cpu_end*);
 /* Drops the launch's threads wherever they are. */
 void gpunetio_cpu_kill(gpunetio_cpu_stream*, uint64_t launch);
 /* Moves an ended launch's error into `text` and returns its length, or 0. */

@@ -45,7 +45,7 @@ struct Stream {
         std::unique_ptr<Launch> launch;
         std::shared_ptr<Stream> other;
         uint64_t awaited = 0;
-        check::Clock known_to_host = check::StreamOrder::of_host();
+        check::Clock known = check::StreamOrder::of_host();
     };
 
     std::mutex mutex;
@@ -66,7 +66,7 @@ struct Stream {
             lock.unlock();
             if (item.other) item.other->await(item.awaited), order.follow(item.other->order, item.awaited);
             check::LaunchOrder* const launch_order = item.launch ? &item.launch->order : nullptr;
-            order.begin(number, item.known_to_host, launch_order);
+            order.begin(number, item.known, launch_order);
             if (item.launch) run(*item.launch);
             order.end(number, launch_order);
             lock.lock();
@@ -88,6 +88,10 @@ struct Stream {
 
 struct gpunetio_cpu_stream {
     std::shared_ptr<Stream> shared = std::make_shared<Stream>();
+};
+
+struct gpunetio_cpu_end {
+    check::Clock known;
 };
 
 uint64_t gpunetio_cpu_standstill() { return Block::standstill(); }
@@ -135,9 +139,25 @@ uint64_t gpunetio_cpu_launch(gpunetio_cpu_stream* handle, void* entry, const uin
 }
 
 int gpunetio_cpu_follow(gpunetio_cpu_stream* handle, gpunetio_cpu_stream* other, uint64_t launch) {
-    if (handle == other || gpunetio_cpu_wait(other, launch, 0)) return 0;
-    return enqueue(handle, {nullptr, other->shared, launch}) ? 0 : errno;
+    if (handle == other) return 0;
+    if (!gpunetio_cpu_wait(other, launch, 0)) return enqueue(handle, {nullptr, other->shared, launch}) ? 0 : errno;
+    const std::unique_ptr<gpunetio_cpu_end> end(gpunetio_cpu_end_of(other, launch));
+    return end ? gpunetio_cpu_follow_end(handle, end.get()) : 0;
 }
+
+gpunetio_cpu_end* gpunetio_cpu_end_of(gpunetio_cpu_stream* handle, uint64_t launch) {
+    const check::Clock known = handle->shared->order.end_of(launch);
+    return known.entries().empty() ? nullptr : new gpunetio_cpu_end{known};
+}
+
+int gpunetio_cpu_follow_end(gpunetio_cpu_stream* handle, const gpunetio_cpu_end* end) {
+    if (!handle) return check::StreamOrder::tell_host(end->known), 0;
+    Stream::Item item;
+    item.known |= end->known;
+    return enqueue(handle, std::move(item)) ? 0 : errno;
+}
+
+void gpunetio_cpu_end_release(gpunetio_cpu_end* end) { delete end; }
 
 uint64_t gpunetio_cpu_last(gpunetio_cpu_stream* handle) {
     std::lock_guard lock(handle->shared->mutex);
@@ -150,10 +170,7 @@ int gpunetio_cpu_wait(gpunetio_cpu_stream* handle, uint64_t launch, uint64_t tim
     Stream& stream = *handle->shared;
     std::unique_lock lock(stream.mutex);
     auto ended = [&] { return stream.ended >= launch; };
-    if (!(timeout_ns ? stream.changed.wait_for(lock, std::chrono::nanoseconds(timeout_ns), ended) : ended())) return false;
-    lock.unlock();
-    stream.order.tell_host(launch);
-    return true;
+    return timeout_ns ? stream.changed.wait_for(lock, std::chrono::nanoseconds(timeout_ns), ended) : ended();
 }
 
 void gpunetio_cpu_kill(gpunetio_cpu_stream* handle, uint64_t launch) {

@@ -96,28 +96,34 @@ bool is_ours(PyObject* self) {
 PyObject* ends_within(PyObject* self, PyObject* number) {
     const double seconds = PyFloat_AsDouble(number);
     if (PyErr_Occurred() || !is_ours(self)) return nullptr;
-    const int has_ended = launcher_of(self).wait(as<Launch>(self), uint64_t(seconds * 1e9));
+    Launch& launch = as<Launch>(self);
+    const int has_ended = launcher_of(self).wait(launch, uint64_t(seconds * 1e9));
+    if (has_ended > 0 && launch.follow) launch.follow(nullptr);
     return has_ended < 0 ? nullptr : PyBool_FromLong(has_ended);
 }
 
-PyObject* join(PyObject* self, PyObject* number) {
-    Launch& launch = as<Launch>(self);
-    void* stream = PyLong_AsVoidPtr(number);
-    if (PyErr_Occurred() || !is_ours(self)) return nullptr;
-    if (launch.state != Launch::kPending || stream == launch.stream_handle) Py_RETURN_NONE;
-    Target& target = *launcher_of(self).target;
+int join_pending(Launcher& launcher, Launch& launch, void* stream) {
     const Ref held = Ref::to(launch.stream.get());
     const Event event = launch.event;
     int error;
     ++launch.waiters;
     {
         const WithoutGil released;
-        error = target.join(stream, event);
+        error = launcher.target->join(stream, event);
     }
-    if (!--launch.waiters && launch.state != Launch::kPending)
-        launcher_of(self).spare_events.push_back(std::exchange(launch.event, {}));
+    if (!--launch.waiters && launch.state != Launch::kPending) launcher.spare_events.push_back(std::exchange(launch.event, {}));
+    return error;
+}
+
+PyObject* join(PyObject* self, PyObject* number) {
+    Launch& launch = as<Launch>(self);
+    void* stream = PyLong_AsVoidPtr(number);
+    if (PyErr_Occurred() || !is_ours(self)) return nullptr;
+    int error = 0;
+    if (launch.state == Launch::kPending && stream != launch.stream_handle) error = join_pending(launcher_of(self), launch, stream);
+    else if (launch.follow) error = launch.follow(stream);
     if (!error) Py_RETURN_NONE;
-    const Ref cause(PyUnicode_FromString(target.describe(error).c_str()));
+    const Ref cause(PyUnicode_FromString(launcher_of(self).target->describe(error).c_str()));
     if (cause) call_method(launcher_of(self).executor.get(), GPUNETIO_NAME("raise_launch_error"), cause.get());
     return nullptr;
 }

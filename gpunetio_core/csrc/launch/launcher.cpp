@@ -145,6 +145,7 @@ void Launcher::retire(Launch& launch, int status) {
     const std::string fault = target->fault(launch.event, status);
     const bool has_failed_call = launch.outcome && __atomic_load_n(&outcomes[launch.outcome].source, __ATOMIC_ACQUIRE);
     launch.state = fault.empty() && !has_failed_call ? Launch::kEnded : Launch::kFailed;
+    launch.follow = target->end_of(launch.event);
     ++ended;
     if (!launch.waiters) spare_events.push_back(std::exchange(launch.event, {}));
     if (!fault.empty()) launch.fault = Ref(PyUnicode_DecodeUTF8(fault.data(), fault.size(), "replace"));

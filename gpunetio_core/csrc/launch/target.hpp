@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -42,6 +43,10 @@ struct Started {
     uint64_t stream_id = 0;  // unlike a handle, never reused
 };
 
+// Tells the race checker that a stream's later work, or with none the host's, comes after a launch that has ended.
+// Returns 0, or an error.
+using Follow = std::function<int(void* stream)>;
+
 class Target {
 public:
     static constexpr int kNotReady = -1;
@@ -57,6 +62,8 @@ public:
     virtual bool is_busy(void* stream) = 0;
     // Why an ended kernel failed, given what `wait` said; or nothing. It does not block.
     virtual std::string fault(Event, int status) = 0;
+    // Empty unless the race checker is on.
+    virtual Follow end_of(Event) { return {}; }
     virtual std::string describe(int error) = 0;
     virtual void kill(Event) {}
     // Whether kernels can store to that host address, as it is.

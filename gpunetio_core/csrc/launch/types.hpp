@@ -71,6 +71,7 @@ struct Launch {
     Ref fault;                      // text, if the kernel itself failed
     Ref failure;                    // Python's
     Event event;
+    Follow follow;  // once it has ended: that we noticed orders nothing until the program asks
     void* stream_handle = nullptr;
     uint64_t stream_id = 0, started_ns = 0, process = 0;
     uint64_t index = 0;         // in the order in which launches became pending

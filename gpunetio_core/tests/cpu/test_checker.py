@@ -3,12 +3,14 @@
 import contextlib
 import re
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 import gpunetio
 from gpunetio import RaceError
+from gpunetio._runtime.activity import ACTIVITY
 
 RACES = Path(__file__).with_name("races.cu")
 WORDS = {
@@ -214,3 +216,46 @@ def test_a_receipt_covers_only_the_puts_before_its_own_send(faulty):
             except RaceError as error:
                 found += re.findall(r"kernel.cu:(\d+)", str(error))
         assert sorted(found) == ["12", "5"] * faulty
+
+
+ENDING = r"""#include <gpunetio/rdma.cuh>
+using namespace gpunetio;
+extern "C" __global__ void post(rdma::Queue q, rdma::Remote dst, Buffer src) { q.wait(q.put(dst, src, 64)); }
+extern "C" __global__ void change(char* bytes) { bytes[threadIdx.x] = 1; }
+"""
+ORDERINGS = {
+    "none": None,
+    "wait": lambda launch, stream: launch.wait(),
+    "done": lambda launch, stream: launch.done(),
+    "join": lambda launch, stream: launch.join(stream),
+}
+
+
+@pytest.mark.parametrize("ordering", ORDERINGS)
+def test_a_launch_that_merely_happened_to_end_orders_nothing(ordering):
+    with gpunetio.open("rdma", executor="cpu", check=True) as dev:
+        module, source, target = gpunetio.compile(ENDING, dev), dev.alloc(64), dev.alloc(64)
+        here, there, streams = dev.queue(), dev.queue(), (dev.stream(), dev.stream())
+        here.connect(there.address)
+        there.connect(here.address)
+        first = module.post(1, 1, (here, dev.attach(target.descriptor), source), streams[0])
+        while ACTIVITY.settle():
+            time.sleep(0.001)
+        if ORDERINGS[ordering]:
+            ORDERINGS[ordering](first, streams[1])
+        with contextlib.nullcontext() if ORDERINGS[ordering] else pytest.raises(RaceError, match="source may change"):
+            module.change(1, 64, (source,), streams[1]).wait()
+
+
+def test_a_join_orders_only_its_own_stream():
+    with gpunetio.open("rdma", executor="cpu", check=True) as dev:
+        module, source, target = gpunetio.compile(ENDING, dev), dev.alloc(64), dev.alloc(64)
+        here, there, joined, other = dev.queue(), dev.queue(), dev.stream(), dev.stream()
+        here.connect(there.address)
+        there.connect(here.address)
+        first = module.post(1, 1, (here, dev.attach(target.descriptor), source), dev.stream())
+        while ACTIVITY.settle():
+            time.sleep(0.001)
+        first.join(joined)
+        with pytest.raises(RaceError, match="source may change"):
+            module.change(1, 64, (source,), other).wait()

@@ -56,6 +56,11 @@ Clock Checker::tidied(const Clock& known) const {
     return kept.size() == known.entries().size() ? known : Clock(std::move(kept));
 }
 
+void Checker::learn(Clock& clock, const Clock& known) const {
+    const Clock before = clock;
+    if (!(clock |= known).is(before)) clock = tidied(clock);
+}
+
 std::string thread_of(const Origin& origin) {
     return "thread " + std::to_string(origin.moment.thread - 1) + " of block " + std::to_string(origin.moment.block - 1);
 }
@@ -135,6 +140,13 @@ void gpunetio_check_host_signalled(uint64_t word, uint64_t value) {
     Checker& checker = Checker::get();
     std::lock_guard lock(checker.mutex);
     checker.host |= checker.signalled(word, value);
+}
+
+void gpunetio_check_host_saw_ends() {
+    if (!Checker::is_on) return;
+    Checker& checker = Checker::get();
+    std::lock_guard lock(checker.mutex);
+    checker.learn(checker.host, checker.ended);
 }
 
 size_t gpunetio_check_host_write(uint64_t address, uint64_t bytes, char* text, size_t capacity) {

@@ -30,6 +30,7 @@ struct Checker {
     Clock signalled(uint64_t word, uint64_t value);
     // Drops what says only that posts have finished which ended with their launch anyway.
     Clock tidied(const Clock& known) const;
+    void learn(Clock& clock, const Clock& known) const;
 
     std::string name_of(uint64_t device) const;
     std::string describe(const Buffer& buffer, uint64_t address) const;
@@ -38,7 +39,8 @@ struct Checker {
 
     std::mutex mutex;
     Shadow shadow;
-    Clock host;  // one for all of Python's threads
+    Clock host;   // one for all of Python's threads
+    Clock ended;  // of all launches that have, whether or not anyone has waited for them
     std::map<uint64_t, Clock> published;  // by the address of an atomic
     std::map<uint64_t, Counter> counters;
     std::map<std::pair<uint64_t, uint64_t>, std::map<std::shared_ptr<Queue>, Counter>> sent;  // from one device to another

@@ -21,6 +21,10 @@ Clock StreamOrder::of_host() {
     return known;
 }
 
+void StreamOrder::tell_host(const Clock& known) {
+    if_on([&](Checker& checker) { checker.learn(checker.host, known); });
+}
+
 void StreamOrder::begin(uint64_t item, const Clock& enqueued, LaunchOrder* launch) {
     if_on([&](Checker& checker) {
         if (!number_) number_ = ++checker.streams;
@@ -45,17 +49,17 @@ void StreamOrder::end(uint64_t item, LaunchOrder* launch) {
             for (const auto& post : launch->posts)
                 if (!post->ended_with_launch) post->queue->open.insert({number_, uint32_t(item)});
             known_ = checker.tidied(known_);
+            checker.learn(checker.ended, known_);
         }
         ends_[item] = known_;
         if (ends_.size() > kRememberedEnds) ends_.erase(ends_.begin());
     });
 }
 
-void StreamOrder::tell_host(uint64_t item) const {
-    if_on([&](Checker& checker) {
-        const Clock before = checker.host;
-        if (!(checker.host |= at_end_of(item)).is(before)) checker.host = checker.tidied(checker.host);
-    });
+Clock StreamOrder::end_of(uint64_t item) const {
+    Clock known;
+    if_on([&](Checker&) { known = at_end_of(item); });
+    return known;
 }
 
 Clock StreamOrder::at_end_of(uint64_t item) const {

@@ -17,12 +17,13 @@ struct LaunchOrder {
 class StreamOrder {
 public:
     static Clock of_host();
+    static void tell_host(const Clock& known);
 
     // `item` counts a stream's launches and waits from 1. `enqueued` is what the host knew then.
     void begin(uint64_t item, const Clock& enqueued, LaunchOrder* launch);
     void follow(const StreamOrder& other, uint64_t item);
     void end(uint64_t item, LaunchOrder* launch);
-    void tell_host(uint64_t item) const;
+    Clock end_of(uint64_t item) const;
 
 private:
     static constexpr size_t kRememberedEnds = 256;

@@ -125,8 +125,11 @@ class Activity:
                     launch._release()
 
     def using(self, user: object) -> list[Running]:
+        """The launches to wait for. The race checker counts those that have ended as waited for."""
         self.settle()
-        return [launch for launcher in self.launchers for launch in launcher.pending() if launch._uses(user)]
+        left = [launch for launcher in self.launchers for launch in launcher.pending() if launch._uses(user)]
+        lib.gpunetio_check_host_saw_ends()
+        return left
 
     def unfinished(self, launcher: _launch.Launcher) -> list[Running]:
         """Kernels that may be running, those of graphs included. It takes no lock, and asks CUDA nothing."""

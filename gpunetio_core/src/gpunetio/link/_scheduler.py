@@ -91,10 +91,9 @@ class Transfers:
         with self._lock:
             if self.held:
                 self.advance(until=self.held[-1])
-            if last := self._unfinished():
-                if (handle := self._handles(stream)[-1]) != last._stream:
-                    last._join(handle)
-                may_wait |= self._may_wait
+            if self.last and (handle := self._handles(stream)[-1]) != self.last._stream:
+                self.last._join(handle)
+            may_wait |= self._is_waiting()
             self.last, self._may_wait, self._stream = start(stream), may_wait, None
             return self.last
 
@@ -127,9 +126,8 @@ class Transfers:
                 self.held.popleft()
             scheduler.holding.pop(self, None)
 
-    def _unfinished(self) -> Launch | None:
-        last = self.last
-        return last if last and last._state not in (ENDED, FAILED) else None
+    def _is_waiting(self) -> bool:
+        return self._may_wait and self.last is not None and self.last._state not in (ENDED, FAILED)
 
     def _next_stream(self) -> Stream | None:
         if self.last is None or self.last._ends_within(0):
@@ -137,11 +135,11 @@ class Transfers:
         return None if self._may_wait else self._stream or self._scheduler.idle_stream()
 
     def _start_on(self, stream: Stream, start: Start, marks: list[Any], may_wait: bool) -> Launch:
-        last = self._unfinished()
+        last, may_wait = self.last, may_wait or self._is_waiting()
         for earlier in [*marks, last] if last and stream is not self._stream else marks:
             earlier._join(stream.ptr)
         self.last = self._scheduler.latest[stream] = start(stream)
-        self._may_wait, self._stream = may_wait or (last is not None and self._may_wait), stream
+        self._may_wait, self._stream = may_wait, stream
         return self.last
 
     def _handles(self, stream: object) -> list[int]:
