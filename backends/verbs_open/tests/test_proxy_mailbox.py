@@ -3,14 +3,17 @@
 import contextlib
 import json
 import sys
+import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy
 import pytest
 from gpunetio_core.tests import above_queues
 
 import gpunetio
+from gpunetio_verbs_open.proxy import mailbox
 
 from .cards import gpu
 from .double import Double, missing
@@ -182,6 +185,33 @@ def leave(when):
 @pytest.mark.parametrize("when", ["on seeing it", "before applying it"])
 def test_a_sender_learns_whether_a_peer_that_left_had_raised_the_signal(lab, when):
     lab.call(leave, when)
+
+
+def close_before_the_peer_has_raised_it(how):
+    with mock.patch.object(mailbox, "LINGER_SECONDS", 20), ends(WITHOUT, WITHOUT) as both:
+        near, far = connect(*both)
+        closing, seen = threading.Event(), []
+
+        def close():
+            closing.set()
+            getattr(near.queue, how)()
+            seen.extend(far.signals.read().tolist())
+
+        with far.queue._driver._device.thread.paused():
+            near.start("put_signal", 4096, 1)
+            while far.buffer._memory.read().tobytes() != near.buffer._memory.read().tobytes():
+                time.sleep(0.001)
+            time.sleep(0.02)  # for the NIC to take the record too
+            (closer := threading.Thread(target=close)).start()
+            closing.wait()
+            closer.join(0.5)
+        closer.join()
+        assert seen == [1]
+
+
+@pytest.mark.parametrize("how", ["close", "reset"])
+def test_no_signal_rises_after_its_senders_close(lab, how):
+    lab.call(close_before_the_peer_has_raised_it, how)
 
 
 def count_qps_once_connected(log):

@@ -65,9 +65,13 @@ bool Mailbox::serve() {
     return worked;
 }
 
-bool Mailbox::close() {
+bool Mailbox::close(std::chrono::nanoseconds patience) {
+    // Queues close one after another, so a stopped peer's silence must not be sat out anew for each.
+    const bool is_silent = probe_due_ != Clock::time_point{} && Clock::now() - silent_since_ >= patience;
+    const bool is_working = has_qp_ && !failure_;
+    if (is_working && awaits_peer() && !is_silent) return true;
     is_closed_ = true;
-    return has_qp_ && !failure_ && (started_ != answered_ || refuses_ || is_answering_);
+    return is_working && (started_ != answered_ || refuses_ || is_answering_);
 }
 
 bool Mailbox::post_receives() {
@@ -126,6 +130,7 @@ bool Mailbox::answer() {
         if (is_timing && now < probe_due_) return false;
         probe_due_ = now + kProbeInterval;
         if (is_timing) post_answer(IBV_WR_RDMA_WRITE, 0);
+        else silent_since_ = now;
     } else {
         return false;
     }

@@ -37,8 +37,9 @@ public:
 
     uint32_t failure() const { return failure_; }
     void lose_qp() { has_qp_ = false; }
-    // Applies no more records. True while the peer has yet to hear of some.
-    bool close();
+    // True while the peer may yet apply a record of ours, unless it has been silent for `patience`. From then on it applies
+    // no more of the peer's, and is true while the peer has yet to hear of some.
+    bool close(std::chrono::nanoseconds patience);
 
 private:
     using Clock = std::chrono::steady_clock;
@@ -56,7 +57,7 @@ private:
 
     uint64_t sent_ = 0, confirmed_ = 0;
     uint64_t indices_[kRecords];  // of each unconfirmed record's WQE
-    Clock::time_point probe_due_{};
+    Clock::time_point probe_due_{}, silent_since_{};  // the second counts only while the first is set
 
     uint64_t arrived_ = 0, started_ = 0, applied_ = 0, answered_ = 0, receives_ = 0;
     Loopback::Job job_;

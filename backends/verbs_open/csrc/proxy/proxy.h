@@ -63,8 +63,8 @@ typedef struct gpunetio_proxy_mailbox {
 void gpunetio_proxy_use_loopback(void* relay, void* loopback);
 /* Before the first post, and after gpunetio_proxy_use_loopback. */
 void gpunetio_proxy_open_mailbox(void* relay, const gpunetio_proxy_mailbox*);
-/* Applies no more records. Nonzero while the peer has yet to hear of those that were applied. */
-int gpunetio_proxy_close_mailbox(void* relay);
+/* Nonzero while records in either direction are unconfirmed. A peer that has been silent that long is not waited for. */
+int gpunetio_proxy_close_mailbox(void* relay, uint64_t patience_ns);
 
 #ifdef __cplusplus
 }

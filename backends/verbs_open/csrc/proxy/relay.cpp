@@ -50,7 +50,7 @@ public:
         mailbox_.emplace(spec, qp_, *loopback_, report_);
     }
 
-    bool close_mailbox() { return mailbox_ && mailbox_->close(); }
+    bool close_mailbox(std::chrono::nanoseconds patience) { return mailbox_ && mailbox_->close(patience); }
 
     uint64_t post(uint64_t first, uint64_t end) {
         if (broken_) return end;  // the report ends every wait
@@ -292,4 +292,6 @@ void gpunetio_proxy_open_mailbox(void* relay, const gpunetio_proxy_mailbox* spec
     static_cast<Relay*>(relay)->open_mailbox(*spec);
 }
 
-int gpunetio_proxy_close_mailbox(void* relay) { return static_cast<Relay*>(relay)->close_mailbox(); }
+int gpunetio_proxy_close_mailbox(void* relay, uint64_t patience_ns) {
+    return static_cast<Relay*>(relay)->close_mailbox(std::chrono::nanoseconds(patience_ns));
+}

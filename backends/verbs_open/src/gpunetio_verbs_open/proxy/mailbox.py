@@ -44,10 +44,11 @@ class Mailbox:
         undo.callback(self._linger, relay)
 
     def _linger(self, relay: Any) -> None:
-        """A program may close as soon as it sees a signal, whose sender still waits for the confirmation."""
+        """Our signals that the peer's NIC has taken must rise before the close returns. And a program may close as soon
+        as it sees a signal, whose sender still waits for the confirmation."""
         end = time.monotonic() + LINGER_SECONDS
         while self._thread.running and time.monotonic() < end:
             with self._thread.paused():
-                if not lib.gpunetio_proxy_close_mailbox(relay):
+                if not lib.gpunetio_proxy_close_mailbox(relay, int(LINGER_SECONDS * 1e9)):
                     return
             time.sleep(0.0002)
