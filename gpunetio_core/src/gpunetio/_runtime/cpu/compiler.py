@@ -107,9 +107,8 @@ class HostCompiler(Compiler):
         self._command = [found, *named[1:]]
         file = Path(found).resolve()
         installed = (str(file), file.stat().st_mtime_ns, os.uname().machine)
-        self.identity = repr(
-            (self._command, installed, BUILD, LINK, WARNINGS, CHECKED, DYNAMIC_SHARED_BYTES, EXTENSION)
-        )
+        flags = BUILD, LINK, WARNINGS, CHECKED, CHECKED_BY_GCC, CHECKED_BY_CLANG, CHECKED_LINK
+        self.identity = repr((self._command, installed, flags, DYNAMIC_SHARED_BYTES, EXTENSION))
         self._toolkit = [f"-idirafter{folder}" for folder in toolkit_includes()]
         self.environment = repr([*map(os.environ.get, SEARCH_VARIABLES), *self._toolkit])
 
