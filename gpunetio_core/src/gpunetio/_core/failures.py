@@ -88,6 +88,11 @@ def _name(enum: str, value: int) -> str:
     return name.removeprefix(f"GPUNETIO_{enum.upper()}_")
 
 
+def call_name(call_and_more: int) -> str:
+    """Of the gpunetio_call in its lowest byte."""
+    return _name("call", call_and_more & 0xFF).lower()
+
+
 def fault_of(failure: int) -> str:
     """As a dump has it."""
     return _FAULTS.get(_name("cause", cause_of(failure)), "own")

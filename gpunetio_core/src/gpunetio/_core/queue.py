@@ -10,10 +10,11 @@ from typing import Any, cast
 from gpunetio._core import failures, outcomes
 from gpunetio._core.checks import whole_number
 from gpunetio._core.device_state import DeviceState
+from gpunetio._core.failures import call_name
 from gpunetio._core.handle import Handle, pack
 from gpunetio._core.open_backend import OpenBackend
 from gpunetio._core.outcomes import Closing, Failure
-from gpunetio._core.recorder import QueueStats, Record, Recorder, call_name
+from gpunetio._core.recorder import QueueStats, Record, Recorder
 from gpunetio._core.waits import Wait
 from gpunetio._errors import QueueError, Unavailable, UsageError
 from gpunetio._native import ffi, lib

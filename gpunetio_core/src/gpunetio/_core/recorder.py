@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy
 
+from gpunetio._core.failures import call_name
 from gpunetio._native import ffi, lib
 from gpunetio._runtime.executor import Executor, Memory
 
@@ -13,6 +14,7 @@ COUNTERS_BYTES = lib.GPUNETIO_RECORDER_SHARDS * ffi.sizeof("gpunetio_counters")
 LOG_BYTES, RECORD_BYTES = ffi.sizeof("gpunetio_recorder_log"), ffi.sizeof("gpunetio_call_record")
 EVENT_BYTES: int = ffi.sizeof("gpunetio_event")
 WAITED_AT = ffi.offsetof("gpunetio_recorder", "waited_ns")
+SUBJECT_AT = ffi.offsetof("gpunetio_call_record", "subject")  # the fields from here on stay the same during a wait
 KINDS = ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "all_to_all", "all_to_all")
 
 
@@ -44,11 +46,6 @@ class Record(NamedTuple):
     thread: int = 0
     ranks: tuple[int, ...] = ()
     is_whole: bool = True  # else the host has made it, and knows only the call and a team's number for it
-
-
-def call_name(call: int) -> str:
-    name: str = ffi.string(ffi.cast("enum gpunetio_call", call % 256))
-    return name.removeprefix("GPUNETIO_CALL_").lower()
 
 
 class Recorder:
@@ -130,6 +127,9 @@ def _read(record: Any) -> Record | None:
     copy = ffi.new("gpunetio_call_record*", record[0])
     lib.gpunetio_fence()  # the copy comes before the second look
     if not since or lib.gpunetio_load_acquire(start) != since:
+        return None
+    # A warp's lanes share their start, so that does not show that another has taken the place.
+    if ffi.buffer(copy)[SUBJECT_AT:] != ffi.buffer(record)[SUBJECT_AT:]:
         return None
     return Record(
         call_name(copy.call_and_stamp),

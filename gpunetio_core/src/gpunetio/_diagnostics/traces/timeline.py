@@ -10,7 +10,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy
 from numpy.typing import NDArray
 
-from gpunetio._core.recorder import KINDS, call_name
+from gpunetio._core.failures import call_name
+from gpunetio._core.recorder import KINDS
 from gpunetio._diagnostics.traces import parts
 from gpunetio._native import lib
 from gpunetio._version import __version__
