@@ -78,3 +78,9 @@ extern "C" __global__ void open_late(Team team, SharedSignal signals, uint64_t n
     for (const uint64_t start = platform::now_ns(); platform::now_ns() - start < ns;) platform::pause(100000);
     q.wait(q.signal(signals.on(1 - team.rank())));
 }
+
+// It signals even if its wait has timed out. A rank of -1 is left out.
+extern "C" __global__ void pass_on_anyway(Team team, SharedSignal signals, int from, int to) {
+    if (from >= 0) team.queue(from).wait_signal(signals.local(), 1);
+    if (to >= 0) team.queue(to).wait(team.queue(to).signal(signals.on(to)));
+}

@@ -88,6 +88,44 @@ def test_a_chain_of_signals_leads_to_the_rank_that_sent_none(tmp_path, capsys, r
     assert {kind for kind, _ in findings[1:]} == {"waited"}
 
 
+def test_a_rank_whose_wait_ended_just_in_time_is_no_cause(tmp_path, capsys):
+    """Rank 1 sends nothing. Rank 2 times out and signals anyway, in time for ranks 3 and 4 and too late for rank 0."""
+    with job(tmp_path, 5, timeout=3) as (teams, _):
+        relay, signals = kernels(teams[0].device).pass_on_anyway, [team.signals() for team in teams]
+        launches = []
+        for rank, pause in ((0, 0.4), (2, 0.4), (3, 0), (4, 0)):
+            launches.append(relay(1, 1, (teams[rank], signals[rank], (rank - 1) % 5, (rank + 1) % 5 if rank else -1)))
+            time.sleep(pause)
+        wait_quietly(launches)
+    findings, _ = explained(capsys, tmp_path)
+    assert findings[0] == ("skipped", [1])
+    assert {kind for kind, _ in findings[1:]} == {"waited"}
+
+
+def test_a_rank_that_ended_anothers_wait_just_in_time_is_the_cause(tmp_path, capsys):
+    with job(tmp_path, 3, timeout=3) as (teams, _):
+        relay, signals = kernels(teams[0].device).pass_on_anyway, [team.signals() for team in teams]
+        last = relay(1, 1, (teams[2], signals[2], 1, -1))
+        time.sleep(0.7)
+        middle = relay(1, 1, (teams[1], signals[1], 0, 2))
+        wait_quietly([last])
+        wait_quietly([relay(1, 1, (teams[0], signals[0], -1, 1)), middle])
+    findings, _ = explained(capsys, tmp_path)
+    assert findings[0] == ("skipped", [0])
+    assert {kind for kind, _ in findings[1:]} == {"waited"}
+
+
+def test_a_long_wait_is_no_excuse_for_skipping_a_later_signal(tmp_path, capsys):
+    with job(tmp_path, 3, timeout=5) as (teams, _):
+        relay, signals = kernels(teams[0].device).pass_on_anyway, [team.signals() for team in teams]
+        first = relay(1, 1, (teams[1], signals[1], 0, -1))
+        until(lambda: [wait for wait in teams[1].device.waits() if wait.seconds > 3.1])
+        relay(1, 1, (teams[0], signals[0], -1, 1)).wait()
+        first.wait()
+        wait_quietly([relay(1, 1, (teams[2], signals[2], 1, -1))])
+    assert explained(capsys, tmp_path)[0] == [("skipped", [1]), ("waited", [2])]
+
+
 def test_stuck_ranks_write_before_any_deadline_and_keep_that_through_an_abort(tmp_path, capsys):
     with job(tmp_path, 3, timeout=600) as (teams, _):
         module, signals = kernels(teams[0].device), [team.signals() for team in teams]

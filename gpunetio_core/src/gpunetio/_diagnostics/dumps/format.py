@@ -42,6 +42,13 @@ class Failed(Part):
     call: Call | None = None
 
 
+class EarlierWait(Part):
+    """A long one that has ended."""
+
+    call: Call
+    until: Seconds  # when it was first seen to have ended
+
+
 class Collective(Part):
     number: int
     what: str  # all that the ranks must agree on, but for `shape`
@@ -106,6 +113,8 @@ class Dump(Envelope):
     time: Seconds
     reason: Literal["failure", "standstill", "moving", "closing", "asked"]
     waits: list[Call] = []
+    earlier_waits: list[EarlierWait] = []
+    patience: Seconds = 0  # the length of a standstill, and of the shortest of those
     failures: list[Failed] = []
     running: list[str] = []  # kernels that have not ended
     launches: list[Launch] = []

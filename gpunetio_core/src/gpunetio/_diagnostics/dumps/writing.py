@@ -16,6 +16,7 @@ from gpunetio._core.device_state import DeviceState, Observer
 from gpunetio._core.outcomes import Failure
 from gpunetio._core.waits import Wait
 from gpunetio._diagnostics.dumps import format, taking
+from gpunetio._diagnostics.dumps.long_waits import LongWaits
 from gpunetio._diagnostics.files import replacing
 from gpunetio._errors import Error
 
@@ -49,6 +50,7 @@ class Dumper(Observer):
         self._raised = 0
         self._waits: list[Wait] = []
         self._waits_at = (0, 0)
+        self._long_waits = LongWaits(self._patience)
         self._path: Path | None = None
         self._thread = threading.Thread(target=self._serve, name="gpunetio-dumper", daemon=True)
         self._thread.start()
@@ -125,6 +127,7 @@ class Dumper(Observer):
         """Those that an abort ended stay until the next launch: they are why the program was stopped."""
         device = self._device
         waits, (launches, aborts) = device.waits(), self._waits_at
+        self._long_waits.look(waits)
         if waits or launches != device._owner.launches or aborts == device._aborts:
             self._waits, self._waits_at = waits, (device._owner.launches, device._aborts)
 
@@ -134,6 +137,7 @@ class Dumper(Observer):
         failures = [describe() for describe in (*self._first, *self._latest.copy())]
         teams = dict.fromkeys((*self._closed_teams.copy(), *list(device._teams)))
         dump = taking.take(device, reason, self._waits, failures, [team for team in teams if team.id])
+        dump.earlier_waits, dump.patience = list(self._long_waits.ended), self._patience
         path = self._folder / f"{'device' if dump.rank is None else f'rank-{dump.rank}'}-{dump.device}.json"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from gpunetio._core.circles import find_circle
-from gpunetio._diagnostics.dumps.format import Call, Failed
+from gpunetio._diagnostics.dumps.format import Call, EarlierWait, Failed
 from gpunetio._diagnostics.explain.job import Finding, Job, Rank, name_all
 
 COUNTED = ("collective", "barrier")  # each rank's dump says how many it has entered
@@ -24,7 +24,13 @@ _OMISSIONS = {
 class Edge(NamedTuple):
     waiter: Rank
     call: Call
-    failed: Failed | None  # None if it is still waiting
+    failed: Failed | None  # None if it is still waiting, or its wait has ended well
+    ended: float | None = None  # when it did so
+
+    @property
+    def too_late_at(self) -> float | None:
+        """When the rank that it waited for had kept it too long."""
+        return self.failed.time if self.failed and self.failed.fault == "late" else self.ended
 
 
 class Causes:
@@ -42,6 +48,7 @@ class Causes:
                 self._add_failure(rank, failed)
             for call in (call for dump in rank.dumps for call in dump.waits):
                 self._add(Edge(rank, call, None), job.awaited_by(call))
+        self._add_earlier_waits()
 
     def find(self) -> Iterator[Finding]:
         waiters: dict[Rank, list[Edge]] = collections.defaultdict(list)
@@ -85,6 +92,18 @@ class Causes:
         else:
             self._add(Edge(rank, call, failed), named if failed.fault in ("late", "refused") else [])
 
+    def _add_earlier_waits(self) -> None:
+        """A rank with no failure is no cause if it was itself waiting until about when another gave up on it."""
+        pending = [pair for edges in self._edges.values() for pair in edges.items()]
+        while pending:
+            rank, edge = pending.pop()
+            has_a_part = any(rank in ranks for ranks in (self._calls, self._errors, self._explained, self._dead))
+            if not has_a_part and edge.too_late_at and (wait := _waiting_at(rank, edge.too_late_at)):
+                named = [one for one in self._job.awaited_by(wait.call) if one is not rank]
+                if named:
+                    self._add(Edge(rank, wait.call, None, wait.until), named)
+                    pending += self._edges[rank].items()
+
     def _gave_up(self, rank: Rank) -> bool:
         has_failed = any(one.fault != "own" for one in self._failures.get(rank, ()))
         return has_failed or (rank not in self._dead and any(dump.waits for dump in rank.dumps))
@@ -124,7 +143,7 @@ class Causes:
             return f"refused {name}"
         if call.kind not in COUNTED:
             whose = f" on {edge.waiter.name}" if call.kind != "moe" else ""
-            return f"{_OMISSIONS.get(call.kind, 'did not answer')} {name}{whose}"
+            return f"{'held up' if edge.ended else _OMISSIONS.get(call.kind, 'did not answer')} {name}{whose}"
         entered = self._entered(rank, call)
         if entered is None or rank in self._dead:
             return f"did not take part in {name}"
@@ -204,6 +223,12 @@ def _first_failures(rank: Rank) -> list[Failed]:
     every = (one for dump in rank.dumps for one in dump.failures if one.fault != "aborted")
     current = (one for one in every if not (one.call and one.call.team) or one.call.team in teams)
     return sorted(current, key=lambda one: one.time)[:1]
+
+
+def _waiting_at(rank: Rank, time: float) -> EarlierWait | None:
+    """Its long wait that lasted until then, or so nearly that it had no fair chance to act."""
+    waits = ((wait, dump.patience) for dump in rank.dumps for wait in dump.earlier_waits)
+    return next((wait for wait, patience in waits if -wait.call.seconds <= time - wait.until <= patience / 2), None)
 
 
 def _merged(findings: Iterable[Finding]) -> list[Finding]:
