@@ -44,10 +44,12 @@ def two_ranks(driver, seed=0):
         yield [undo.enter_context(team) for team in teams]
 
 
-def reports(teams, module, name, faulty):
+def reports(teams, module, name, faulty, pause):
     memory = [(team.alloc(1024), team.alloc(1024), team.signals(1)) for team in teams]
-    launches = [module[name](1, 64, (team, *own, faulty)) for team, own in zip(teams, memory, strict=True)]
-    found = []
+    launches, found = [], []
+    for team, own in list(zip(teams, memory, strict=True))[:: -1 if pause < 0 else 1]:
+        time.sleep(abs(pause) * len(launches))
+        launches.append(module[name](1, 64, (team, *own, faulty)))
     for launch in launches:
         try:
             launch.wait()
@@ -56,14 +58,15 @@ def reports(teams, module, name, faulty):
     return found
 
 
-def check_every_case(driver, seed):
+def check_every_case(driver, seed, pause=0):
+    """`pause` is how much later rank 1 is launched than rank 0."""
     source = RACES.read_text().splitlines()
     with two_ranks(driver, seed) as teams:
         module = gpunetio.compile(RACES, teams[0].device, options=["-w"])
         assert set(module) == set(WORDS)
         for name, words in WORDS.items():
-            assert reports(teams, module, name, faulty=False) == [], name
-            found = reports(teams, module, name, faulty=True)
+            assert reports(teams, module, name, faulty=False, pause=pause) == [], name
+            found = reports(teams, module, name, faulty=True, pause=pause)
             assert found, name
             lines = {number for number, line in enumerate(source, 1) if line.endswith(f"// {name}")}
             for report in found:
@@ -81,6 +84,12 @@ def test_each_fault_is_caught_with_its_lines_and_its_twin_is_clean(each_cxx, dri
 @pytest.mark.parametrize("seed", range(1, 20))
 def test_so_it_is_under_other_seeds(driver, seed):
     check_every_case(driver, seed)
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+@pytest.mark.parametrize("pause", [0.06, -0.06])
+def test_so_it_is_if_one_rank_may_have_ended_before_the_other_starts(driver, pause):
+    check_every_case(driver, 0, pause)
 
 
 LEAVING = r"""#include <gpunetio/rdma.cuh>
