@@ -162,6 +162,17 @@ def test_mlx5_and_an_end_without_atomics_both_refuse_to_connect(lab):
     lab.call(meet_mlx5)
 
 
+@contextlib.contextmanager
+def signal_held_at(far, near):
+    """The far NIC has a signal from `near`, and the thread that would raise it is paused."""
+    with far.queue._driver._device.thread.paused():
+        near.start("put_signal", 4096, 1)
+        while far.buffer._memory.read().tobytes() != near.buffer._memory.read().tobytes():
+            time.sleep(0.001)
+        time.sleep(0.02)  # for the NIC to take the record too
+        yield
+
+
 def leave(when):
     with ends(WITHOUT, WITHOUT) as both:
         near, far = connect(*both)
@@ -172,11 +183,7 @@ def leave(when):
             far.close_queue()
             assert near.wait() == [OK]
             return
-        with far.queue._driver._device.thread.paused():
-            near.start("put_signal", 4096, 1)
-            while far.buffer._memory.read().tobytes() != near.buffer._memory.read().tobytes():
-                time.sleep(0.001)
-            time.sleep(0.02)  # for the NIC to take the record too
+        with signal_held_at(far, near):
             far.close_queue()
         with pytest.raises(gpunetio.QueueError, match="retries exceeded"):
             near.wait()
@@ -197,11 +204,7 @@ def close_before_the_peer_has_raised_it(how):
             getattr(near.queue, how)()
             seen.extend(far.signals.read().tolist())
 
-        with far.queue._driver._device.thread.paused():
-            near.start("put_signal", 4096, 1)
-            while far.buffer._memory.read().tobytes() != near.buffer._memory.read().tobytes():
-                time.sleep(0.001)
-            time.sleep(0.02)  # for the NIC to take the record too
+        with signal_held_at(far, near):
             (closer := threading.Thread(target=close)).start()
             closing.wait()
             closer.join(0.5)

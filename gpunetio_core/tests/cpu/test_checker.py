@@ -240,31 +240,33 @@ ORDERINGS = {
 }
 
 
-@pytest.mark.parametrize("ordering", ORDERINGS)
-def test_a_launch_that_merely_happened_to_end_orders_nothing(ordering):
+@pytest.fixture
+def ended():
+    """A put's kernel has ended with no wait for it. `change(stream)` writes to the put's source."""
     with gpunetio.open("rdma", executor="cpu", check=True) as dev:
         module, source, target = gpunetio.compile(ENDING, dev), dev.alloc(64), dev.alloc(64)
-        here, there, streams = dev.queue(), dev.queue(), (dev.stream(), dev.stream())
-        here.connect(there.address)
-        there.connect(here.address)
-        first = module.post(1, 1, (here, dev.attach(target.descriptor), source), streams[0])
-        while ACTIVITY.settle():
-            time.sleep(0.001)
-        if ORDERINGS[ordering]:
-            ORDERINGS[ordering](first, streams[1])
-        with contextlib.nullcontext() if ORDERINGS[ordering] else pytest.raises(RaceError, match="source may change"):
-            module.change(1, 64, (source,), streams[1]).wait()
-
-
-def test_a_join_orders_only_its_own_stream():
-    with gpunetio.open("rdma", executor="cpu", check=True) as dev:
-        module, source, target = gpunetio.compile(ENDING, dev), dev.alloc(64), dev.alloc(64)
-        here, there, joined, other = dev.queue(), dev.queue(), dev.stream(), dev.stream()
+        here, there = dev.queue(), dev.queue()
         here.connect(there.address)
         there.connect(here.address)
         first = module.post(1, 1, (here, dev.attach(target.descriptor), source), dev.stream())
         while ACTIVITY.settle():
             time.sleep(0.001)
-        first.join(joined)
-        with pytest.raises(RaceError, match="source may change"):
-            module.change(1, 64, (source,), other).wait()
+        yield dev, first, lambda stream: module.change(1, 64, (source,), stream).wait()
+
+
+@pytest.mark.parametrize("ordering", ORDERINGS)
+def test_a_launch_that_merely_happened_to_end_orders_nothing(ended, ordering):
+    dev, first, change = ended
+    stream = dev.stream()
+    if ORDERINGS[ordering]:
+        ORDERINGS[ordering](first, stream)
+    with contextlib.nullcontext() if ORDERINGS[ordering] else pytest.raises(RaceError, match="source may change"):
+        change(stream)
+
+
+def test_a_join_orders_only_its_own_stream(ended):
+    dev, first, change = ended
+    joined, other = dev.stream(), dev.stream()
+    first.join(joined)
+    with pytest.raises(RaceError, match="source may change"):
+        change(other)

@@ -142,13 +142,6 @@ void gpunetio_check_host_signalled(uint64_t word, uint64_t value) {
     checker.host |= checker.signalled(word, value);
 }
 
-void gpunetio_check_host_saw_ends() {
-    if (!Checker::is_on) return;
-    Checker& checker = Checker::get();
-    std::lock_guard lock(checker.mutex);
-    checker.learn(checker.host, checker.ended);
-}
-
 size_t gpunetio_check_host_write(uint64_t address, uint64_t bytes, char* text, size_t capacity) {
     Checker& checker = Checker::get();
     std::lock_guard lock(checker.mutex);

@@ -1,5 +1,6 @@
 #include "streams.hpp"
 
+#include "../../native.h"
 #include "checker.hpp"
 
 namespace gpunetio::cpu::check {
@@ -68,3 +69,9 @@ Clock StreamOrder::at_end_of(uint64_t item) const {
 }
 
 }  // namespace gpunetio::cpu::check
+
+using namespace gpunetio::cpu::check;
+
+void gpunetio_check_host_saw_ends() {
+    if_on([](Checker& checker) { checker.learn(checker.host, checker.ended); });
+}

@@ -147,7 +147,7 @@ class DeviceState:
             else:  # it was killed, or its handle came from another
                 kernels = set()
             named = dataclasses.replace(wait, kernel=kernels.pop()) if len(kernels) == 1 else wait
-            waits.setdefault((user, wait._team, record[:4], record.line), named)
+            waits.setdefault(wait._key, named)
         return list(waits.values())
 
     def _join_job(self, rank: int) -> None:

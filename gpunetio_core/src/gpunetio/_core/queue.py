@@ -10,7 +10,6 @@ from typing import Any, cast
 from gpunetio._core import failures, outcomes
 from gpunetio._core.checks import whole_number
 from gpunetio._core.device_state import DeviceState
-from gpunetio._core.failures import call_name
 from gpunetio._core.handle import Handle, pack
 from gpunetio._core.open_backend import OpenBackend
 from gpunetio._core.outcomes import Closing, Failure
@@ -264,7 +263,7 @@ class Queue(Closing, Handle):
         failure.fault = failures.fault_of(word)
         record = self._recorder.take_failed() if from_kernel else None
         if record or status == "timeout" or failure.fault in ("lost", "backend"):
-            failure.call = self._describe(record or Record(call_name(word >> 8), 0, is_whole=False))
+            failure.call = self._describe(record or Record(failures.call_name(word >> 8), 0, is_whole=False))
         failure.advise(self.device._executor.stall_advice())
         failure.advise(self._driver.stall_advice())
         if of_a_post or from_kernel not in (0, from_host) or not self._has_peer or self._lost_posts(from_host):

@@ -60,6 +60,11 @@ class Wait:
         return f"{self._subject} has waited {self.seconds:.3g} s in {self._what}{self._whom}{self._where}."
 
     @property
+    def _key(self) -> object:
+        """The same for threads that wait alike, and for one wait as it goes on."""
+        return self.queue, self._team, self._record[:4], self.line
+
+    @property
     def _subject(self) -> str:
         return f"Kernel {self.kernel}" if self.kernel else "A kernel"
 

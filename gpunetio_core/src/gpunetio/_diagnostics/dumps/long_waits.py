@@ -18,10 +18,6 @@ class LongWaits:
 
     def look(self, waits: Iterable[Wait]) -> None:
         before = self._current
-        self._current = {
-            (id(wait.queue), wait._team, wait._record[:4], wait.line): taking.describe_call(wait)
-            for wait in waits
-            if wait.seconds >= self._shortest
-        }
+        self._current = {wait._key: taking.describe_call(wait) for wait in waits if wait.seconds >= self._shortest}
         gone = (call for key, call in before.items() if key not in self._current)
         self.ended.extend(format.EarlierWait(call=call, until=time.time()) for call in gone)
