@@ -9,6 +9,12 @@ extern "C" __global__ void await_signal(rdma::Queue q, Signal signals, int index
 
 extern "C" __global__ void await_own_signal(rdma::Queue q, Signal signals) { q.wait_signal(signals[threadIdx.x], 1); }
 
+// Its waits keep coming and going, and each thread's wants one more than its signal's index.
+extern "C" __global__ void await_briefly(rdma::Queue q, Signal signals) {
+    const unsigned own = threadIdx.x;
+    while (!q.read_signal(signals[blockDim.x]) && q.status() == Status::ok) q.wait_signal(signals[own], own + 1, Timeout::ns(1100000 + 1000 * own));
+}
+
 // The others wait with no deadline, and only find that the queue has failed.
 extern "C" __global__ void one_times_out(rdma::Queue q, Signal signals) {
     if (threadIdx.x == 37 && blockIdx.x == 1) q.wait_signal(signals[3], 9);  // one_times_out

@@ -51,6 +51,21 @@ def test_waits_that_found_no_room_show_once_others_end(device):
     launch.wait()
 
 
+def test_waits_that_come_and_go_are_read_whole(device):
+    threads = 256
+    queue, signals, module = looped(device), device.signals(threads + 1), kernels(device)
+    far = device.attach(signals.descriptor)
+    device.preload()
+    launch, seen = module.await_briefly(1, threads, (queue, signals), device.stream()), set()
+    until(device.waits)
+    for _ in range(20_000):
+        seen.update((wait.thread, wait.signal, wait.wanted) for wait in device.waits())
+    queue.signal(far, index=threads).wait()
+    launch.wait()
+    assert len(seen) > 8
+    assert seen <= {(own, own, own + 1) for own in range(threads)}
+
+
 @pytest.mark.parametrize("route", ["p2p", "own"])
 def test_a_teams_calls_show_the_ranks_that_have_not_come(route):
     with local(4, route) as teams:

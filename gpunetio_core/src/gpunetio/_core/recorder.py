@@ -74,9 +74,11 @@ class Recorder:
     def waits(self) -> Iterator[Record]:
         """It asks nothing of the GPU."""
         starts = self._words[RECORD_BYTES // 8 : LOG_BYTES // 8 : RECORD_BYTES // 8]
-        for place in starts.nonzero()[0].tolist():
+        for place, since in enumerate(starts.tolist()):  # a copy, since kernels write them meanwhile
+            if not since:
+                continue
             bits = self._log_memory.read(LOG_BYTES + place * self._rank_bytes, self._rank_bytes)
-            if record := _read(self._log.waits + place):
+            if (record := _read(self._log.waits + place)) and starts[place] == since:  # else the bits are another's
                 yield record._replace(ranks=tuple(numpy.unpackbits(bits, bitorder="little").nonzero()[0].tolist()))
 
     def take_failed(self) -> Record | None:

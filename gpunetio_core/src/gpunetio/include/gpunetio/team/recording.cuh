@@ -16,16 +16,13 @@ public:
     // Between two rounds of looks. Those that are due, about one in a millisecond, list the ranks.
     GPUNETIO_DEVICE void go_on(uint64_t now, bool was_due, bool is_due) {
         if (!is_for_members() || now < start_ + recorder::kShortestCountedNs) return;
-        const Context& c = context();
-        gpunetio_recorder* const own = recorder::of(c.team.state);
-        const unsigned words = divide_up(c.team.size, 64u);
+        gpunetio_recorder* const own = recorder::of(context().team.state);
         now_ = now;
         if (!was_due) recorder::count_waiting(own, start_, now);
         else shown_ = recorder::show(own, shown_, stamped(awaited_.call), awaited_.about(), start_, now);
-        uint64_t* const listed = reinterpret_cast<uint64_t*>(&recorder::log_of(own) + 1);
 #pragma unroll 1
-        for (unsigned word = 0; word < words && (was_due || is_due); ++word) {
-            if (was_due && shown_.has_place()) platform::store<platform::system>(listed + shown_.place() * words + word, uint64_t(ranks_[2 * word + 1]) << 32 | ranks_[2 * word]);
+        for (unsigned word = 0; word < words() && (was_due || is_due); ++word) {
+            if (was_due && shown_.has_place()) list(word, uint64_t(ranks_[2 * word + 1]) << 32 | ranks_[2 * word]);
             ranks_[2 * word] = ranks_[2 * word + 1] = 0;
         }
     }
@@ -38,10 +35,21 @@ public:
     }
 
     GPUNETIO_DEVICE void end() {
-        if (recorder::kIsOn && shown_.has_place()) recorder::withdraw(recorder::of(context().team.state), shown_);
+        if (!recorder::kIsOn || !shown_.has_place()) return;
+        // The next wait in this place shows before it has listed its own ranks.
+#pragma unroll 1
+        for (unsigned word = 0; word < words(); ++word) list(word, 0);
+        recorder::withdraw(recorder::of(context().team.state), shown_);
     }
 
 private:
+    static GPUNETIO_DEVICE unsigned words() { return divide_up(context().team.size, 64u); }
+
+    GPUNETIO_DEVICE void list(unsigned word, uint64_t ranks) const {
+        uint64_t* const listed = reinterpret_cast<uint64_t*>(&recorder::log_of(recorder::of(context().team.state)) + 1);
+        platform::store<platform::system>(listed + shown_.place() * words() + word, ranks);
+    }
+
     Awaited awaited_;
     uint64_t start_, now_;
     recorder::Shown shown_;
