@@ -30,6 +30,7 @@ enum class Entry { pending, done, failed };
 
 namespace detail {
 GPUNETIO_DETECT(ring_released)
+GPUNETIO_DETECT(several)
 }
 
 class Ring {
@@ -161,8 +162,11 @@ public:
         if (is_pending(platform::load<platform::gpu>(&raw_.publish_state))) request_doorbell(doorbell);
     }
 
+    static constexpr int kProbes = 6;  // that a poller makes at once
+
     // Whether every entry before `ticket` is done; never blocks, and starts deferred entries.
     // `probe(index)` reads one entry's completion with a relaxed load; entries complete in order.
+    // If it has `several(first, ahead, entries)`, that makes a poller's probes, each so far ahead of the first.
     // `failed(index, completed)` is called with an entry that failed and the count known to be done.
     // All three are copied into calls, so they should hold values: a reference would need a stack.
     template <class Doorbell, class Probe, class Failed>
@@ -336,13 +340,16 @@ private:
     template <class Probe, class Failed>
     GPUNETIO_OUTLINED uint64_t reap_many(uint64_t completed, uint32_t outstanding, Ticket ticket, Probe probe,
                                          Failed failed) {
-        constexpr int kProbes = 6;
         uint32_t wanted = ticket.value - completed < outstanding ? uint32_t(ticket.value - completed) : outstanding;
         uint32_t counts[kProbes] = {
             1, wanted, (outstanding + 3) / 4, (outstanding + 1) / 2, outstanding - outstanding / 4, outstanding};
         Entry entries[kProbes];
+        if constexpr (detail::has_several<Probe>::value) {
+            probe.several(completed - 1, counts, entries);
+        } else {
 #pragma unroll
-        for (int i = 0; i < kProbes; ++i) entries[i] = probe(completed + counts[i] - 1);
+            for (int i = 0; i < kProbes; ++i) entries[i] = probe(completed + counts[i] - 1);
+        }
 
         uint32_t done = 0, broken = 0;
 #pragma unroll

@@ -93,12 +93,24 @@ GPUNETIO_FETCH(exchange, "atom.relaxed.gpu.global.exch.b64")
 GPUNETIO_FETCH(fetch_add_system, "atom.relaxed.sys.global.add.u64")
 #undef GPUNETIO_FETCH
 
-// The same address, but it seems to depend on the lane. The assembler joins the lanes' adds to an address that does
-// not, which for one lane's add only brings a branch, and a wait for the result.
-GPUNETIO_DEVICE uint64_t* for_one_lane(uint64_t* at) {
+// False, but the assembler cannot tell, and takes it to depend on the lane.
+GPUNETIO_DEVICE bool opaque_false() {
     unsigned own_bit;
     asm("mov.u32 %0, %%lanemask_eq;" : "=r"(own_bit));
-    return at + !own_bit;
+    return !own_bit;
+}
+
+// The same address. The assembler joins the lanes' adds to one that does not depend on the lane, which for one lane's
+// add only brings a branch, and a wait for the result.
+GPUNETIO_DEVICE uint64_t* for_one_lane(uint64_t* at) { return at + opaque_false(); }
+
+// Makes words that have just been loaded depend on the last, so that their loads share one trip. To save registers,
+// the assembler would else use each before it loads the next.
+template <int count>
+GPUNETIO_DEVICE void await_together(uint32_t (&words)[count]) {
+    const uint32_t zero = opaque_false() ? words[count - 1] : 0;
+#pragma unroll
+    for (int i = 0; i < count - 1; ++i) words[i] |= zero;
 }
 
 GPUNETIO_DEVICE void increase_if(bool wanted, uint64_t* at, uint64_t value) {
@@ -297,6 +309,8 @@ inline uint64_t fetch_add(uint64_t* at, uint64_t value) {
     const volatile uint64_t old = __atomic_fetch_add(at, value, __ATOMIC_ACQ_REL);
     return old;
 }
+template <int count>
+inline void await_together(uint32_t (&)[count]) {}
 inline void increase(uint64_t* at, uint64_t value) { __atomic_fetch_add(at, value, __ATOMIC_RELAXED); }
 inline void increase_if(bool wanted, uint64_t* at, uint64_t value) {
     if (wanted) increase(at, value);

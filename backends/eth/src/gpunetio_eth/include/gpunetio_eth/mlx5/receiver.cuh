@@ -17,8 +17,7 @@ struct Receiver {
         constexpr uint32_t kCounts[kProbes] = {1, 2, 4, 12, 32, 128};
         const mlx5::Cq ring = cqes();
         Entry wqes[kProbes];
-#pragma unroll
-        for (int i = 0; i < kProbes; ++i) wqes[i] = ring.probe(known + kCounts[i] - 1);
+        ring.probes(known - 1, kCounts, wqes);
         if (wqes[0] == Entry::failed) {
             platform::fence_acquire<platform::system>();  // the syndrome, written before the kind that was probed
             return {known, true, ring.code(known)};

@@ -78,10 +78,12 @@ private:
     };
 
     // The owner bit repeats every second lap, which a slow reader can be behind by. Such a CQE is outside its window.
-    GPUNETIO_DEVICE Seen look(const Window& window, uint32_t ahead) const {
-        const Cq::Tail tail = cqes_.tail(window.cursor.cqes() + ahead);
+    static GPUNETIO_DEVICE Seen within(const Window& window, Cq::Tail tail) {
         const uint32_t wqes = uint16_t(tail.counter - window.first) + 1;
         return {tail.entry != Entry::pending && wqes <= window.wqes ? wqes : 0, tail.entry == Entry::failed};
+    }
+    GPUNETIO_DEVICE Seen look(const Window& window, uint32_t ahead) const {
+        return within(window, cqes_.tail(window.cursor.cqes() + ahead));
     }
 
     // Reads a few CQEs in one trip: the oldest, the ticket's, and each quarter mark. Gives the count known to be done.
@@ -91,15 +93,15 @@ private:
         const uint32_t sparseness = window.cursor.sparseness(), last = (window.wqes - 1) >> sparseness;
         const uint32_t wanted = to_ticket < window.wqes ? uint32_t(to_ticket) >> sparseness : last;
         const uint32_t places[kLooks] = {0, wanted, last / 4, last / 2, last - (last + 1) / 4, last};
-        Seen seen[kLooks];
-#pragma unroll
-        for (int i = 0; i < kLooks; ++i) seen[i] = self.look(window, places[i]);
+        Cq::Tail tails[kLooks];
+        self.cqes_.tails(window.cursor.cqes(), places, tails);
 
         uint32_t wqes = 0, cqes = 0, broken = 0;
 #pragma unroll
         for (int i = 0; i < kLooks; ++i) {
-            if (seen[i].failed && seen[i].wqes) broken = places[i] + 1;
-            else if (seen[i].wqes > wqes) wqes = seen[i].wqes, cqes = places[i] + 1;
+            const Seen seen = within(window, tails[i]);
+            if (seen.failed && seen.wqes) broken = places[i] + 1;
+            else if (seen.wqes > wqes) wqes = seen.wqes, cqes = places[i] + 1;
         }
         if (broken) return self.fail(ring, control, window, broken - 1);
         const Cursor cursor = window.cursor;
