@@ -44,6 +44,12 @@ public:
         const bool is_traced = record_ && record_->is_traced();
         // The first branch needs no load, so all that leads to it is done while they are on their way.
         if (holds_) {
+            // A group's counts take branches of their own, and a comparison ahead of those would hold them up.
+            if (record_ && record_->counts_by_leader()) {
+                platform::use_from_here(device_), platform::use_from_here(peer_);
+                differences_ = 0;
+                list();
+            }
             if (glance.is_clear() & !differences_ & !is_traced) return true;
             if (!differences_ && (glance.is_clear() || !control_.has_failed())) {
                 if (is_traced) record_->trace();

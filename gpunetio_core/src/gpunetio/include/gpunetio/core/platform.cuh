@@ -113,6 +113,9 @@ GPUNETIO_DEVICE void await_together(uint32_t (&words)[count]) {
     for (int i = 0; i < count - 1; ++i) words[i] |= zero;
 }
 
+// Keeps the compiler from moving a use of this word ahead of a branch, where it would wait for the word's load.
+GPUNETIO_DEVICE void use_from_here(uint64_t& word) { asm volatile("" : "+l"(word)); }
+
 GPUNETIO_DEVICE void increase_if(bool wanted, uint64_t* at, uint64_t value) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p red.relaxed.gpu.global.add.u64 [%0], %1; }"
                  ::"l"(for_one_lane(at)), "l"(value), "r"(unsigned(wanted)));
@@ -311,6 +314,7 @@ inline uint64_t fetch_add(uint64_t* at, uint64_t value) {
 }
 template <int count>
 inline void await_together(uint32_t (&)[count]) {}
+inline void use_from_here(uint64_t&) {}
 inline void increase(uint64_t* at, uint64_t value) { __atomic_fetch_add(at, value, __ATOMIC_RELAXED); }
 inline void increase_if(bool wanted, uint64_t* at, uint64_t value) {
     if (wanted) increase(at, value);

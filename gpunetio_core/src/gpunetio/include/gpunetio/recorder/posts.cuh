@@ -33,6 +33,7 @@ public:
 
     GPUNETIO_DEVICE Site site() const { return posted_.site; }
     GPUNETIO_DEVICE bool is_traced() const { return bool(trace_); }
+    GPUNETIO_DEVICE bool counts_by_leader() const { return kIsOn && posted_.scope != Scope::thread; }
 
     // It has no branch, which would part the loads before it from those after.
     GPUNETIO_DEVICE void begin(uint64_t now) {
