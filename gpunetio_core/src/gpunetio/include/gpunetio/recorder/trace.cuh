@@ -25,6 +25,10 @@ public:
         events_ = settled(0), capacity_ = uint32_t(settled(1));
     }
 
+    // As it is now, for a call that has found it to be on.
+    static GPUNETIO_DEVICE Trace current(uint64_t state) { return {of(state), platform::load_pair(&of(state)->events)}; }
+    Trace() = default;
+
     GPUNETIO_DEVICE explicit operator bool() const { return capacity_; }
 
     GPUNETIO_DEVICE uint64_t take_place(bool wanted = true) const {
@@ -51,16 +55,34 @@ public:
     }
 
 private:
+    GPUNETIO_DEVICE Trace(gpunetio_recorder* recorder, platform::Pair events_and_capacity)
+        : recorder_(recorder), events_(events_and_capacity.first), capacity_(uint32_t(events_and_capacity.second)) {}
+
     gpunetio_recorder* recorder_;
     uint64_t events_;
     uint32_t capacity_;
 };
 
-// For a team's call, which ends now.
+// One call of a team, for one thread. What `prepare` asks of memory is not needed until `end`.
+class TracedCall {
+public:
+    GPUNETIO_DEVICE void prepare(uint64_t state) { trace_ = Trace::current(state), place_ = platform::take_number_if(true, &of(state)->taken); }
+
+    GPUNETIO_DEVICE void end(uint32_t call_and_stamp, unsigned line, uint64_t start, uint64_t subject, uint64_t value, Status status) const {
+        trace_.write(place_, {call_and_stamp, line, start, platform::now_ns(), subject, value, unsigned(status)});
+    }
+
+private:
+    Trace trace_;
+    uint64_t place_;
+};
+
+// For a team's call that ends now, and is long enough to wait for a trip to memory.
 inline GPUNETIO_OUTLINED void trace_call(uint64_t state, uint32_t call_and_stamp, unsigned line, uint64_t start, uint64_t subject,
                                          uint64_t value, Status status) {
-    const uint64_t now = platform::now_ns(), place = platform::fetch_add(&of(state)->taken, 1);
-    Trace(state).write(place, {call_and_stamp, line, start, now, subject, value, unsigned(status)});
+    TracedCall call;
+    call.prepare(state);
+    call.end(call_and_stamp, line, start, subject, value, status);
 }
 
 }  // namespace gpunetio::recorder

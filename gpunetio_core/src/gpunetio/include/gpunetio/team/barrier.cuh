@@ -148,7 +148,7 @@ public:
         const auto [halted, barriers] = platform::load_pair(&layout.halted);
         route_ = layout.routes[place % GPUNETIO_TEAM_CACHED_ROUTES], barriers_ = barriers;
         serves_ = place < layout.count, is_own_ = place == layout.place, on_one_gpu_ = layout.on_one_gpu;
-        is_traced_ = recorder::kIsOn && layout.is_traced, start_ = recorder::kIsOn ? platform::now_ns() : 0;
+        traces_ = recorder::kIsOn && layout.is_traced && leads_block(), start_ = recorder::kIsOn ? platform::now_ns() : 0;
         from_ = platform::pointer<const uint64_t>(layout.words) + (place * layout.stride + GPUNETIO_TEAM_WORD_BARRIER);
         applies_ = !halted & !layout.must_flush & (team.user_queues == 1) &
                    (layout.count <= least<unsigned>(GPUNETIO_TEAM_CACHED_ROUTES, block_share().members));
@@ -171,6 +171,11 @@ public:
         return is_sound;
     }
 
+    // After the arrival, whose fence would wait for it, and before the polls, which share its trip.
+    GPUNETIO_DEVICE void prepare_trace(const gpunetio_team& team) {
+        if (traces_) traced_.prepare(team.state);
+    }
+
     GPUNETIO_DEVICE bool ends_soon() const {
         const uint64_t latest = barriers_ / 2;
         bool has_come = applies_ && barriers_ % 2 == 0;
@@ -186,8 +191,7 @@ public:
     }
 
     GPUNETIO_DEVICE Status traced(Status status, const gpunetio_team& team, Site site) const {
-        if (is_traced_ && leads_block())
-            recorder::trace_call(team.state, detail::restamped(GPUNETIO_CALL_BARRIER, team.queues.stamp), site.line, start_, (barriers_ + 1) / 2, 0, status);
+        if (traces_) traced_.end(detail::restamped(GPUNETIO_CALL_BARRIER, team.queues.stamp), site.line, start_, (barriers_ + 1) / 2, 0, status);
         return status;
     }
 
@@ -196,7 +200,8 @@ private:
     gpunetio_team_route route_;
     const uint64_t* from_;
     uint64_t barriers_, start_;
-    bool applies_, serves_, is_own_, on_one_gpu_, is_traced_;
+    bool applies_, serves_, is_own_, on_one_gpu_, traces_;
+    recorder::TracedCall traced_;
 };
 
 GPUNETIO_DEVICE void arrive(const gpunetio_team& team, Site site) {
@@ -207,7 +212,8 @@ GPUNETIO_DEVICE void arrive(const gpunetio_team& team, Site site) {
 // For the latest arrival.
 GPUNETIO_DEVICE Status wait(const gpunetio_team& team, Timeout timeout, Site site) {
     GPUNETIO_CHECKED(await_members(team, [&] { return wait(team, timeout, site); }))
-    const Quick quick(team);
+    Quick quick(team);
+    quick.prepare_trace(team);
     return quick.traced(quick.ends_soon() ? Status::ok : (enter(team, timeout, site), conclude(await_rounds())), team, site);
 }
 
@@ -215,7 +221,9 @@ GPUNETIO_DEVICE Status wait(const gpunetio_team& team, Timeout timeout, Site sit
 GPUNETIO_DEVICE Status arrive_and_wait(const gpunetio_team& team, Timeout timeout, Site site, bool withdraws = false) {
     GPUNETIO_CHECKED(arrive_and_wait(team, [&] { return arrive_and_wait(team, timeout, site, withdraws); }))
     Quick quick(team);
-    const bool is_over = quick.arrive(withdraws ? team.rank + 1 : 0) && quick.ends_soon();
+    const bool has_told = quick.arrive(withdraws ? team.rank + 1 : 0);
+    quick.prepare_trace(team);
+    const bool is_over = has_told && quick.ends_soon();
     return quick.traced(is_over ? Status::ok : (enter(team, timeout, site), conclude(await_rounds())), team, site);
 }
 
