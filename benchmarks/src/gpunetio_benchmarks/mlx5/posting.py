@@ -62,7 +62,7 @@ def address_sum(threads: int, rounds: int) -> int:
 def nvidia_options() -> list[str] | None:
     """How to compile nvidia.cuh, if NVIDIA's headers are installed. It gets all the registers that it wants."""
     found = next((folder for entry in sys.path if (folder := Path(entry, NVIDIA_HEADERS)).is_dir()), None)
-    return [f"-I{HERE / 'nvrtc_headers'}", f"-I{found}", "-std=c++20", "-maxrregcount=255"] if found else None
+    return [f"-I{HERE / 'nvrtc_headers'}", f"-I{found}", "-std=c++20", "-maxrregcount=255", "-w"] if found else None
 
 
 class Rig:
