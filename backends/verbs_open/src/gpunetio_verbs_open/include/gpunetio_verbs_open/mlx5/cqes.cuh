@@ -81,10 +81,12 @@ public:
 private:
     static constexpr unsigned kLastWord = GPUNETIO_MLX5_CQE_BYTES - 4;
 
+    // With no branch: each level of them, down to a poller's, takes one of a warp's few convergence barriers.
     GPUNETIO_DEVICE Tail decode(uint64_t index, uint32_t loaded) const {
         const uint32_t last_word = platform::swap_bytes(loaded), kind = last_word >> 4 & 15, format = last_word & 0x0c;
-        const bool is_written = kind != GPUNETIO_MLX5_INVALID && bool(last_word & 1) == bool(index & depth_);
-        return {!is_written ? Entry::pending : kind == success_ && !format ? Entry::done : Entry::failed, last_word >> 16};
+        const bool is_written = (kind != GPUNETIO_MLX5_INVALID) & (bool(last_word & 1) == bool(index & depth_));
+        const Entry written = (kind == success_) & !format ? Entry::done : Entry::failed;
+        return {is_written ? written : Entry::pending, last_word >> 16};
     }
     static GPUNETIO_DEVICE Entry entry_of(uint64_t index, Tail tail) {
         return tail.counter == (index & 0xffff) ? tail.entry : Entry::pending;

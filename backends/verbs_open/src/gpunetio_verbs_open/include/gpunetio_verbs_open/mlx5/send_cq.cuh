@@ -80,7 +80,7 @@ private:
     // The owner bit repeats every second lap, which a slow reader can be behind by. Such a CQE is outside its window.
     static GPUNETIO_DEVICE Seen within(const Window& window, Cq::Tail tail) {
         const uint32_t wqes = uint16_t(tail.counter - window.first) + 1;
-        return {tail.entry != Entry::pending && wqes <= window.wqes ? wqes : 0, tail.entry == Entry::failed};
+        return {(tail.entry != Entry::pending) & (wqes <= window.wqes) ? wqes : 0, tail.entry == Entry::failed};
     }
     GPUNETIO_DEVICE Seen look(const Window& window, uint32_t ahead) const {
         return within(window, cqes_.tail(window.cursor.cqes() + ahead));
