@@ -25,6 +25,10 @@ ROOM = SIZE * max(PART_BYTES) + 256  # bytes of each buffer
 MARGIN = 8  # elements behind a tensor, which no call may change
 
 
+class AllOutError(AssertionError):
+    pass
+
+
 class Record(NamedTuple):
     epoch: int  # how many times the rank has shrunk
     step: int
@@ -218,7 +222,8 @@ class Job:
                 process.exitcode or (log[-1:] and log[-1].event == "out")
                 for process, log in zip(self._processes, logs, strict=True)
             )
-            assert not hopeless, f"Every rank was out before {what}.\n{self.story()}"
+            if hopeless:
+                raise AllOutError(f"Every rank was out before {what}.\n{self.story()}")
             assert time.monotonic() < give_up, f"Waited in vain until {what}.\n{self.story()}"
             time.sleep(0.05)
 

@@ -12,7 +12,7 @@ import pytest
 
 import gpunetio
 
-from .chaos import DEADLINE, ROUTES, SIZE, Job
+from .chaos import DEADLINE, ROUTES, SIZE, AllOutError, Job
 
 pytestmark = pytest.mark.slow
 
@@ -87,7 +87,20 @@ class Director:
         self._job.stop(*majority)
         self._await_out(minority)
         self._job.resume(*majority)
-        self._settle(majority)
+        try:
+            self._settle(majority)
+        except AllOutError:
+            if not self._has_overlooked(minority, majority):
+                raise
+            self.living = []
+
+    def _has_overlooked(self, awake, asleep):
+        """A rank that slept just before its vote, when most had cast theirs, is rightly given up. The call ends well
+        without it, and too few may be left."""
+        ended_well = {one[:2] for rank in awake for one in self._job.log(rank) if one.event == "ok"}
+        return any(
+            one[:2] in ended_well for rank in asleep for one in self._job.log(rank) if "gave it up" in one.detail
+        )
 
     def _shuffled(self):
         return self._random.sample(self.living, len(self.living))
@@ -160,5 +173,6 @@ def test_no_result_is_wrong_and_only_one_group_goes_on(tmp_path, missing_tool, r
     with contextlib.closing(Job(tmp_path, route, seed)) as job:
         director = Director(job, seed)
         for misfortune in story:
-            getattr(director, misfortune)()
+            if director.living:
+                getattr(director, misfortune)()
         assert_one_line_of_groups(job)
